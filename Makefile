@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+C_FILES := $(wildcard gpupca/backends/cpu/c/*)
+INCLUDE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 
 .PHONY: demo test lint package test-lowest bench
 
@@ -14,6 +16,9 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	for source in $(filter %.c,$(C_FILES)); do \
+		$(CC) -std=gnu11 -O1 -Wall -Wextra -Wshadow -Werror -isystem $(INCLUDE) -c $$source -o /dev/null || exit 1; \
+	done
 
 package: $(VENV)/.has-test
 	.ci/check-package $(BIN)/python
@@ -30,6 +35,6 @@ bench: $(VENV)/.has-bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+$(VENV)/.has-%: pyproject.toml setup.py $(C_FILES) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".$(if $(filter core,$*),,[$*])"
 	touch $@

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupca.bench.rows import repeated
+
 CACHE = Path(__file__).parent / ".cache"
 WORDNET = Path("/usr/share/wordnet")  # Debian's wordnet-base; WordNet is Princeton University's
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -56,14 +58,7 @@ def _cached(name: str, build: Callable[[], NDArray[np.float32]]) -> Path:
     return path
 
 
-def made_up(n: int, d: int, offset: float = 0.0, dtype: type = np.float32) -> NDArray:
-    """Gaussian rows whose variances fall as 1/j along random axes; `offset` is in deviations."""
-    random = np.random.default_rng(0)
-    rotation = np.linalg.qr(random.standard_normal((d, d)))[0]
-    mixing = (np.arange(1, d + 1)[:, None] ** -0.5 * rotation).astype(np.float32)
-    mean = offset * np.linalg.norm(mixing, axis=0)
-    rows = np.empty((n, d), dtype)
-    for start in range(0, n, 50_000):
-        block = rows[start : start + 50_000]
-        block[:] = random.standard_normal(block.shape, np.float32) @ mixing + mean
-    return rows
+def real(name: str, n: int | None = None) -> NDArray[np.float32]:
+    """The "glosses" or distilgpt2's "tokens", repeated to `n` rows."""
+    rows = np.load(glosses() if name == "glosses" else token_table("distilbert/distilgpt2"))
+    return repeated(rows, n or len(rows))

@@ -14,6 +14,7 @@ import pytest
 
 import gpupca
 from benchmarks import datasets
+from gpupca.bench.rows import made_up
 
 SETS = {
     "glosses": datasets.glosses,
@@ -74,7 +75,7 @@ def test_recall(race, report, name, size):
 def test_compress_memory(report, tmp_path, gigabytes):
     shards = tmp_path / "shards"
     shards.mkdir()
-    np.save(shards / "0.npy", datasets.made_up(651_042, 768, 1, np.float16))  # 1 GB
+    np.save(shards / "0.npy", made_up(651_042, 768, 1, np.float16))  # 1 GB
     for index in range(1, gigabytes):
         os.link(shards / "0.npy", shards / f"{index}.npy")
     # From a small process, since a child's peak starts at its parent's.

@@ -1,35 +1,31 @@
 """gpupca's CPU backend against its peers."""
 
+import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
-import faiss
 import numpy as np
 import pytest
 import sklearn.decomposition as sk
-import torch
 
 import gpupca
 from benchmarks import datasets
+from gpupca.bench import contenders
+from gpupca.bench.rows import made_up, true_variances, variance_error
 from tests import reference
 
-SPEED = "Median seconds (times gpupca's; largest relative error of a variance, or of a score)"
+REAL = [("glosses", 500_000, 64), ("tokens", 250_000, 128)]
 
 
 def ours(k):
     return gpupca.PCA(k, device="cpu")
 
 
-def by_faiss(X, k):
-    pca = faiss.PCAMatrix(X.shape[1], k)
-    pca.max_points_per_d = len(X)  # by default it samples
-    pca.train(X)
-    return faiss.vector_to_array(pca.eigenvalues)[:k] / (len(X) - 1)
-
-
-def by_torch(X, k):
-    return torch.pca_lowrank(torch.from_numpy(X).float(), k)[1].numpy() ** 2 / (len(X) - 1)
+def with_kernel(kernel, job):
+    return mock.patch.dict(os.environ, GPUPCA_KERNEL=kernel)(job)
 
 
 def in_batches(model, X, size):
@@ -38,103 +34,146 @@ def in_batches(model, X, size):
     return model.explained_variance_
 
 
-def true_variances(X, k):
-    blocks = np.array_split(X, -(-X.size // 10**7))
-    mean = sum(block.sum(axis=0, dtype=np.float64) for block in blocks) / len(X)
-    scatter = sum((centred := block - mean).T @ centred for block in blocks)
-    return np.linalg.eigvalsh(scatter / (len(X) - 1))[::-1][:k]
-
-
-def cells(seconds, errors):
-    base = seconds["gpupca"]
+def against_peer(job, seconds, errors):
+    first, peer = list(seconds)[:2]
     return {
-        name: f"{time:.3f} ({time / base:.2f}×"
-        + (f"; {errors[name]:.0e})" if name in errors else ")")
-        for name, time in seconds.items()
+        "job": job,
+        "seconds": f"{seconds[first]:.3f}",
+        "error": f"{errors[first]:.0e}",
+        "peer's seconds": f"{seconds[peer]:.3f}",
+        "peer's error": f"{errors[peer]:.0e}",
+        "ratio": f"{seconds[peer] / seconds[first]:.2f}",
     }
 
 
-def variance_cells(seconds, results, X, k):
+def variance_errors(results, X, k):
     truth = true_variances(X, k)
-    errors = {name: np.abs(r / truth - 1).max() for name, r in results.items() if r.ndim == 1}
-    return cells(seconds, errors)
+    return {name: variance_error(r, truth) for name, r in results.items() if r.ndim == 1}
+
+
+def shape(X):
+    return f"{len(X):,} × {X.shape[1]:,}"
+
+
+@pytest.mark.parametrize(("name", "n", "k"), REAL)
+def test_fit_of_real_embeddings(race, report, name, n, k):
+    X = datasets.real(name, n)
+    jobs = {
+        "gpupca": partial(contenders.by_gpupca, X, k),
+        "gpupca without the extension": with_kernel("numpy", lambda: contenders.by_gpupca(X, k)),
+        "scikit-learn": partial(contenders.by_scikit_learn, X, k),
+        "faiss": partial(contenders.by_faiss, X, k),
+        "PyTorch": partial(contenders.by_torch, contenders.as_tensor(X), k),
+        "bare `X.T @ X`": lambda: X.T @ X,
+    }
+    seconds, results = race(jobs, 9)
+    errors = variance_errors(results, X, k)
+    for library, time in seconds.items():
+        row = {"rows": f"{name}, {shape(X)}, k={k}", "library": library, "seconds": f"{time:.3f}"}
+        row["ratio"] = f"{seconds['scikit-learn'] / time:.2f}"
+        row["error"] = f"{errors[library]:.0e}" if library in errors else ""
+        report("Fit of real embeddings", row)
 
 
 @pytest.mark.parametrize(
-    ("n", "d", "k", "dtype", "solver", "offset"),
+    ("source", "n", "k", "dtype", "offset"),
     [
-        (4_000_000, 64, 16, "float32", "covariance_eigh", 0),
-        (1_000_000, 384, 64, "float32", "covariance_eigh", 0),
-        (500_000, 768, 128, "float32", "covariance_eigh", 0),
-        (500_000, 768, 128, "float16", "auto", 0),
-        (100_000, 1024, 128, "float32", "auto", 0),
-        (4_000_000, 64, 16, "float32", "covariance_eigh", 10),
-        (500_000, 768, 128, "float32", "covariance_eigh", 10),
+        ("glosses", None, 64, "float32", 0),
+        ("tokens", None, 128, "float32", 0),
+        ("glosses", 500_000, 64, "float16", 0),
+        (64, 4_000_000, 16, "float32", 0),
+        (384, 1_000_000, 64, "float32", 0),
+        (768, 500_000, 128, "float32", 0),
+        (128, 10_000, 16, "float32", 0),
+        (128, 1_000_000, 16, "uint8", 0),
+        (64, 4_000_000, 16, "float32", 10),
     ],
 )
-def test_fit(race, report, n, d, k, dtype, solver, offset):
-    X = datasets.made_up(n, d, offset, dtype)
-    contenders = {
-        "gpupca": lambda: ours(k).fit(X).explained_variance_,
-        "scikit-learn": lambda: sk.PCA(k, svd_solver=solver).fit(X).explained_variance_,
-        "faiss": lambda: by_faiss(X, k),
-        "torch": lambda: by_torch(X, k),
+def test_other_fits(race, report, source, n, k, dtype, offset):
+    """`source` is the name of real embeddings, or the width of made-up ones."""
+    if isinstance(source, str):
+        X = datasets.real(source, n).astype(dtype)
+    else:
+        X, source = made_up(n, source, offset, dtype), "made up"
+    jobs = {
+        "gpupca": partial(contenders.by_gpupca, X, k),
+        "scikit-learn": partial(contenders.by_scikit_learn, X, k),
     }
-    if dtype == "float32":
-        contenders["bare product"] = lambda: X.T @ X
-    job = f"fit {n:,} × {d:,} {dtype}, k={k}" + (f", mean {offset}σ" if offset else "")
-    report(SPEED, {"job": job} | variance_cells(*race(contenders), X, k))
+    seconds, results = race(jobs, 7 if len(X) > 10_000 else 31)
+    job = f"{source}, {shape(X)} {dtype}, k={k}" + (f", mean {offset}σ" if offset else "")
+    report("Other fits", against_peer(job, seconds, variance_errors(results, X, k)))
 
 
-def test_batches(race, report):
-    X, k = datasets.made_up(100_000, 768), 128
-    contenders = {
-        "gpupca": lambda: in_batches(ours(k), X, 4096),
-        "scikit-learn": lambda: in_batches(sk.IncrementalPCA(k), X, 4096),
-    }
-    job = "100,000 × 768 in batches of 4,096"
-    report(SPEED, {"job": job} | variance_cells(*race(contenders, 3), X, k))
+def test_wide_covariance(race, report):
+    X = made_up(100_000, 4096)
+    jobs = {"gpupca": lambda: gpupca.covariance(X), "bare": lambda: X.T @ X}
+    seconds, results = race(jobs, 3)
+    some, mean = slice(None, None, 8), X.mean(axis=0, dtype=np.float64)
+    results["bare"] = results["bare"] / len(X) - np.outer(mean, mean)
+    expected = reference.covariance(X[:, some])
+    errors = {name: reference.error(C[some, some], expected) for name, C in results.items()}
+    report("Covariance against a bare product", against_peer(shape(X), seconds, errors))
 
 
-@pytest.mark.parametrize("offset", [0, 10])
-def test_transform(race, report, offset):
-    X = datasets.made_up(500_000, 768, offset)
-    models = {"gpupca": ours(128).fit(X), "scikit-learn": sk.PCA(128).fit(X)}
-    contenders = {name: lambda model=model: model.transform(X) for name, model in models.items()}
-    contenders["bare product"] = lambda: X @ models["scikit-learn"].components_.T
-    seconds, results = race(contenders, 9, output_bytes=len(X) * 128 * 4)
+@pytest.mark.parametrize("size", [4096, 256])
+@pytest.mark.parametrize(("name", "n", "k"), REAL)
+def test_streaming(race, report, name, n, k, size):
+    X = datasets.real(name, n // 2)
+    jobs = {"gpupca": lambda: in_batches(ours(k), X, size)}
+    if size == 4096:
+        peer = "IncrementalPCA"
+        jobs[peer] = lambda: in_batches(sk.IncrementalPCA(k), X, size)
+    else:
+        peer = "gpupca's one fit"
+        jobs[peer] = partial(contenders.by_gpupca, X, k)
+    seconds, results = race(jobs, 3)
+    job = f"{name}, {shape(X)} in batches of {size:,}, against {peer}"
+    report("Streaming", against_peer(job, seconds, variance_errors(results, X, k)))
+
+
+@pytest.mark.parametrize(("name", "n", "k"), REAL)
+def test_transform(race, report, name, n, k):
+    X = datasets.real(name, n)
+    models = {"gpupca": ours(k).fit(X), "scikit-learn": sk.PCA(k).fit(X)}
+    jobs = {library: partial(model.transform, X) for library, model in models.items()}
+    seconds, results = race(jobs, 9, output_bytes=len(X) * k * 4)
     errors = {}
-    for name, model in models.items():
+    for library, model in models.items():
         expected = (X[:5000].astype(np.float64) - model.mean_) @ model.components_.T
-        errors[name] = np.abs((results[name][:5000] - expected) / expected.std(axis=0)).max()
-    job = "transform 500,000 × 768 to 128" + (f", mean {offset}σ" if offset else "")
-    report(SPEED, {"job": job} | cells(seconds, errors))
+        errors[library] = np.abs((results[library][:5000] - expected) / expected.std(axis=0)).max()
+    report("Transform", against_peer(f"{name}, {shape(X)} to {k}", seconds, errors))
 
 
-@pytest.mark.parametrize(("n", "d"), [(100_000, 768), (300_000, 384), (1_000_000, 64)])
-def test_small_batches(race, report, n, d):
-    X = datasets.made_up(n, d)
-    seconds, _ = race(
-        {"batches": lambda: in_batches(ours(16), X, 256), "fit": lambda: ours(16).fit(X)}
-    )
-    row = {"rows": f"{n:,} × {d}", "seconds": f"{seconds['batches']:.3f}"}
-    report(
-        "Batches of 256 rows",
-        row | {"speed of one fit": f"{seconds['fit'] / seconds['batches']:.2f}×"},
-    )
+@pytest.mark.parametrize(
+    ("name", "n"),
+    [
+        *(("glosses", None), ("glosses", 500_000), ("tokens", None), ("tokens", 250_000)),
+        *(("Gaussian", 99_999), ("Gaussian", 100_000), ("Gaussian", 1_000_000)),
+    ],
+)
+def test_covariance_error(report, name, n):
+    if name == "Gaussian":
+        X = np.random.default_rng(0).standard_normal((n, 768), np.float32)
+    else:
+        X = datasets.real(name, n)
+    expected, row = reference.covariance(X), {"rows": f"{name}, {shape(X)}"}
+    for kernel, label in (("auto", "compiled"), ("numpy", "NumPy")):
+        error = reference.error(with_kernel(kernel, gpupca.covariance)(X), expected)
+        assert error <= reference.LIMITS["auto"]
+        row[label] = f"{error:.1e}"
+    report("Error of the covariance", row | {"1/√n": f"{len(X) ** -0.5:.1e}"})
 
 
-@pytest.mark.parametrize("n", [10**4, 10**5, 10**6, 10**7])
-def test_throughput(race, report, n):
-    X, k = datasets.made_up(n, 128), 16
-    contenders = {
-        "gpupca": lambda: ours(k).fit(X),
-        "scikit-learn": lambda: sk.PCA(k, svd_solver="covariance_eigh").fit(X),
-        "faiss": lambda: by_faiss(X, k),
-        "torch": lambda: by_torch(X, k),
+def test_start_up(race, report):
+    def command(*words):
+        return partial(subprocess.run, words, check=True, capture_output=True)
+
+    jobs = {
+        "`gpupca --help`": command(Path(sys.executable).with_name("gpupca"), "--help"),
+        "`import numpy, typer`": command(sys.executable, "-c", "import numpy, typer"),
     }
-    rates = {name: f"{n / time / 1e6:.2f}" for name, time in race(contenders, 3)[0].items()}
-    report("Million rows a second, 128 columns, k=16", {"rows": f"{n:,}"} | rates)
+    seconds, _ = race(jobs, 15)
+    report("Start-up, seconds", {name: f"{time:.3f}" for name, time in seconds.items()})
 
 
 MEMORY_PROGRAM = """
@@ -157,26 +196,3 @@ def test_memory(report, dtype):
         command = [sys.executable, "-c", MEMORY_PROGRAM, str(n), dtype]
         row[f"{n:,} rows"] = int(subprocess.check_output(command))
     report("Peak MB beyond input and output, fit and transform of 1,024 columns", row)
-
-
-@pytest.mark.parametrize("model", ["distilbert/distilgpt2", datasets.MINILM])
-def test_token_tables_through_the_command_line(report, tmp_path, model):
-    table, program = datasets.token_table(model), Path(sys.executable).with_name("gpupca")
-    subprocess.run([program, "fit", table, "-k", "128", "-o", tmp_path / "model"], check=True)
-    subprocess.run(
-        [program, "transform", tmp_path / "model", table, "-o", tmp_path / "y"], check=True
-    )
-    X, pca = np.load(table), gpupca.load(tmp_path / "model")
-    error = reference.error(pca.moments_.covariance(), reference.covariance(X))
-    expected = (X - pca.mean_) @ pca.components_.T
-    off_by = np.load(tmp_path / "y") - expected
-    truth, theirs = true_variances(X, 128), sk.PCA(128, svd_solver="covariance_eigh").fit(X)
-    row = {
-        "token table": f"{model}, {len(X):,} × {X.shape[1]}",
-        "covariance": f"{error:.0e}",
-        "scores": f"{np.abs(off_by / expected.std(axis=0)).max():.0e}",
-        "variances": f"{np.abs(pca.explained_variance_ / truth - 1).max():.0e}",
-        "scikit-learn's variances": f"{np.abs(theirs.explained_variance_ / truth - 1).max():.0e}",
-    }
-    report("Errors on real embeddings, through `gpupca fit` and `gpupca transform`", row)
-    assert error <= reference.LIMITS["auto"]

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import gpupca
-from benchmarks import datasets
-from benchmarks.test_cpu import true_variances
+from gpupca.bench.rows import made_up, true_variances
 from gpupca.torch import PCALayer
 
 TABLE = "Pipelines"
@@ -28,7 +27,7 @@ def row(job, against, seconds, note=""):
 
 @pytest.mark.parametrize("size", [256, 4096])
 def test_update(race, report, size):
-    X = datasets.made_up(200_000, 768, 1)
+    X = made_up(200_000, 768, 1)
 
     def feed(gatherer, batches):
         for batch in batches:
@@ -50,7 +49,7 @@ def test_update(race, report, size):
 
 @pytest.mark.parametrize("offset", [1, 100])
 def test_forward(race, report, offset):
-    x = torch.from_numpy(datasets.made_up(4096, 768, offset))
+    x = torch.from_numpy(made_up(4096, 768, offset))
     layer, linear = PCALayer(768, 128).fit([x]), torch.nn.Linear(768, 128)
 
     def repeat(module):
@@ -65,7 +64,7 @@ def test_forward(race, report, offset):
 
 
 def test_dask(race, report):
-    X, k = datasets.made_up(1_000_000, 384, 1), 64
+    X, k = made_up(1_000_000, 384, 1), 64
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         distributed.LocalCluster(n_workers=2, **options) as cluster,

@@ -3,16 +3,21 @@
 # wheels, and `docker run --gpus all` brings the driver, so a slim base is enough.
 ARG BASE=python:3.12-slim-bookworm
 
-FROM ${BASE} AS installed
+# The compiler stays in this stage.
+FROM ${BASE} AS built
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
 ARG EXTRAS=formats,plot
-ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml setup.py README.md /src/
 COPY gpupca /src/gpupca
+# pip would go on without the extension, so importing it is the check.
 RUN python3 -m venv /opt/venv \
-    && pip install "/src[${EXTRAS}]" \
-    && rm -r /src \
-    && useradd --create-home --uid 1000 gpupca \
-    && install -d -o gpupca /data
+    && /opt/venv/bin/pip install --no-cache-dir "/src[${EXTRAS}]" \
+    && /opt/venv/bin/python -c "import gpupca.backends.cpu.extension"
+
+FROM ${BASE} AS installed
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
+COPY --from=built /opt/venv /opt/venv
+RUN useradd --create-home --uid 1000 gpupca && install -d -o gpupca /data
 # Caches go where any user can write, so that `docker run --user` works.
 ENV CUPY_CACHE_DIR=/tmp/cupy MPLCONFIGDIR=/tmp/matplotlib \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
 
 from gpupca.backends.adapt import adapt
 from gpupca.backends.cpu import CPU
@@ -41,6 +40,8 @@ def bartlett_sphericity(m: Moments) -> Sphericity:
     The statistic −(n − 1 − (2p + 5)/6) ln det R is near χ² on p(p − 1)/2 degrees of freedom if
     the rows are Gaussian and they are. Constant columns are left out.
     """
+    from scipy.special import chdtrc
+
     correlation = m.correlation()
     varying = np.flatnonzero(correlation.diagonal())
     n, p = m.weight, len(varying)

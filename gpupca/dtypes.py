@@ -1,8 +1,8 @@
 """What each input dtype means for the arithmetic and for the result."""
 
+import importlib
 from typing import Any, Literal, TypeAlias, get_args
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,7 +11,6 @@ DType: TypeAlias = np.dtype[Any]
 Floats: TypeAlias = NDArray[np.float64]
 Precision: TypeAlias = Literal["auto", "double", "fast"]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
@@ -21,8 +20,19 @@ def check_precision(precision: object) -> None:
         raise ValueError(f"precision must be 'auto', 'double' or 'fast', not {precision!r}")
 
 
+def named(name: str) -> DType:
+    """As `np.dtype`, and also bfloat16, whose library is slow to import."""
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # which teaches NumPy the name
+    return np.dtype(name)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def is_real(dtype: DType) -> bool:
@@ -40,4 +50,6 @@ def working_dtype(dtype: DType, precision: Precision) -> DType:
 
 def roundoff(dtype: DType) -> float:
     """The largest relative error of storing a number in `dtype`; integers are exact."""
-    return float(ml_dtypes.finfo(dtype.type).eps) / 2 if is_float(dtype) else 0.0
+    if is_bfloat16(dtype):
+        return 2.0**-8
+    return float(np.finfo(dtype).eps) / 2 if is_float(dtype) else 0.0

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from gpupca import estimator
 from gpupca.backends import dispatch
 from gpupca.compression import stored
 from gpupca.compression.codec import Codec
@@ -16,5 +15,7 @@ def load(path: PathLike, device: str = "auto") -> Any:
     file = container.read(path)
     if file.kind == stored.KIND:
         return Codec._of(*stored.read(file), device)
+    from gpupca import estimator  # only now, since it imports scikit-learn
+
     file.require(file.kind == estimator.KIND, f"it holds an unknown kind of thing, {file.kind!r}")
     return estimator.PCA._read(file, device)

@@ -165,7 +165,8 @@ class Moments:
             with backend.scope(batch):
                 if moving and before:
                     before = before.map(backend.to_device)
-                part = self._stamped(backend.sums(batch, weights, self._precision), batch.dtype)
+                part = backend.sums(batch, weights, self._precision, before, expected_rows)
+                part = self._stamped(part, batch.dtype)
                 self._sums = self._checked(before, part, backend, batch, weights)
                 self._like = None if batch.gpu is None else batch.empty((0, d), FLOAT64)
             self._backend, self._pool = backend, None
@@ -185,7 +186,8 @@ class Moments:
         return total
 
     def _pooled(self, batch: Matrix) -> bool:
-        working = working_dtype(batch.dtype, self._precision)
+        is_bytes = batch.dtype.itemsize == 1  # kept so, since they are multiplied exactly
+        working = batch.dtype if is_bytes else working_dtype(batch.dtype, self._precision)
         capacity = self._backend.pools(batch, working)
         if not capacity:
             return False
@@ -207,7 +209,7 @@ class Moments:
             return self._sums
         if self._with_pool is None:
             with self._backend.scope():
-                part = self._backend.sums(pool.rows(), None, "auto")
+                part = self._backend.sums(pool.rows(), None, self._precision, self._sums, 0)
                 self._with_pool = add(self._sums, self._stamped(part, pool.source))
         return self._with_pool
 

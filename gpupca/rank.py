@@ -1,7 +1,8 @@
 """How many components to keep."""
 
+import math
+
 import numpy as np
-from scipy.special import gammaln
 
 from gpupca.dtypes import Floats
 
@@ -32,7 +33,7 @@ def most_likely_rank(variances: Floats, n: float) -> int:
         if newest < tiny or newest == rest[0]:  # a tie leaves the approximation undefined
             break
         noise = max(rest.mean(), tiny / 2)
-        prior += gammaln((d - k + 1) / 2) - (d - k + 1) / 2 * np.log(np.pi) - np.log(2)
+        prior += math.lgamma((d - k + 1) / 2) - (d - k + 1) / 2 * np.log(np.pi) - np.log(2)
         kept_logs += np.log(newest)
         gaps += np.log(newest - rest).sum()
         with np.errstate(divide="ignore"):

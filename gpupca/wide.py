@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import scipy.linalg
 
 from gpupca import inputs
 from gpupca.backends.cpu import CPU
@@ -83,5 +82,7 @@ def solve_wide(rows: Matrix, weights: Matrix | None, options: Options, backend: 
             directions[:, columns] = backend.to_host(vectors @ block)
 
     if len(directions):  # QR normalises them, and replaces null ones with orthogonal ones
+        import scipy.linalg
+
         directions = scipy.linalg.qr(directions.T, overwrite_a=True, mode="economic")[0].T
     return assemble(summary, options, variances, directions)

@@ -14,13 +14,14 @@ import pytest
 
 from gpupca.backends.cuda import blas
 from gpupca.backends.cuda.card import COMPILE_OPTIONS, KERNEL_DTYPES, kernel_source
+from gpupca.dtypes import named
 from tests.simulator import api
 
 needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
 
 
 def variants():
-    for dtype, aligned in itertools.product(KERNEL_DTYPES, ([], ["ALIGNED"])):
+    for dtype, aligned in itertools.product(map(named, KERNEL_DTYPES), ([], ["ALIGNED"])):
         defines = (f"INPUT_{dtype.name.upper()}", *aligned)
         yield "double.cu", defines
         yield "centre.cu", defines

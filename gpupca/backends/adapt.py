@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from gpupca.backends.matrix import CupyMatrix, FrameMatrix, Matrix, SparseMatrix, StoredMatrix
 from gpupca.dtypes import DType, is_real
@@ -19,12 +18,16 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_sparse(value: object) -> bool:
+    return any(is_instance(value, "scipy.sparse", name) for name in ("sparray", "spmatrix"))
+
+
 def is_array(value: object) -> bool:
     return (
         hasattr(value, "__array__")
         or hasattr(value, "__dlpack__")
         or is_instance(value, "cupy", "ndarray")
-        or scipy.sparse.issparse(value)
+        or is_sparse(value)
     )
 
 
@@ -49,7 +52,7 @@ def _wrap(data: Any) -> Matrix:
         return TensorMatrix(data)
     if is_instance(data, "cupy", "ndarray"):
         return CupyMatrix(data)
-    if scipy.sparse.issparse(data):
+    if is_sparse(data):
         return SparseMatrix(data)
     if is_instance(data, "polars", "LazyFrame"):
         raise TypeError("a LazyFrame has no rows yet; pass frame.collect()")

@@ -56,6 +56,13 @@ def for_applying(device: str, rows: Matrix | None, products: int) -> Backend:
     return _gpu_or_cpu(_index(device, rows))
 
 
+def working(device: str) -> list[Backend]:
+    """Every backend that works here, or only the one that `device` orders."""
+    if effective(check_device(device)) != "auto":
+        return [for_fitting(device, None, 0)]
+    return list(dict.fromkeys([CPU, *map(_gpu_or_cpu, range(probe.count_cards()))]))
+
+
 def is_optional(device: str, rows: Matrix) -> bool:
     """Whether a GPU is only a choice for these rows, so that the CPU would do as well."""
     return effective(device) == "auto" and rows.gpu is None

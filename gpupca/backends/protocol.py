@@ -68,8 +68,19 @@ class Backend(Protocol):
     def fetch(self, matrix: Matrix, rows: slice, columns: slice = ALL) -> Array:
         """Part of `matrix` on this device, in its own dtype. Not to be written to."""
 
-    def sums(self, rows: Matrix, weights: Matrix | None, precision: Precision) -> Sums:
-        """The sums of one or more rows. Bad values are not reported: see `Sums.finite`."""
+    def sums(
+        self,
+        rows: Matrix,
+        weights: Matrix | None,
+        precision: Precision,
+        before: Sums | None,
+        expected_rows: int,
+    ) -> Sums:
+        """The sums of one or more rows. Bad values are not reported: see `Sums.finite`.
+
+        They will be added to `before`, in a job of at least `expected_rows`. The larger the
+        whole, the more of their own rounding averages out.
+        """
 
     def widen(self, block: Array, dtype: DType) -> Array:
         """A C-ordered copy in float32 or float64."""

@@ -9,6 +9,12 @@ from gpupca.dtypes import FLOAT32
 EXAMPLES = ((4_000_000, 1024), (4096, 1024), (4_000_000, 32))
 
 
+def cards() -> list[str]:
+    """Each GPU that works."""
+    found = map(probe.find, range(probe.count_cards()))
+    return [f"{gpu.name}: {gpu.card.model}" for gpu in found if isinstance(gpu, CudaBackend)]
+
+
 def describe(device: str) -> tuple[str, list[str]]:
     """The device that a large job would run on, and why."""
     order = dispatch.effective(dispatch.check_device(device))

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from gpupca.backends.matrix import ALL, Matrix
-from gpupca.dtypes import BFLOAT16, Array, DType
+from gpupca.dtypes import Array, DType, is_bfloat16, named
 
 
 class TensorMatrix(Matrix):
     def __init__(self, tensor: torch.Tensor) -> None:
         if tensor.layout != torch.strided or tensor.is_quantized:
             raise TypeError("sparse and quantized tensors are not supported; pass a dense one")
-        super().__init__(tensor.detach(), np.dtype(str(tensor.dtype).removeprefix("torch.")))
+        super().__init__(tensor.detach(), named(str(tensor.dtype).removeprefix("torch.")))
         if tensor.is_cuda:
             self.gpu = tensor.get_device()
             self._stream = torch.cuda.current_stream(self.gpu)
@@ -69,8 +69,8 @@ class TensorMatrix(Matrix):
         return nullcontext() if self.gpu is None else torch.cuda.stream(self._stream)
 
     def _as_numpy(self, tensor: torch.Tensor) -> Array:
-        if self.dtype == BFLOAT16:
-            return tensor.view(torch.int16).numpy().view(BFLOAT16)
+        if is_bfloat16(self.dtype):
+            return tensor.view(torch.int16).numpy().view(self.dtype)
         return tensor.numpy()
 
 

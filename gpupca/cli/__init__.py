@@ -9,13 +9,13 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import gpupca
-from gpupca.cli import compression, demo, doctor, info, models
+from gpupca.cli import bench, compression, demo, doctor, info, models
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     *(models.fit, models.transform, models.merge, info.info),
     *(compression.compress, compression.decompress, compression.evaluate),
-    *(doctor.doctor, demo.demo),
+    *(doctor.doctor, bench.bench, demo.demo),
 ):
     app.command()(command)
 

@@ -3,11 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 import gpupca
 from gpupca.backends.matrix import Matrix
@@ -15,6 +13,9 @@ from gpupca.inputs import Source
 from gpupca.io.atomic import check_output
 from gpupca.io.dataset import Dataset
 from gpupca.io.readers import READERS
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders or globs.")]
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that `gpupca fit` wrote.")]
@@ -28,6 +29,7 @@ MetricOption = Annotated[
     Literal["cosine", "ip", "l2"],
     typer.Option(case_sensitive=False, help="How the vectors will be searched."),
 ]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Plot = Annotated[Path | None, typer.Option(help="Draw the pictures to this PNG, SVG or PDF file.")]
 
 
@@ -46,11 +48,18 @@ def check_npy_name(output: Path) -> None:
         raise ValueError(f"the output is written as .npy, so {output} would mislead; rename it")
 
 
-def load_model(path: Path, device: str = "auto") -> gpupca.PCA:
+def load_model(path: Path, device: str = "auto") -> "gpupca.PCA":
     model = gpupca.load(path, device)
     if not isinstance(model, gpupca.PCA):
         raise ValueError(f"{path} is a codec, not a model from `gpupca fit`")
     return model
+
+
+def whole_numbers(text: str, flag: str, example: str) -> list[int]:
+    parts = text.replace(",", " ").split()
+    if not parts or not all(part.isdecimal() for part in parts):
+        raise ValueError(f"{flag} takes whole numbers, as in {example}; not {text!r}")
+    return sorted(set(map(int, parts)))
 
 
 def readable_size(size: float) -> str:
@@ -64,6 +73,9 @@ def readable_size(size: float) -> str:
 @contextmanager
 def progress(data: Dataset, action: str) -> Iterator[Source]:
     """`data`, with a bar on a terminal that follows each pass over it."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
     console = Console(stderr=True)
     console.quiet = not console.is_terminal  # older rich ends even a disabled bar with a newline
     columns = (TextColumn(action), BarColumn(), TextColumn("{task.completed:,} rows"))
@@ -78,7 +90,7 @@ def progress(data: Dataset, action: str) -> Iterator[Source]:
 
 
 class _Watched(Source):
-    def __init__(self, data: Dataset, bar: Progress) -> None:
+    def __init__(self, data: Dataset, bar: "Progress") -> None:
         self._data, self._bar = data, bar
         self._task = bar.add_task("", total=data.shape[0])
 

@@ -12,6 +12,7 @@ from gpupca.cli import sheet
 from gpupca.cli.common import (
     Device,
     Inputs,
+    Json,
     Key,
     MetricOption,
     Output,
@@ -21,6 +22,7 @@ from gpupca.cli.common import (
     open_inputs,
     progress,
     readable_size,
+    whole_numbers,
 )
 from gpupca.compression import recall
 from gpupca.compression.codec import BYTES
@@ -86,7 +88,7 @@ def evaluate(
     max_rows: Annotated[
         int, typer.Option(min=10, help="Search a random sample of at most this many rows.")
     ] = 1_000_000,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
     plot: Plot = None,
     key: Key = None,
     device: Device = "auto",
@@ -94,7 +96,11 @@ def evaluate(
     """Measure what each size costs in search quality."""
     sheet.check(plot)
     with progress(open_inputs(inputs, key, plot), "evaluating") as rows:
-        budgets = _usual_sizes(rows.shape[1]) if sizes is None else _parse_sizes(sizes)
+        budgets = (
+            _usual_sizes(rows.shape[1])
+            if sizes is None
+            else whole_numbers(sizes, "--bytes", "32,64,96")
+        )
         report, moments, sample = recall.evaluate(rows, budgets, metric, device, queries, max_rows)
     if plot:
         sheet.draw(plot, gpupca.PCA(ddof=0).fit_moments(moments), sample, report.results)
@@ -103,13 +109,6 @@ def evaluate(
 
 def _usual_sizes(width: int) -> list[int]:
     return [32, 64, 96] if width >= 96 else sorted({max(1, width // part) for part in (4, 2, 1)})
-
-
-def _parse_sizes(text: str) -> list[int]:
-    parts = text.replace(",", " ").split()
-    if not parts or not all(part.isdecimal() for part in parts):
-        raise ValueError(f"--bytes takes whole numbers, as in 32,64,96; not {text!r}")
-    return sorted(set(map(int, parts)))
 
 
 def _table(report: recall.Evaluation) -> str:

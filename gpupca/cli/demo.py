@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 import gpupca
+from gpupca.bench.rows import made_up
 from gpupca.cli.common import Device
 from gpupca.dtypes import Array
 
@@ -17,18 +18,7 @@ def demo(device: Device = "auto") -> None:
     from sklearn.datasets import load_digits
 
     _show("scikit-learn's digits", load_digits().data, 16, device)
-    _show("made-up embeddings", _made_up(*MADE_UP_SHAPE), 64, device)
-
-
-def _made_up(n: int, d: int) -> Array:
-    """Variances that fall as a power law, about a mean that is not zero."""
-    random = np.random.default_rng(0)
-    rotation = np.linalg.qr(random.standard_normal((d, d)))[0]
-    mixing = (np.arange(1, d + 1)[:, None] ** -0.7 * rotation).astype(np.float32)
-    rows = np.empty((n, d), np.float32)
-    for block in np.array_split(rows, 25):
-        block[:] = random.standard_normal(block.shape, np.float32) @ mixing + np.float32(0.1)
-    return rows
+    _show("made-up embeddings", made_up(*MADE_UP_SHAPE, offset=1), 64, device)
 
 
 def _show(name: str, rows: Array, k: int, device: str) -> None:

@@ -1,33 +1,21 @@
 """doctor: which backend would run, and does it work?"""
 
-import platform
-from importlib import metadata
-
 import numpy as np
 import typer
-from threadpoolctl import threadpool_info
 
 import gpupca
 from gpupca.backends import report
+from gpupca.bench import machine
 from gpupca.cli.common import Device
 from gpupca.dtypes import Precision
 
 LIMITS: dict[Precision, float] = {"double": 1e-12, "auto": 5e-5, "fast": 2e-2}
-PACKAGES = ("numpy", "scipy", "scikit-learn", "torch", "cupy", "cupy-cuda12x", "cupy-cuda13x")
-CHECK_SHAPE = (20_000, 512)  # large enough for a card to take its usual path
+CHECK_SHAPE = (100_000, 256)  # large enough for the CPU and a card to take their usual paths
 
 
 def doctor(device: Device = "auto") -> None:
     """Show which backend would run and why, and check it against the CPU in float64."""
-    print(f"gpupca {gpupca.__version__}, Python {platform.python_version()}, {platform.machine()}")
-    installed = {package.name.lower(): package.version for package in metadata.distributions()}
-    print(", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed))
-    kernels = {
-        f"{pool['internal_api']} {pool.get('architecture', '')}, {pool['num_threads']} threads"
-        for pool in threadpool_info()
-        if pool["user_api"] == "blas"
-    }
-    print(f"BLAS: {'; '.join(sorted(kernels)) or 'unknown'}")
+    print(*machine.in_words(machine.facts()), sep="\n")
     chosen, lines = report.describe(device)
     print(*lines, sep="\n")
 

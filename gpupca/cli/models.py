@@ -151,7 +151,7 @@ def _normalizing(projection: RowMap) -> RowMap:
     return replace(projection, step=step)
 
 
-def _report(pca: gpupca.PCA, output: Path) -> None:
+def _report(pca: "gpupca.PCA", output: Path) -> None:
     print(
         f"{pca.n_components_:,} components of {pca.n_samples_:,} × {pca.n_features_in_:,} keep "
         f"{pca.explained_variance_ratio_.sum():.1%} of the variance ({pca.device_}); wrote {output}"

@@ -25,7 +25,7 @@ def check(path: Path | None) -> None:
 
 
 def draw(
-    path: Path, pca: gpupca.PCA, rows: Floats | None = None, results: Sequence[Quality] = ()
+    path: Path, pca: "gpupca.PCA", rows: Floats | None = None, results: Sequence[Quality] = ()
 ) -> None:
     """Every picture that can be made from what is given."""
     from gpupca import plot
@@ -43,6 +43,11 @@ def draw(
         )
         pictures.insert(0, partial(plot.recall, *columns))
 
+    save(path, pictures)
+
+
+def save(path: Path, pictures: Sequence[Callable[..., Any]]) -> None:
+    """Each picture is a function that draws on `ax`."""
     across, down = min(len(pictures), 3), -(-len(pictures) // 3)
     figure = require("matplotlib.figure", "plot").Figure(
         (5 * across, 4 * down), layout="constrained"

@@ -1,7 +1,7 @@
 """The public face of compression."""
 
 from numbers import Integral
-from typing import Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 import numpy as np
 
@@ -13,12 +13,14 @@ from gpupca.backends.protocol import Affine, Backend, Step
 from gpupca.compression import coding, scan, stored, unit_rows
 from gpupca.compression.design import Design, Metric, Spectrum
 from gpupca.dtypes import FLOAT32, FLOAT64, Array, DType, Floats, result_dtype
-from gpupca.estimator import PCA
 from gpupca.inputs import Columns
 from gpupca.io import container
 from gpupca.io.atomic import PathLike
 from gpupca.mapping import RowMap
 from gpupca.moments import Moments
+
+if TYPE_CHECKING:
+    from gpupca.estimator import PCA
 
 BYTES: DType = np.dtype(np.uint8)
 UNIT_TOLERANCE = 2e-3
@@ -31,7 +33,9 @@ class Codec:
     model's moments alone, so the model's `n_components` and whitening do not matter.
     """
 
-    def __init__(self, pca: PCA, bytes_per_vector: int = 96, metric: Metric = "cosine") -> None:
+    def __init__(self, pca: "PCA", bytes_per_vector: int = 96, metric: Metric = "cosine") -> None:
+        from gpupca.estimator import PCA
+
         if not isinstance(pca, PCA):
             raise TypeError(f"expected a fitted PCA, not {type(pca).__name__}; see Codec.fit")
         moments = pca._moments_to("build a codec")

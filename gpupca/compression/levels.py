@@ -3,9 +3,7 @@
 import functools
 
 import numpy as np
-import scipy.linalg
 from numpy.typing import NDArray
-from scipy.special import ndtr, ndtri
 
 from gpupca.dtypes import Floats
 
@@ -19,6 +17,9 @@ def gaussian_levels(bits: int) -> tuple[Floats, float]:
     Each level is the mean of its cell, and cells meet halfway between levels. Newton's method
     solves that in a few steps, where Lloyd's iteration would take thousands.
     """
+    import scipy.linalg
+    from scipy.special import ndtr, ndtri
+
     count = 1 << bits
     levels = np.sqrt(3) * ndtri((np.arange(count) + 0.5) / count)
     for _ in range(8):

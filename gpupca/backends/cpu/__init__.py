@@ -4,15 +4,13 @@ import math
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 
-from gpupca.backends.cpu import threads
+from gpupca.backends.cpu import blas_sums, compiled_sums, threads
 from gpupca.backends.cpu.convert import subtract_into
-from gpupca.backends.cpu.scatter import row_sums
 from gpupca.backends.matrix import ALL, Matrix, row_ranges
 from gpupca.backends.protocol import Affine, Backend, Step
 from gpupca.dtypes import Array, DType, Floats, Precision, is_float
@@ -20,9 +18,11 @@ from gpupca.sums import Sums
 
 POOL_BYTES = 48 << 20
 POOL_ROWS = 1 << 16
+STEPS_IN_VALUES = 1 << 18  # what could be copied in the time of an update's own Python
 MAP_BLOCK_VALUES = 1 << 19  # a block and its centred copy stay in cache
 MAP_BLOCK_ROWS = 128  # fewer would leave BLAS mostly packing the other operand
 MAP_TASK_BLOCKS = 16
+ONE_THREAD_SOLVES = range(32, 200)  # LAPACK would wake its threads, and lose by it
 
 
 class CpuBackend:
@@ -38,8 +38,11 @@ class CpuBackend:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def pools(self, rows: Matrix, dtype: DType) -> int:
-        capacity = min(POOL_ROWS, POOL_BYTES // (rows.shape[1] * dtype.itemsize))
-        return capacity if 2 * rows.shape[0] <= capacity else 0
+        n, d = rows.shape
+        capacity = min(POOL_ROWS, POOL_BYTES // (d * dtype.itemsize))
+        # Pooling copies the rows, to save Python's steps and some eight passes over d × d.
+        worthwhile = n * d <= STEPS_IN_VALUES + 8 * d * d
+        return capacity if worthwhile and 2 * n <= capacity else 0
 
     def to_device(self, array: Array) -> Array:
         return array
@@ -50,8 +53,17 @@ class CpuBackend:
     def fetch(self, matrix: Matrix, rows: slice, columns: slice = ALL) -> Array:
         return matrix.host(rows, columns)
 
-    def sums(self, rows: Matrix, weights: Matrix | None, precision: Precision) -> Sums:
-        return row_sums(rows, weights, precision)
+    def sums(
+        self,
+        rows: Matrix,
+        weights: Matrix | None,
+        precision: Precision,
+        before: Sums | None,
+        expected_rows: int,
+    ) -> Sums:
+        if weights is None and compiled_sums.can_sum(rows, precision):
+            return compiled_sums.row_sums(rows, before, expected_rows)
+        return blas_sums.row_sums(rows, weights, precision)
 
     def widen(self, block: Array, dtype: DType) -> Array:
         return subtract_into(np.empty(block.shape, dtype), block, None)
@@ -66,11 +78,14 @@ class CpuBackend:
         d = len(matrix)
         values = vectors = np.empty(0)
         if d >= 1024 and 0 < k <= d // 8:
+            import scipy.linalg
+
             values, vectors = scipy.linalg.eigh(
                 matrix, subset_by_index=(d - k, d - 1), check_finite=False
             )
         if len(values) != k or k == 0:  # the subset solver can lose pairs inside a cluster
-            values, vectors = np.linalg.eigh(matrix)
+            with threads.single_threaded_blas() if d in ONE_THREAD_SOLVES else nullcontext():
+                values, vectors = np.linalg.eigh(matrix)
         return values[::-1][:k].copy(), np.ascontiguousarray(vectors.T[::-1][:k])
 
     def projector(self, affine: Affine, dtype: DType) -> Step:

@@ -1,10 +1,10 @@
-"""Row ranges on threads, with one BLAS thread each."""
+"""Work on threads, within the limits that the caller has set for BLAS."""
 
 import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -38,7 +38,7 @@ def ordered(
         return
     function = np.errstate(all="ignore")(function)  # a new thread starts with NumPy's defaults
     pending: deque[Future[Result]] = deque()
-    with _single_threaded_blas(), ThreadPoolExecutor(workers) as pool:
+    with single_threaded_blas(), ThreadPoolExecutor(workers) as pool:
         for task in tasks:
             pending.append(pool.submit(function, task))
             if len(pending) > workers:
@@ -47,8 +47,28 @@ def ordered(
             yield pending.popleft().result()
 
 
+def in_lanes(function: Callable[[int, Task], None], lanes: Sequence[Sequence[Task]]) -> None:
+    """Call `function(lane, task)` on each lane's tasks in turn, with a thread for each lane."""
+    stopped = threading.Event()  # so that an error, or Ctrl-C, does not wait for the whole job
+
+    def run(lane: int) -> None:
+        try:
+            for task in lanes[lane]:
+                if not stopped.is_set():
+                    function(lane, task)
+        except BaseException:
+            stopped.set()
+            raise
+
+    with ThreadPoolExecutor(len(lanes)) as pool:
+        others = [pool.submit(run, lane) for lane in range(1, len(lanes))]
+        run(0)
+    for other in others:
+        other.result()
+
+
 @contextmanager
-def _single_threaded_blas() -> Iterator[None]:
+def single_threaded_blas() -> Iterator[None]:
     """The limit is process-wide, so the first to enter sets it and the last to leave lifts it."""
     global _holders, _limiter, _threads_before
     with _lock:

@@ -57,7 +57,14 @@ class CudaBackend:
         part = np.ascontiguousarray(matrix.host(rows, columns), device_dtype(matrix.dtype))
         return self.xp.asarray(part)
 
-    def sums(self, rows: Matrix, weights: Matrix | None, precision: Precision) -> Sums:
+    def sums(
+        self,
+        rows: Matrix,
+        weights: Matrix | None,
+        precision: Precision,
+        before: Sums | None,
+        expected_rows: int,
+    ) -> Sums:
         def attempt(shrink: int) -> Sums:
             n, d = rows.shape
             planes = self.paths.choose(n, d, rows.dtype, precision) if weights is None else DOUBLE

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.dtypes import BFLOAT16, FLOAT64, Array, DType, result_dtype
+from gpupca.dtypes import FLOAT64, Array, DType, result_dtype
 
 THREADS = 256
-KERNEL_DTYPES = (*map(np.dtype, ("float64", "float32", "float16", "int8", "uint8")), BFLOAT16)
+KERNEL_DTYPES = ("float64", "float32", "float16", "bfloat16", "int8", "uint8")
 COMPILE_OPTIONS = ("--std=c++17",)
 
 
@@ -44,7 +44,7 @@ class Rows:
     def __init__(self, xp: Any, block: Array) -> None:
         if block.dtype == np.bool_:
             block = block.view(np.uint8)
-        if block.dtype not in KERNEL_DTYPES:
+        if block.dtype.name not in KERNEL_DTYPES:
             block = block.astype(result_dtype(block.dtype), order="C")
         elif not self.reads_in_place(block):
             block = xp.ascontiguousarray(block)
@@ -59,7 +59,7 @@ class Rows:
     @staticmethod
     def reads_in_place(block: Array) -> bool:
         adjacent = block.shape[1] == 1 or block.strides[1] == block.dtype.itemsize
-        return bool(adjacent and (block.dtype in KERNEL_DTYPES or block.dtype == np.bool_))
+        return bool(adjacent and (block.dtype.name in KERNEL_DTYPES or block.dtype == np.bool_))
 
     def thread_layout(self) -> tuple[tuple[int, int], int]:
         """A block shape that leaves few threads idle on narrow rows, and the column groups."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from gpupca.backends.matrix import row_ranges
-from gpupca.dtypes import Array
+from gpupca.dtypes import Array, named
 from gpupca.io.readers.shard import DECODED_VALUES, EMPTY, Shard, check_array, pick
 
 
@@ -16,6 +16,8 @@ def read(path: Path, key: str | None) -> Shard:
         name = pick(path, [name for name in shapes if len(shapes[name]) == 2], key, "2-D tensor")
         if not shapes[name][0]:
             return EMPTY
+        if file.get_slice(name).get_dtype() == "BF16":
+            named("bfloat16")  # safetensors asks NumPy for it, and NumPy must have met it
         dtype = file.get_slice(name)[:1, :1].dtype
     n, d = check_array(path, shapes[name], dtype)
 

@@ -1,4 +1,4 @@
-"""The sums of rows on the CPU: little but `syrk` on long blocks."""
+"""The sums of rows by NumPy: little but `syrk` on long blocks."""
 
 from functools import reduce
 
@@ -7,7 +7,7 @@ import numpy as np
 from gpupca.backends.cpu import threads
 from gpupca.backends.cpu.convert import subtract_into
 from gpupca.backends.matrix import Matrix, row_ranges
-from gpupca.dtypes import FLOAT32, FLOAT64, Array, DType, Floats, Precision, working_dtype
+from gpupca.dtypes import FLOAT64, Array, DType, Floats, Precision, working_dtype
 from gpupca.sums import Sums
 
 SCRATCH_BYTES = 176 << 20
@@ -16,7 +16,12 @@ MAX_BLOCK_ROWS = 16384  # a longer float32 sum of repeated values drifts
 SPAN_BLOCKS = 64
 MIN_WORKER_PRODUCTS = 1 << 24
 FOLD = 32
-SMALLEST_SAFE_SQUARE = 1e-28  # float32 products below this mean may have lost terms to underflow
+SAMPLE_STRIDE = 8
+# With a mean of r left in a column, its products are 1 + r²/σ² times the scatter that is wanted,
+# and their rounding grows by as much. Allowing r ≤ σ/4 means that 17 r² ≤ σ² + r².
+MEAN_SQUARE_OVER_RESIDUAL = 1 + 4**2
+# Outside these mean squares, a column's float32 products could underflow or overflow.
+SAFE_SQUARES = (1e-24, 1e24)
 
 
 def row_sums(rows: Matrix, weights: Matrix | None, precision: Precision) -> Sums:
@@ -73,30 +78,30 @@ class _Gatherer:
         self._counts: list[int] = []
         self._shifts: list[Array] = []
         self._residuals: list[Floats] = []
-        self._guess: Array | None = None  # a shift expected to suit the next block
-        self._guessing = True
 
     def add(self, block: Array) -> None:
+        """All is settled by cheap passes before the product, so that it is taken only once."""
         buffer, product = self._buffer[: len(block)], self._product
-        shift = self._guess
-        if shift is not None:
-            shifted = _shifted(buffer, block, shift)
-            residual = _multiply(shifted, product)
-            # Past σ/4, cancellation eats into the error bound.
-            if not (17 * residual**2 <= product.diagonal() / len(block)).all():
-                shift, self._guessing = None, False
-        if shift is None:
-            shift, shifted = _centred(buffer, block)
-            residual = _multiply(shifted, product)
-        if product.dtype == FLOAT32 and not _in_range(shifted, product):
+        shift, shifted, residual, sampled_squares = _centred(buffer, block)
+        if buffer.dtype == FLOAT64:
+            self._record(len(block), shift, residual, np.matmul(shifted.T, shifted, out=product))
+            return
+        if not np.isfinite(residual).all():  # even the sums overflow float32
             self._add_in_float64(block)
             return
-
+        shifted, extreme, units = _within_range(buffer, shifted, sampled_squares)
+        np.matmul(shifted.T, shifted, out=product)
+        if not product.diagonal().max() < 1e37:  # vast values that cancel, none of them sampled
+            self._add_in_float64(block)
+            return
+        if len(extreme):
+            edge = product[extreme] * units[:, None]
+            edge[:, extreme] *= units
+            product[extreme] = product[:, extreme] = 0
+            self._total[extreme] += edge
+            edge[:, extreme] = 0
+            self._total[:, extreme] += edge.T
         self._record(len(block), shift, residual, product)
-        if self._guessing:
-            mean = shift + residual
-            negligible = (32 * mean**2 <= product.diagonal() / len(block)).all()
-            self._guess = (0 * mean if negligible else mean).astype(buffer.dtype)
 
     def finish(self) -> Sums:
         counts = np.array(self._counts, np.float64)[:, None]
@@ -114,8 +119,8 @@ class _Gatherer:
     def _add_in_float64(self, block: Array) -> None:
         product = np.empty_like(self._total)
         for part in row_ranges(len(block), -(-len(block) // 4)):
-            shift, shifted = _centred(np.empty(block[part].shape), block[part])
-            self._record(len(shifted), shift, _multiply(shifted, product), product)
+            shift, shifted, residual, _ = _centred(np.empty(block[part].shape), block[part])
+            self._record(len(shifted), shift, residual, np.matmul(shifted.T, shifted, out=product))
 
     def _record(self, count: int, shift: Array, residual: Floats, product: Array) -> None:
         self._total += product
@@ -129,25 +134,47 @@ def _padded_square(d: int, dtype: DType) -> Array:
     return np.empty((d, d + 16), dtype)[:, :d]
 
 
-def _shifted(buffer: Array, block: Array, shift: Array) -> Array:
-    if shift.any():
-        return subtract_into(buffer, block, shift)
-    if block.dtype == buffer.dtype and block.flags.c_contiguous and block.flags.aligned:
-        return block
-    return subtract_into(buffer, block, None)
+def _centred(buffer: Array, block: Array) -> tuple[Array, Array, Floats, Floats]:
+    """A shift near the block's mean, and the block less that shift, with its means and a lower
+    bound on its mean squares. A block that needs no shift or conversion is not copied."""
+    in_place = block.dtype == buffer.dtype and block.flags.c_contiguous and block.flags.aligned
+    shifted = block if in_place else subtract_into(buffer, block, None)
+    first, shift = shifted[0].copy(), np.zeros(block.shape[1], buffer.dtype)
+    residual = _column_means(shifted)
+    # A few rows tell, more cheaply than the sample, when the mean is plainly too large.
+    needs_shift = (MEAN_SQUARE_OVER_RESIDUAL * residual**2 > _mean_squares(shifted[:32], 32)).any()
+    for attempt in range(4):
+        better = (shift + residual).astype(shift.dtype)
+        if attempt or not needs_shift:
+            squares = _mean_squares(shifted[::SAMPLE_STRIDE], len(block))
+            near = (MEAN_SQUARE_OVER_RESIDUAL * residual**2 <= squares) & (squares < np.inf)
+            if (near | (better == shift)).all() or attempt == 3:
+                break
+        if not attempt:  # a constant column must become exactly 0, though its sum was rounded
+            better = np.where(np.abs(better - first) > 1e-5 * np.abs(first), better, first)
+            better = np.where(np.isfinite(better), better, first)
+        source = shifted if not attempt else block
+        shift, shifted = better, subtract_into(buffer, source, better)
+        residual = _column_means(shifted)
+    return shift, shifted, residual, squares
 
 
-def _centred(buffer: Array, block: Array) -> tuple[Array, Array]:
-    """Shift by the block's own mean. Going by way of a row makes a constant column exactly 0."""
-    first = block[0].astype(buffer.dtype)
-    mean = (first + _column_means(subtract_into(buffer, block, first))).astype(buffer.dtype)
-    return mean, subtract_into(buffer, block, mean)
+def _mean_squares(some_rows: Array, count: float) -> Floats:
+    squares: Floats = np.einsum("ij,ij->j", some_rows, some_rows, dtype=np.float64) / count
+    return squares
 
 
-def _multiply(shifted: Array, product: Array) -> Floats:
-    """Write shiftedᵀ shifted, and return the mean that the shift left."""
-    np.matmul(shifted.T, shifted, out=product)
-    return _column_means(shifted)
+def _within_range(buffer: Array, shifted: Array, squares: Floats) -> tuple[Array, Array, Floats]:
+    """The block with extreme columns divided by powers of two; those columns; and the powers."""
+    suspects = np.flatnonzero((squares < SAFE_SQUARES[0]) | (squares > SAFE_SQUARES[1]))
+    columns = shifted.take(suspects, axis=1)
+    sizes = np.abs(columns).max(axis=0)
+    exponents, varies = np.frexp(sizes[sizes > 0])[1], sizes > 0
+    if varies.any():
+        if shifted is not buffer:
+            shifted = subtract_into(buffer, shifted, None)
+        shifted[:, suspects[varies]] = np.ldexp(columns[:, varies], -exponents)
+    return shifted, suspects[varies], np.ldexp(1.0, exponents)
 
 
 def _column_means(block: Array) -> Floats:
@@ -160,15 +187,6 @@ def _column_means(block: Array) -> Floats:
         total += block[groups * FOLD :].sum(axis=0, dtype=np.float64)
     total /= n
     return total
-
-
-def _in_range(shifted: Array, product: Array) -> bool:
-    """Whether float32 products neither overflowed nor underflowed."""
-    squares = product.diagonal()
-    if not squares.max() < 1e37:
-        return False
-    faint = squares < SMALLEST_SAFE_SQUARE * len(shifted)
-    return not (faint.any() and shifted.any(axis=0)[faint].any())
 
 
 def _weighted_sums(block: Array, weights: Array) -> Sums:

@@ -1,0 +1,11 @@
+// Intel from Haswell, and AMD from Zen.
+#include "covariance.h"
+
+#ifdef HAS_KERNELS
+#define KERNEL avx2_kernel
+#define NAME "avx2"
+#define TARGET "avx2,fma,f16c"
+#define LANES 8
+#define INTRINSIC(name) _mm256_##name
+#include "kernel.h"
+#endif

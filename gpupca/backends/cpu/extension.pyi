@@ -1,0 +1,27 @@
+"""The module that c/module.c defines. c/covariance.h says what the arguments mean."""
+
+from gpupca.dtypes import Array, Floats
+
+def kernels() -> list[str]:
+    """Those that this processor can run, the fastest first."""
+
+def sizes(kernel: str, d: int, /) -> tuple[int, int]:
+    """The doubles in a triangle, and the bytes of scratch."""
+
+def add_rows(
+    kernel: str,
+    rows: Array,
+    format: int,
+    count: int,
+    columns: Floats,  # (3, d): anchor, offset and squares
+    triangle: Floats,  # empty to measure only
+    least_squares: Floats,  # empty to round nothing
+    first_row: int,
+    part: int,
+    parts: int,
+    scratch: Array,
+    /,
+) -> int:
+    """Returns the number of rows that were rounded."""
+
+def unfold(kernel: str, d: int, triangle: Floats, gaps: Floats, scatter: Floats, /) -> None: ...

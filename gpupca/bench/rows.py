@@ -1,0 +1,73 @@
+"""Rows to be timed on, and the right answer for them."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpupca import inputs
+from gpupca.backends.matrix import row_ranges
+from gpupca.dtypes import Array, DType, Floats, is_float
+
+BLOCK_VALUES = 1 << 22
+
+
+def made_up(n: int, d: int, offset: float = 0.0, dtype: DTypeLike = np.float32) -> Array:
+    """Gaussian rows whose variances fall as 1/j along random axes; `offset` is in deviations."""
+    random, rows = np.random.default_rng(0), np.empty((n, d), dtype)
+    rotation = np.linalg.qr(random.standard_normal((d, d)))[0]
+    mixing = (np.arange(1, d + 1)[:, None] ** -0.5 * rotation).astype(np.float32)
+    spread = np.linalg.norm(mixing, axis=0)
+    for span in row_ranges(n, BLOCK_VALUES // d):
+        block = random.standard_normal(rows[span].shape, np.float32) @ mixing
+        if is_float(rows.dtype):
+            rows[span] = block + np.float32(offset) * spread
+        else:  # four deviations each side of the middle fill the range
+            limits = np.iinfo(rows.dtype)
+            share = np.clip(block / (8 * spread) + 0.5, 0, 1)
+            rows[span] = np.rint(limits.min + share * (limits.max - limits.min))
+    return rows
+
+
+def first_rows(source: inputs.Source, most: int, dtype: DType | None) -> Array:
+    """Up to `most` rows of some files, in memory."""
+    blocks, count = [], 0
+    for batch in inputs.batches(source):
+        wanted = batch.section(slice(0, most - count))
+        if fault := inputs.find_fault(wanted):
+            raise fault
+        blocks.append(wanted.data if dtype is None else _converted(wanted.data, dtype))
+        count += wanted.shape[0]
+        if count == most:
+            break
+    if count < 2:
+        raise ValueError(f"timing a fit takes at least 2 rows, not {count}")
+    return np.ascontiguousarray(np.concatenate(blocks))
+
+
+def _converted(block: Array, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        converted = block.astype(dtype)
+    if not (np.isfinite(converted) if is_float(dtype) else converted == block).all():
+        raise ValueError(f"these rows hold values that {dtype} cannot; leave out --dtype")
+    return converted
+
+
+def repeated(rows: Array, n: int) -> Array:
+    """The first `n` rows, going round again if there are too few."""
+    return rows[:n] if n <= len(rows) else rows.take(np.arange(n), axis=0, mode="wrap")
+
+
+def true_variances(X: Array, k: int) -> Floats:
+    """By two passes in float64, which use nothing of gpupca's."""
+    spans = list(row_ranges(len(X), max(BLOCK_VALUES // X.shape[1], 4096)))
+    mean = sum(X[span].astype(np.float64).sum(axis=0) for span in spans) / len(X)
+    scatter = np.zeros((X.shape[1], X.shape[1]))
+    for span in spans:
+        centred = X[span].astype(np.float64)
+        centred -= mean
+        scatter += centred.T @ centred
+    return np.asarray(np.linalg.eigvalsh(scatter / (len(X) - 1))[::-1][:k], np.float64)
+
+
+def variance_error(found: Array, truth: Floats) -> float:
+    """The largest relative error. A variance under 1e-6 of the first is judged by that size."""
+    return float((np.abs(found - truth) / np.maximum(truth, 1e-6 * truth[0] or 1.0)).max())

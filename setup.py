@@ -1,0 +1,26 @@
+"""The C extension; pyproject.toml has the rest. If it cannot be built, NumPy does its work."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+setup(
+    ext_modules=[
+        Extension(
+            "gpupca.backends.cpu.extension",
+            sorted(glob("gpupca/backends/cpu/c/*.c")),
+            depends=sorted(glob("gpupca/backends/cpu/c/*.h")),
+            extra_compile_args=[
+                "-std=gnu11",
+                "-O3",
+                "-g0",
+                "-ffp-contract=off",  # so that every compiler and kernel gives the same bits
+                "-fno-math-errno",  # these two let loops with roots and choices be vectorised
+                "-fno-trapping-math",
+            ],
+            py_limited_api=True,
+            optional=True,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
