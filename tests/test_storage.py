@@ -117,3 +117,37 @@ def test_released_pickles(release):
     np.testing.assert_allclose(pca.transform(X), expected["scores"], atol=1e-12)
     np.testing.assert_allclose((Moments() + moments).covariance(1), np.cov(X.T), atol=1e-12)
     np.testing.assert_allclose(codec.decode(codec.encode(X)), expected["l2"], atol=1e-5)
+
+
+@pytest.fixture
+def first_release(monkeypatch):
+    """Further things that the release of format 1 stored, and what they gave there."""
+    monkeypatch.chdir(RELEASED[0])  # the pickled data set names its file from here
+    with np.load("rows.npz") as rows, np.load("more_expected.npz") as expected:
+        return rows["rows"], dict(expected)
+
+
+def test_released_layer_pickled_whole(first_release):
+    X, expected = torch.from_numpy(first_release[0]), first_release[1]
+    layer = torch.load("whole_layer.pt", weights_only=False)
+    np.testing.assert_allclose(layer(X), expected["whole_layer"], atol=1e-6)
+    with pytest.warns(RuntimeWarning, match="1 batch"):
+        layer.solve()  # it also held ten rows that were not yet solved, and a skipped batch
+    np.testing.assert_allclose(layer(X), PCALayer(6, 3, whiten=True, eps=1e-3).fit(X)(X), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_released_data_set_test_and_unsolved_model(first_release):
+    X, expected = first_release
+    stored = pickle.loads(Path("more_objects.pickle").read_bytes())
+    np.testing.assert_array_equal(np.concatenate(list(stored["dataset"])), X)
+    test = stored["bartlett"]
+    assert [test.statistic, test.df, test.pvalue] == expected["bartlett"].tolist()
+    np.testing.assert_allclose(stored["mid_fit"].transform(X), expected["mid_fit"], atol=1e-12)
+    assert_same_fit(stored["mid_fit"].partial_fit(X[25:]), PCA(2, standardize=True).fit(X), 1e-12)
+
+
+def test_released_compress_folder(first_release, tmp_path):
+    assert cli.run(["decompress", "compressed", "-o", str(tmp_path / "rows.npy")]) == 0
+    found = np.load(tmp_path / "rows.npy")
+    np.testing.assert_allclose(found, first_release[1]["decompressed"], atol=1e-6)
