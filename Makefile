@@ -4,18 +4,27 @@ BIN := $(VENV)/bin
 C_FILES := $(wildcard gpupca/backends/cpu/c/*)
 INCLUDE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 
-.PHONY: demo test lint package test-lowest bench
+.PHONY: demo test test-all lint package test-lowest bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/gpupca demo
 
+# Idle BLAS and OpenMP threads would spin on the cores that the other worker needs.
+PYTEST = OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 -p no:benchmark
+
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n 2 --dist loadfile -p no:benchmark
+	$(PYTEST) -m "not slow"
+
+# The quick tests, the slow ones, and the CPU's again as they would run without the C extension.
+test-all: test
+	$(PYTEST) -m slow
+	GPUPCA_KERNEL=numpy $(PYTEST) -m "not slow" -k "not simulated and not cuda and not compiled"
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	for source in $(filter %.c,$(C_FILES)); do \
 		$(CC) -std=gnu11 -O1 -Wall -Wextra -Wshadow -Werror -isystem $(INCLUDE) -c $$source -o /dev/null || exit 1; \
 	done
@@ -26,7 +35,7 @@ package: $(VENV)/.has-test
 # Old releases call things that their own dependencies have since deprecated.
 test-lowest:
 	PIP_CONSTRAINT=$(CURDIR)/.ci/lowest.txt PYTEST_ADDOPTS="-W ignore::DeprecationWarning" \
-		$(MAKE) test VENV=.venv-lowest
+		$(MAKE) test-all VENV=.venv-lowest
 
 # Some machines pin OpenBLAS to an older kernel with these variables.
 bench: $(VENV)/.has-bench

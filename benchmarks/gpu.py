@@ -17,7 +17,7 @@ from benchmarks.gpu_timing import Timer, chunks, gaussian_rows, true_covariance
 from gpupca.backends.cuda import probe
 from gpupca.backends.cuda.paths import PATH_NAMES
 from gpupca.torch import PCALayer
-from tests import reference
+from tests.support import reference
 
 DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "float64")
 PRECISIONS = ("auto", "fast", "double")

@@ -21,7 +21,7 @@ case ${2:-} in
     for tool in memcheck racecheck; do
       timeout 170 compute-sanitizer --tool $tool --error-exitcode 1 --report-api-errors no \
         --kernel-name 'regex=^(shifted_sums|add_tiles|centre|ranges|scales|slice|combine)$' \
-        "${pytest[@]}" tests/test_kernels.py >"$out/$tool.log" 2>&1 || status=1
+        "${pytest[@]}" tests/backends/cuda/test_kernels.py >"$out/$tool.log" 2>&1 || status=1
       tail -n 5 "$out/$tool.log"
     done
     ;;

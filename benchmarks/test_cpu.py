@@ -15,7 +15,7 @@ import gpupca
 from benchmarks import datasets
 from gpupca.bench import contenders
 from gpupca.bench.rows import made_up, true_variances, variance_error
-from tests import reference
+from tests.support import reference
 
 REAL = [("glosses", 500_000, 64), ("tokens", 250_000, 128)]
 
@@ -177,7 +177,7 @@ def test_start_up(race, report):
 
 
 MEMORY_PROGRAM = """
-import sys, numpy, gpupca
+import sys, numpy, scipy.linalg, gpupca.estimator
 def megabytes(field):
     return int(open("/proc/self/status").read().split(field)[1].split()[0]) / 1000
 n, dtype = int(sys.argv[1]), sys.argv[2]

@@ -6,7 +6,7 @@ import pytest
 import gpupca
 from benchmarks import datasets
 from gpupca.backends.cuda import paths
-from tests import reference, simulator
+from tests.support import reference, simulator
 
 MADE_UP = [
     "gaussian",

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gpupca.backends.protocol import Affine, Backend, Step
-from gpupca.dtypes import FLOAT64, Array, Floats
+from gpupca.backends.protocol import Affine
+from gpupca.dtypes import Floats
 
 FOLDING_LIMIT = 4  # how many deviations of a score the mean may add before it must be subtracted
 
@@ -72,32 +72,10 @@ class Basis:
         return self._spectral(kept, self.noise_variance) * np.outer(self.scale, self.scale)
 
     def precision(self) -> Floats:
-        kept, noise = self._invertible_variances()
+        kept, noise = self.invertible_variances()
         return self._spectral(1 / kept, 1 / noise) / np.outer(self.scale, self.scale)
 
-    def log_density(self, backend: Backend) -> Step:
-        """A step that gives each row's log-likelihood under the probabilistic model."""
-        k, d = self.components.shape
-        kept, noise = self._invertible_variances()
-        constant = d * np.log(2 * np.pi) + np.log(kept).sum() + (d - k) * np.log(noise)
-        constant = float(constant + 2 * np.log(self.scale).sum())
-        mean, scale, components, inverse = map(
-            backend.to_device, (self.mean, self.scale, self.components, 1 / kept)
-        )
-
-        def step(block: Array, into: Array) -> Array:
-            centred = (backend.widen(block, FLOAT64) - mean) / scale
-            scores = centred @ components.T
-            distance = (scores * scores * inverse).sum(axis=1)
-            if k < d:
-                centred -= scores @ components
-                distance += (centred * centred).sum(axis=1) / noise
-            into[:, 0] = -0.5 * (distance + constant)
-            return into
-
-        return step
-
-    def _invertible_variances(self) -> tuple[Floats, float]:
+    def invertible_variances(self) -> tuple[Floats, float]:
         """Zeros are raised to the rounding level, so that a singular model still scores."""
         least = float(np.finfo(np.float64).eps) * (self.total_variance or 1.0)
         noise = max(self.noise_variance, least)

@@ -13,6 +13,7 @@ Precision: TypeAlias = Literal["auto", "double", "fast"]
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+NARROW_NOISE, DOUBLE_NOISE = 4e-6, 1e-14
 
 
 def check_precision(precision: object) -> None:
@@ -53,3 +54,8 @@ def roundoff(dtype: DType) -> float:
     if is_bfloat16(dtype):
         return 2.0**-8
     return float(np.finfo(dtype).eps) / 2 if is_float(dtype) else 0.0
+
+
+def arithmetic_noise(dtype: DType, precision: Precision) -> float:
+    """τ of docs/precision.md: the relative size of what rounded products add to a variance."""
+    return DOUBLE_NOISE if working_dtype(dtype, precision) == FLOAT64 else NARROW_NOISE

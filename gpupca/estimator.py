@@ -4,7 +4,6 @@ import copy
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -12,21 +11,18 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
-from gpupca import inputs, wide
+from gpupca import cluster, inputs, model_file, solve
+from gpupca.accumulate import Accumulator
 from gpupca.backends import dispatch
-from gpupca.backends.matrix import ALL, Matrix
 from gpupca.basis import Basis
-from gpupca.dtypes import FLOAT64, Floats, Precision, check_precision, result_dtype
+from gpupca.dtypes import DType, Floats, Precision, check_precision
 from gpupca.extras import require
 from gpupca.fitted import Fitted
-from gpupca.inputs import Columns
+from gpupca.inputs import ALL, Columns, Matrix
 from gpupca.io import container
-from gpupca.mapping import RowMap
-from gpupca.moments import Moments
-from gpupca.solve import Options, gathering_precision, solve
-
-KIND = "pca"
-STORED_PARAMETERS = ("n_components", "whiten", "center", "standardize", "ddof", "precision")
+from gpupca.likelihood import LogDensity
+from gpupca.mapping import AffineMap, RowMap
+from gpupca.moments import Moments, accumulator_of
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -48,7 +44,34 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     ddof : int
         Variances are over Σw − ddof.
     device : "auto", "cpu", "cuda" or "cuda:N"
+        Where the work is done. "auto" uses a GPU for rows on one, and for large jobs.
     precision : "auto", "double" or "fast"
+        How near to float64 the covariance must be.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (k, d)
+        Orthonormal directions, by falling variance.
+    explained_variance_, explained_variance_ratio_, singular_values_ : ndarray of shape (k,)
+    mean_, scale_ : ndarray of shape (d,)
+        What is taken from each column, and what it is then divided by.
+    noise_variance_ : float
+        The mean variance of the directions left out.
+    n_components_, n_samples_, n_features_in_ : int
+    feature_names_in_ : ndarray of shape (d,)
+        Only if the columns had names.
+    moments_ : Moments or None
+        A copy of what the model was solved from.
+    device_ : str
+        Where it was fitted.
+
+    Examples
+    --------
+    >>> pca = gpupca.PCA(1).fit([[0, 0], [3, 4], [6, 8]])
+    >>> pca.components_, pca.explained_variance_
+    (array([[0.6, 0.8]]), array([25.]))
+    >>> pca.transform([[9, 12]])
+    array([[10.]])
     """
 
     _fitted: Fitted | None = None
@@ -88,53 +111,56 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to an array, a Dask array, or an iterable of batches, which is read once."""
-        options = self._options()
-        if isinstance(X, inputs.Source) and wide.is_wide(inputs.known_rows(X), X.shape[1]):
-            X = wide.gather(X)
-        if not inputs.is_stream(X):
-            X = inputs.as_matrix(X)
-            if not X.shape[1]:
-                raise ValueError(
-                    f"X has 0 feature(s) (shape={X.shape}) while a minimum of 1 is required."
-                )
-            if wide.is_wide(X.shape[0], X.shape[1]):
-                return self._fit_wide(X, sample_weight, options)
-        moments = self._gather(Moments(), X, sample_weight, options)
-        return self._solve(copy.copy(moments), options)
+        options, rows = self._options(), inputs.as_rows(X)
+        if isinstance(rows, Matrix) and not rows.shape[1]:
+            raise ValueError(
+                f"X has 0 feature(s) (shape={rows.shape}) while a minimum of 1 is required."
+            )
+        moments = gathered = None
+        if solve.needs_moments(rows):
+            moments = self._gather(Moments(), rows, sample_weight, options, last=True)
+            gathered = accumulator_of(moments)
+        problem = solve.Problem(options, gathered, rows, sample_weight, self.device)
+        solver = solve.choose(problem)
+        return self._keep(solver.solve(problem), options, moments)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add rows to those already seen. The solve waits until a result is read."""
-        options = self._options()
-        moments = Moments() if self._fitted is None else self._moments_to("learn from more rows")
-        moments = self._gather(moments, X, sample_weight, options)
-        if moments._columns is not None:
-            self._fitted = Fitted(moments._columns, options, moments._backend.name, moments)
+        options, fitted = self._options(), self._fitted
+        moments = Moments() if fitted is None else fitted.moments_to("learn from more rows")
+        moments = self._gather(moments, X, sample_weight, options, last=False)
+        gathered = accumulator_of(moments)
+        if gathered.columns is not None:
+            self._fitted = Fitted(gathered.columns, options, gathered.backend.name, moments)
         return self
 
     def fit_moments(self, moments: Moments) -> Self:
         """Solve from a copy of moments gathered elsewhere."""
         if not isinstance(moments, Moments):
             raise TypeError(f"expected Moments, not {type(moments).__name__}")
-        options = self._options()
-        return self._solve(self._configured(Moments()) + moments, options)
+        options, own = self._options(), Moments()
+        self._configure(accumulator_of(own))
+        own += moments
+        problem = solve.Problem(options, accumulator_of(own))
+        return self._keep(solve.choose(problem).solve(problem), options, own)
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """`fit(X).transform(X)`, so `X` is read twice."""
         if isinstance(X, Iterator):
             raise TypeError("an iterator can be read only once; call fit, then transform")
         trial = copy.copy(self).fit(X, sample_weight=sample_weight)
-        scores = trial._project(X, None)
-        self._fitted = trial._fitted
+        scores = _apply(projection_of(trial), X)
+        self._fitted = fitted_of(trial)
         return scores
 
     def transform(self, X: Any, *, out: Any = None) -> Any:
         """The scores, in the kind and on the device of `X`; or in `out`, of any float dtype."""
-        return self._project(X, out)
+        return _apply(projection_of(self), X, out)
 
     def inverse_transform(self, X: Any) -> Any:
         """The rows that these scores stand for."""
         affine, columns = self._basis.reconstruction(), Columns(self.n_components_)
-        return _apply(RowMap.affine(affine, columns, "PCA", self.device, self.precision), X)
+        return _apply(AffineMap(affine, columns, self.device, self.precision), X)
 
     def score_samples(self, X: Any) -> Any:
         """Each row's log-likelihood under probabilistic PCA."""
@@ -161,19 +187,19 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     def truncate(self, k: int) -> Self:
         """A new model of the first `k` components, with no refit."""
         fitted = self._state
-        if not (_is_count(k) and k <= self.n_components_):
+        if not (solve.is_count(k) and k <= self.n_components_):
             raise ValueError(f"k must be a whole number from 0 to {self.n_components_}, not {k!r}")
-        model = copy.copy(self)
+        options, moments = replace(fitted.options, n_components=k), copy.copy(fitted.moments)
+        model = self._holding(
+            replace(fitted, options=options, moments=moments, solved=fitted.basis.truncate(k))
+        )
         model.n_components = k
-        options = replace(fitted.options, n_components=k)
-        model._fitted = replace(model._state, options=options, solved=fitted.basis.truncate(k))
         return model
 
     def save(self, path: str | os.PathLike[str], *, moments: bool = True) -> None:
         """Write one safetensors file. With the moments it can go on learning, or be merged."""
-        settings, tensors = self._state.contents(moments)
-        settings["parameters"] = {name: getattr(self, name) for name in STORED_PARAMETERS}
-        container.write(path, KIND, settings, tensors)
+        parameters = {name: getattr(self, name) for name in model_file.PARAMETERS}
+        model_file.write(path, parameters, self._state, moments)
 
     def to_faiss(self) -> Any:
         """A trained `faiss.LinearTransform` equal to `transform`, for `IndexPreTransform`."""
@@ -255,13 +281,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
 
     def __copy__(self) -> Self:
         """A copy that can go on learning without changing this one."""
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        if self._fitted is not None:
-            twin._fitted = replace(self._fitted, moments=copy.copy(self._fitted.moments))
-        if hasattr(self, "_sklearn_output_config"):
-            twin._sklearn_output_config = dict(self._sklearn_output_config)
-        return twin
+        fitted = self._fitted
+        return self._holding(fitted and replace(fitted, moments=copy.copy(fitted.moments)))
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._fitted is not None
@@ -271,19 +292,6 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         tags.input_tags.sparse = True
         return tags
-
-    @classmethod
-    def _read(cls, file: container.Contents, device: str) -> Self:
-        parameters = file.group("parameters", dict.fromkeys(STORED_PARAMETERS, object))
-        model = cls(**parameters, device=device)
-        try:
-            options = model._options()
-        except ValueError as error:
-            raise file.damaged(str(error)) from None
-        model._fitted = Fitted.read(file, options, dispatch.for_applying(device, None, 0).name)
-        if model._fitted.moments is not None:
-            model._configured(model._fitted.moments)
-        return model
 
     @property
     def _state(self) -> Fitted:
@@ -299,91 +307,75 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     def _n_features_out(self) -> int:
         return self.n_components_
 
-    def _moments_to(self, purpose: str) -> Moments:
-        if self._state.moments is None:
-            raise ValueError(
-                f"this model cannot {purpose}: it has no moments, since it was saved without "
-                "them or fitted on fewer rows than columns"
-            )
-        return self._state.moments
+    def _holding(self, fitted: Fitted | None) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _fitted=fitted)
+        if config := self.__dict__.get("_sklearn_output_config"):
+            twin.__dict__.update(_sklearn_output_config=dict(config))
+        return twin
 
-    def _options(self) -> Options:
-        k = self.n_components
-        if _is_count(k):
-            k = int(k)  # type: ignore[arg-type]
-        elif not (k is None or k == "mle" or (isinstance(k, Real) and 0 < float(k) < 1)):
-            raise ValueError(
-                "n_components must be a whole number, a fraction between 0 and 1, 'mle' or None, "
-                f"not {k!r}"
-            )
-        for name in ("whiten", "center", "standardize"):
-            if not isinstance(getattr(self, name), bool | np.bool_):
-                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        if not (isinstance(self.ddof, int | Real) and self.ddof >= 0):
-            raise ValueError(f"ddof must be a number that is not negative, not {self.ddof!r}")
+    def _options(self) -> solve.Options:
+        options = solve.Options.checked(
+            self.n_components, self.whiten, self.center, self.standardize, self.ddof
+        )
         dispatch.check_device(self.device)
         check_precision(self.precision)
-        return Options(k, self.whiten, self.center, self.standardize, self.ddof)
+        return options
 
-    def _configured(self, moments: Moments) -> Moments:
-        moments._device = self.device
-        moments._precision = gathering_precision(self.precision, self.whiten)
-        return moments
+    def _configure(self, accumulator: Accumulator) -> Accumulator:
+        accumulator.device = self.device
+        accumulator.precision = solve.gathering_precision(self.precision, self.whiten)
+        return accumulator
 
-    def _gather(self, moments: Moments, X: Any, sample_weight: Any, options: Options) -> Moments:
+    def _gather(
+        self, moments: Moments, X: Any, sample_weight: Any, options: solve.Options, *, last: bool
+    ) -> Moments:
+        accumulator = self._configure(accumulator_of(moments))
+
         def check(batch: Matrix) -> None:
-            if moments._columns is not None:
-                moments._columns.join(Columns.of(batch), "PCA", batch.source)
+            if accumulator.columns is not None:
+                accumulator.columns.join(Columns.of(batch), "PCA", batch.source)
             options.check_rank(batch.shape[1], f"n_features={batch.shape[1]}")
 
-        self._configured(moments)
         if inputs.is_dask(X):
-            from gpupca.dask import _of_array
-
             check(Matrix(np.empty((0, inputs.whole_rows(X).shape[1]))))
-            return moments + _of_array(X, sample_weight, moments._device, moments._precision)
-        moments._update(X, sample_weight, check)
+            return moments + cluster.of_array(X, sample_weight, self.device, accumulator.precision)
+        accumulator.update(X, sample_weight, check, last=last)
         return moments
 
-    def _solve(self, moments: Moments, options: Options) -> Self:
-        basis = solve(moments, options)
-        assert moments._columns is not None
-        self._fitted = Fitted(moments._columns, options, moments._backend.name, moments, basis)
+    def _keep(self, found: solve.Solution, options: solve.Options, moments: Moments | None) -> Self:
+        self._fitted = Fitted(found.columns, options, found.device, moments, found.basis)
         return self
 
-    def _fit_wide(self, rows: Matrix, sample_weight: Any, options: Options) -> Self:
-        [(_, weights)] = inputs.weighted_batches(rows, sample_weight)
-        backend = dispatch.for_fitting(self.device, rows, rows.shape[0] ** 2 * rows.shape[1])
-        basis = wide.solve_wide(rows, weights, options, backend)
-        self._fitted = Fitted(Columns.of(rows), options, backend.name, None, basis)
+    def _load(self, file: container.Contents) -> Self:
+        try:
+            options = self._options()
+        except ValueError as error:
+            raise file.damaged(str(error)) from None
+        device = dispatch.for_applying(self.device, None, 0).name
+        self._fitted = model_file.read_fitted(file, options, device)
+        if self._fitted.moments is not None:
+            self._configure(accumulator_of(self._fitted.moments))
         return self
-
-    def _projection(self) -> RowMap:
-        affine, columns = self._basis.projection(), self._state.columns
-        return RowMap.affine(affine, columns, "PCA", self.device, self.precision)
-
-    def _project(self, X: Any, out: Any) -> Any:
-        return _apply(self._projection(), X, out)
 
     def _log_density(self) -> RowMap:
-        basis = self._basis
-        return RowMap(
-            self._state.columns,
-            1,
-            "PCA",
-            self.device,
-            lambda backend, *_: basis.log_density(backend),
-            lambda dtype: (FLOAT64, result_dtype(dtype)),
-        )
+        return LogDensity(self._basis, self._state.columns, self.device)
+
+
+def fitted_of(pca: PCA) -> Fitted:
+    """What the rest of gpupca works with, behind the public face."""
+    return pca._state  # noqa: SLF001
+
+
+def pca_from(file: container.Contents, device: str) -> PCA:
+    return PCA(**model_file.read_parameters(file), device=device)._load(file)  # noqa: SLF001
+
+
+def projection_of(pca: PCA, *, dtype: DType | None = None, normalize: bool = False) -> RowMap:
+    fitted = fitted_of(pca)
+    affine, columns = fitted.basis.projection(), fitted.columns
+    return AffineMap(affine, columns, pca.device, pca.precision, dtype=dtype, normalize=normalize)
 
 
 def _apply(row_map: RowMap, X: Any, out: Any = None) -> Any:
-    if out is None and inputs.is_dask(X):
-        from gpupca.dask import _map_lazily
-
-        return _map_lazily(row_map, X)
-    return row_map(X, out)
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, int | Integral) and not isinstance(value, bool) and int(value) >= 0
+    return cluster.map_lazily(row_map, X) if out is None and inputs.is_dask(X) else row_map(X, out)

@@ -2,20 +2,34 @@
 
 from typing import Any
 
+from gpupca import model_file
 from gpupca.backends import dispatch
 from gpupca.compression import stored
-from gpupca.compression.codec import Codec
+from gpupca.compression.codec import codec_from
 from gpupca.io import container
 from gpupca.io.atomic import PathLike
 
 
 def load(path: PathLike, device: str = "auto") -> Any:
-    """The `PCA` or `Codec` in a file, to be used on `device`. No code in the file is ever run."""
-    dispatch.check_device(device)
-    file = container.read(path)
-    if file.kind == stored.KIND:
-        return Codec._of(*stored.read(file), device)
-    from gpupca import estimator  # only now, since it imports scikit-learn
+    """The `PCA` or `Codec` in a file. No code in the file is ever run.
 
-    file.require(file.kind == estimator.KIND, f"it holds an unknown kind of thing, {file.kind!r}")
-    return estimator.PCA._read(file, device)
+    Parameters
+    ----------
+    path : str or path
+        What `save`, `gpupca fit` or `gpupca compress` wrote, in this release or an earlier one.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+        Where it will be used.
+
+    Examples
+    --------
+    >>> gpupca.PCA(2).fit(np.eye(4)).save("model.safetensors")
+    >>> gpupca.load("model.safetensors")
+    PCA(n_components=2)
+    """
+    dispatch.check_device(device)
+    file = container.read(path, {model_file.KIND: model_file.VERSION, stored.KIND: stored.VERSION})
+    if file.kind == stored.KIND:
+        return codec_from(*stored.read(file), device)
+    from gpupca.estimator import pca_from  # only now, since it imports scikit-learn
+
+    return pca_from(file, device)

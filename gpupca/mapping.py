@@ -1,6 +1,7 @@
-"""Run a step over any input, and answer in the input's kind and on its device."""
+"""Run a function of each row over any input, and answer in its kind and on its device."""
 
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,43 +9,40 @@ import numpy as np
 
 from gpupca import inputs
 from gpupca.backends import dispatch
-from gpupca.backends.adapt import adapt, is_instance, result_like
-from gpupca.backends.matrix import ALL, Matrix, row_ranges
 from gpupca.backends.protocol import Affine, Backend, Step
-from gpupca.dtypes import DType, Precision, is_float, result_dtype, working_dtype
-from gpupca.inputs import Columns
+from gpupca.dtypes import Array, DType, Precision, result_dtype, working_dtype
+from gpupca.inputs import Columns, Matrix, result_like
+from gpupca.ranges import slices
 
 PIECE_VALUES = 1 << 25
 
 
-@dataclass(frozen=True)
-class RowMap:
-    """A function of each row, to `width` values."""
+@dataclass(eq=False)
+class RowMap(ABC):
+    """A function of each row, to `width` values. A subclass gives the arithmetic."""
 
     columns: Columns
     width: int
     owner: str  # for error messages
     device: str
-    step: Callable[[Backend, DType, DType], Step]  # given its own dtype, and the input's
-    dtypes: Callable[[DType], tuple[DType, DType]]  # the input's, to the step's and the result's
-    find_fault: Callable[[Matrix], ValueError | None] = inputs.find_fault
 
-    @classmethod
-    def affine(
-        cls, affine: Affine, columns: Columns, owner: str, device: str, precision: Precision
-    ) -> "RowMap":
-        return cls(
-            columns,
-            affine.matrix.shape[1],
-            owner,
-            device,
-            lambda backend, dtype, _: backend.projector(affine, dtype),
-            lambda dtype: (affine.safe_dtype(working_dtype(dtype, precision)), result_dtype(dtype)),
-        )
+    @abstractmethod
+    def step(self, backend: Backend, source: DType) -> Step:
+        """What fills a block of `step_dtype` from a block of rows of dtype `source`."""
+
+    def result_dtype(self, source: DType) -> DType:
+        return result_dtype(source)
+
+    def step_dtype(self, source: DType) -> DType:
+        return self.result_dtype(source)
+
+    def find_fault(self, rows: Matrix) -> ValueError | None:
+        """Why a result was not finite."""
+        return inputs.find_fault(rows)
 
     def __call__(self, X: Any, out: Any = None) -> Any:
         if out is not None:
-            self._fill(X, _writable(out, self.width))
+            self._fill(X, inputs.writable(out, self.width))
             return out
         if not inputs.is_stream(X):
             return self.of_batch(inputs.as_matrix(X)).result()
@@ -54,17 +52,17 @@ class RowMap:
         """The results, in pieces of bounded size even if they are far wider than the rows."""
         expected = inputs.known_rows(X)
         for batch in inputs.batches(X):
-            for rows in row_ranges(batch.shape[0] or 1, PIECE_VALUES // max(self.width, 1)):
+            for rows in slices(batch.shape[0] or 1, PIECE_VALUES // max(self.width, 1)):
                 yield self.of_batch(batch.section(rows), expected_rows=expected)
 
     def of_batch(self, rows: Matrix, out: Matrix | None = None, expected_rows: int = 0) -> Matrix:
         self.columns.join(Columns.of(rows), self.owner, rows.source)
         n, d = rows.shape
-        working, result = self.dtypes(rows.dtype)
+        working, result = self.step_dtype(rows.dtype), self.result_dtype(rows.dtype)
         backend = dispatch.for_applying(self.device, rows, max(n, expected_rows) * d * self.width)
         with backend.scope(rows):
             out = out or result_like(rows, (n, self.width), result)
-            step = self.step(backend, working, rows.dtype)
+            step = self.step(backend, rows.dtype)
             if n and self.width and not backend.map(step, rows, out, working):
                 too_large = f"the results overflow {out.dtype}; pass a wider dtype or rescale"
                 raise self.find_fault(rows) or ValueError(too_large)
@@ -96,16 +94,37 @@ class RowMap:
         return joined
 
 
-def _writable(out: Any, width: int) -> Matrix:
-    kinds = (("numpy", "ndarray"), ("cupy", "ndarray"), ("torch", "Tensor"))
-    if not any(is_instance(out, *kind) for kind in kinds):
-        raise TypeError(f"out must be a NumPy or CuPy array or a tensor, not {type(out).__name__}")
-    matrix = adapt(out)
-    if not is_float(matrix.dtype):
-        raise ValueError(f"out must have a float dtype, not {out.dtype}")
-    if matrix.shape[1:] != (width,):
-        raise ValueError(f"out must have shape (rows, {width}), not {matrix.shape}")
-    window = matrix.window(ALL)
-    if window is not None and not window.flags.writeable:
-        raise ValueError("out is read-only")
-    return matrix
+class AffineMap(RowMap):
+    """Rows to scores, or back. `normalize` scales each result to length 1, unless it is 0."""
+
+    def __init__(
+        self,
+        affine: Affine,
+        columns: Columns,
+        device: str,
+        precision: Precision,
+        *,
+        dtype: DType | None = None,
+        normalize: bool = False,
+    ) -> None:
+        super().__init__(columns, affine.matrix.shape[1], "PCA", device)
+        self._affine, self._precision = affine, precision
+        self._dtype, self._normalize = dtype, normalize
+
+    def result_dtype(self, source: DType) -> DType:
+        return result_dtype(source) if self._dtype is None else self._dtype
+
+    def step_dtype(self, source: DType) -> DType:
+        return self._affine.safe_dtype(working_dtype(source, self._precision))
+
+    def step(self, backend: Backend, source: DType) -> Step:
+        project, xp = backend.projector(self._affine, self.step_dtype(source)), backend.xp
+
+        def normalize(block: Array, into: Array) -> Array:
+            project(block, into)
+            largest = abs(into).max(axis=1, keepdims=True)  # first, so that no square overflows
+            into /= largest + (largest == 0)
+            into /= xp.sqrt(xp.fmax(backend.squared_lengths(into), 1))[:, None]  # zeros stay zeros
+            return into
+
+        return normalize if self._normalize else project

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from gpupca import inputs
-from gpupca.backends.matrix import row_ranges
-from gpupca.diagnostics import _in_plane
+from gpupca.backends.cpu.backend import CPU
 from gpupca.dtypes import Floats
-from gpupca.estimator import PCA
+from gpupca.estimator import PCA, fitted_of
 from gpupca.extras import require
 from gpupca.inputs import Columns
-from gpupca.moments import Moments
+from gpupca.moments import Moments, accumulator_of
+from gpupca.ranges import slices
 
 __all__ = ["correlation", "recall", "scatter", "scores", "spectrum", "variance_by_angle"]
 
@@ -23,7 +23,19 @@ _LEGEND = {"frameon": False, "fontsize": "small"}
 
 
 def spectrum(pca: PCA, *, ax: Any = None) -> Any:
-    """Each component's share of the variance, and the running total."""
+    """Each component's share of the variance, and the running total.
+
+    Parameters
+    ----------
+    pca : PCA
+    ax : matplotlib Axes, optional
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).random((100, 4))
+    >>> gpupca.plot.spectrum(gpupca.PCA().fit(X)).get_title()
+    'Spectrum'
+    """
     ax, shares = _axes(ax), 100 * pca.explained_variance_ratio_
     numbers, few = np.arange(1, len(shares) + 1), len(shares) <= _MOST_LABELS
     if few:
@@ -45,9 +57,22 @@ def spectrum(pca: PCA, *, ax: Any = None) -> Any:
 def variance_by_angle(
     model: PCA | Moments, features: Sequence[int | str] = (0, 1), *, ax: Any = None
 ) -> Any:
-    """vᵀCv as v turns in the plane of two features. The peak is that plane's first component."""
-    moments = _moments(model)
-    pair, names = _pair(moments._columns, features)
+    """vᵀCv as v turns in the plane of two features. The peak is that plane's first component.
+
+    Parameters
+    ----------
+    model : PCA or Moments
+    features : two column numbers or names
+    ax : matplotlib Axes, optional
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).random((100, 4))
+    >>> gpupca.plot.variance_by_angle(gpupca.PCA().fit(X), (1, 3)).get_title()
+    'Variance by direction'
+    """
+    moments, columns = _moments(model)
+    pair, names = _pair(columns, features)
     covariance, variances, axes = _in_plane(moments, pair)
     degrees = np.linspace(0, 180, 361)
     turning = np.c_[np.cos(np.radians(degrees)), np.sin(np.radians(degrees))]
@@ -66,11 +91,26 @@ def variance_by_angle(
 def scatter(
     model: PCA | Moments, X: Any, features: Sequence[int | str] = (0, 1), *, ax: Any = None
 ) -> Any:
-    """Two features of `X`, with that plane's principal axes drawn two deviations long."""
-    moments = _moments(model)
-    pair, names = _pair(moments._columns, features)
+    """Two features of `X`, with that plane's principal axes drawn two deviations long.
+
+    Parameters
+    ----------
+    model : PCA or Moments
+    X : rows, in any form that `fit` takes
+        At most 5,000 are drawn, evenly spaced.
+    features : two column numbers or names
+    ax : matplotlib Axes, optional
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).random((100, 4))
+    >>> gpupca.plot.scatter(gpupca.PCA().fit(X), X).get_title()
+    'Rows and principal axes'
+    """
+    moments, columns = _moments(model)
+    pair, names = _pair(columns, features)
     _, variances, axes = _in_plane(moments, pair)
-    ax = _points(ax, _sample(X, moments._columns)[:, pair], names, "Rows and principal axes")
+    ax = _points(ax, _sample(X, columns)[:, pair], names, "Rows and principal axes")
     for variance, axis, label, color in zip(
         variances, axes, ("first", "second"), ("C1", "C3"), strict=True
     ):
@@ -83,15 +123,42 @@ def scatter(
 
 
 def scores(pca: PCA, X: Any, components: Sequence[int] = (0, 1), *, ax: Any = None) -> Any:
-    """Two scores of `X`."""
+    """Two scores of `X`.
+
+    Parameters
+    ----------
+    pca : PCA
+    X : rows, in any form that `fit` takes
+        At most 5,000 are drawn, evenly spaced.
+    components : two numbers, counted from 0
+    ax : matplotlib Axes, optional
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).random((100, 4))
+    >>> gpupca.plot.scores(gpupca.PCA(2).fit(X), X).get_title()
+    'Scores'
+    """
     pair, _ = _pair(Columns(pca.n_components_), components)
     names = [f"component {j + 1} ({pca.explained_variance_ratio_[j]:.1%})" for j in pair]
-    return _points(ax, pca.transform(_sample(X, pca._state.columns))[:, pair], names, "Scores")
+    return _points(ax, pca.transform(_sample(X, fitted_of(pca).columns))[:, pair], names, "Scores")
 
 
 def correlation(model: PCA | Moments, *, ax: Any = None) -> Any:
-    """The correlation matrix. With many features, the colours fit the off-diagonal entries."""
-    moments = _moments(model)
+    """The correlation matrix. With many features, the colours fit the off-diagonal entries.
+
+    Parameters
+    ----------
+    model : PCA or Moments
+    ax : matplotlib Axes, optional
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).random((100, 4))
+    >>> gpupca.plot.correlation(gpupca.Moments().update(X)).get_title()
+    'Correlations'
+    """
+    moments, columns = _moments(model)
     matrix, ax = moments.correlation(), _axes(ax)
     d, reach = len(matrix), 1.0
     if d > _MOST_LABELS:
@@ -100,7 +167,7 @@ def correlation(model: PCA | Moments, *, ax: Any = None) -> Any:
     ax.figure.colorbar(image, ax=ax, extend="both" if reach < 1 else "neither")
     ax.set_title("Correlations")
     if d <= _MOST_LABELS:
-        names = [_name(moments._columns, j) for j in range(d)]
+        names = [_name(columns, j) for j in range(d)]
         ax.set_xticks(range(d), names, rotation=45, ha="right", parse_math=False)
         ax.set_yticks(range(d), names, parse_math=False)
     else:
@@ -115,7 +182,20 @@ def recall(
     *,
     ax: Any = None,
 ) -> Any:
-    """Recall@10 against bytes a vector, from the fractions that `gpupca evaluate --json` gives."""
+    """Recall@10 against bytes a vector, from the fractions that `gpupca evaluate --json` gives.
+
+    Parameters
+    ----------
+    sizes : bytes a vector
+    recalls, reranked : a fraction for each size
+        From the codes alone, and optionally after re-ranking.
+    ax : matplotlib Axes, optional
+
+    Examples
+    --------
+    >>> gpupca.plot.recall([32, 64], [0.7, 0.84]).get_title()
+    'Search quality'
+    """
     ax, order = _axes(ax), np.argsort(sizes)
     for values, label in ((recalls, "from the codes"), (reranked, "top 100 re-ranked")):
         if values is not None:
@@ -130,14 +210,22 @@ def _axes(ax: Any) -> Any:
     return ax or require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
 
 
-def _moments(model: PCA | Moments) -> Moments:
-    moments = model._moments_to("be drawn") if isinstance(model, PCA) else model
-    moments._divisor(0)
-    return moments
+def _moments(model: PCA | Moments) -> tuple[Moments, Columns]:
+    moments = fitted_of(model).moments_to("be drawn") if isinstance(model, PCA) else model
+    accumulator = accumulator_of(moments)
+    accumulator.divisor(0)  # which raises if there are no rows
+    assert accumulator.columns is not None
+    return moments, accumulator.columns
 
 
-def _pair(columns: Columns | None, chosen: Sequence[int | str]) -> tuple[list[int], list[str]]:
-    assert columns is not None
+def _in_plane(m: Moments, pair: list[int]) -> tuple[Floats, Floats, Floats]:
+    """The covariance of two columns, with its variances and components, largest first."""
+    covariance = m.covariance()[np.ix_(pair, pair)]
+    variances, components = CPU.eigh(covariance, 2)
+    return covariance, np.maximum(variances, 0), components
+
+
+def _pair(columns: Columns, chosen: Sequence[int | str]) -> tuple[list[int], list[str]]:
     names = columns.names or ()
     pair: list[Any] = [names.index(j) if j in names else j for j in chosen]
     if len(set(pair)) != 2 or len(pair) != 2 or not all(j in range(columns.width) for j in pair):
@@ -145,18 +233,17 @@ def _pair(columns: Columns | None, chosen: Sequence[int | str]) -> tuple[list[in
     return pair, [_name(columns, j) for j in pair]
 
 
-def _name(columns: Columns | None, j: int) -> str:
-    name = columns.names[j] if columns and columns.names else f"feature {j}"
+def _name(columns: Columns, j: int) -> str:
+    name = columns.names[j] if columns.names else f"feature {j}"
     return name if len(name) <= 24 else f"{name[:23]}…"
 
 
-def _sample(X: Any, columns: Columns | None) -> Floats:
+def _sample(X: Any, columns: Columns) -> Floats:
     """Evenly spaced rows, few enough to draw."""
-    assert columns is not None
     kept, stride, seen = np.empty((0, columns.width)), 1, 0
     for batch in inputs.batches(X):
         columns.join(Columns.of(batch), "the model", batch.source)
-        for rows in row_ranges(batch.shape[0], _MOST_POINTS):
+        for rows in slices(batch.shape[0], _MOST_POINTS):
             kept = np.concatenate([kept, batch.host(rows)[-seen % stride :: stride].astype(float)])
             seen += rows.stop - rows.start
             if len(kept) > _MOST_POINTS:

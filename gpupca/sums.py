@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ class Sums:
     The mean is `anchor + offset`. One float64 would round away the differences between the
     means of blocks whose spread is tiny beside their size.
 
-    NumPy hands its functions to CuPy for CuPy's arrays, and nothing here waits for a device.
+    Nothing here waits for a device. `xp` is the library of its arrays.
     """
 
     count: int
@@ -29,48 +29,63 @@ class Sums:
     arithmetic_noise: float = 0.0  # τ: relative error of the products
     input_roundoff: float = 0.0  # u: relative rounding of the rows as they were stored
 
-    def __add__(self, other: "Sums") -> "Sums":
-        """Chan's pairwise formula: S = S₁ + S₂ + (w₁w₂/w) δδᵀ, with δ = μ₂ − μ₁."""
-        weight = self.weight + other.weight
-        divisor = weight + (weight == 0)
-        gap = (other.anchor - self.anchor) + (other.offset - self.offset)
-
-        scaled_gap = gap * np.sqrt(self.weight / divisor * other.weight)
-        scatter = scaled_gap[:, None] * scaled_gap
-        scatter += self.scatter
-        scatter += other.scatter
-
-        # Step from the heavier mean: a side with no weight has no mean to speak of.
-        heavier = self.weight >= other.weight
-        start = np.where(heavier, self.anchor, other.anchor)
-        step = np.where(
-            heavier,
-            self.offset + gap * (other.weight / divisor),
-            other.offset - gap * (self.weight / divisor),
-        )
-        anchor = start + step
-        return Sums(
-            self.count + other.count,
-            weight,
-            anchor,
-            (start - anchor) + step,
-            scatter,
-            max(self.arithmetic_noise, other.arithmetic_noise),
-            max(self.input_roundoff, other.input_roundoff),
-        )
-
     @property
     def mean(self) -> Array:
         return self.anchor + self.offset
 
-    def finite(self) -> Array:
+    def finite(self, xp: Any) -> Array:
         """A 0-d flag. Any NaN, infinity or negative weight among the rows ends up here."""
-        return np.isfinite(self.offset + self.scatter.diagonal() + self.weight).all()
+        return xp.isfinite(self.offset + self.scatter.diagonal() + self.weight).all()
 
     def map(self, function: Callable[[Array], Array]) -> Self:
         return replace(self, **{name: function(getattr(self, name)) for name in ARRAYS})
 
 
-def add(total: Sums | None, part: Sums) -> Sums:
-    """`total + part`, where None is the sum of nothing."""
-    return part if total is None else total + part
+def add(first: Sums | None, second: Sums, xp: Any = np) -> Sums:
+    """Chan's pairwise formula: S = S₁ + S₂ + (w₁w₂/w) δδᵀ, with δ = μ₂ − μ₁.
+
+    None is the sum of nothing.
+    """
+    if first is None:
+        return second
+    weight = first.weight + second.weight
+    divisor = weight + (weight == 0)
+    gap = (second.anchor - first.anchor) + (second.offset - first.offset)
+
+    scaled_gap = gap * xp.sqrt(first.weight / divisor * second.weight)
+    scatter = scaled_gap[:, None] * scaled_gap
+    scatter += first.scatter
+    scatter += second.scatter
+
+    # Step from the heavier mean: a side with no weight has no mean to speak of.
+    heavier = first.weight >= second.weight
+    start = xp.where(heavier, first.anchor, second.anchor)
+    step = xp.where(
+        heavier,
+        first.offset + gap * (second.weight / divisor),
+        second.offset - gap * (first.weight / divisor),
+    )
+    anchor = start + step
+    return Sums(
+        first.count + second.count,
+        weight,
+        anchor,
+        (start - anchor) + step,
+        scatter,
+        max(first.arithmetic_noise, second.arithmetic_noise),
+        max(first.input_roundoff, second.input_roundoff),
+    )
+
+
+def divisor(count: int, weight: float, ddof: float) -> float:
+    """Σw − ddof, which turns a scatter into a covariance."""
+    if not ddof >= 0:
+        raise ValueError(f"ddof must not be negative, got {ddof!r}")
+    if not count:
+        raise ValueError("there are no rows (0 samples); at least one is needed")
+    if not weight:
+        raise ValueError("every sample weight is zero; at least one must be positive")
+    if ddof and weight < ddof + 1:
+        have = f"{count} sample(s)" if weight == count else f"weights that total {weight:g}"
+        raise ValueError(f"ddof={ddof} needs {ddof + 1} samples, but got {have}; use ddof=0")
+    return weight - ddof

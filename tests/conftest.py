@@ -1,15 +1,16 @@
 import math
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gpupca.backends.cuda import paths, probe
-from tests import simulator
+from gpupca.backends.cpu import kernels
+from gpupca.backends.cuda import paths, probe, sliced
+from tests.support import simulator
 
 settings.register_profile(
     "seeded",
@@ -23,8 +24,36 @@ settings.load_profile("seeded")
 
 REAL = pytest.mark.cuda
 CARDS = ["simulated", pytest.param("cuda", marks=REAL)]
-# At test sizes a card would choose the double path, so each also runs with slicing forced.
-BACKENDS = ["numpy", *CARDS, "simulated-sliced", pytest.param("cuda-sliced", marks=REAL)]
+BACKENDS = ["numpy", *CARDS]
+# At test sizes a card would choose the double path, so tests marked `sliced` also run with slicing
+# forced. One that then never reaches the sliced kernel fails.
+SLICING = ["simulated-sliced", pytest.param("cuda-sliced", marks=REAL)]
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        slices = metafunc.definition.get_closest_marker("sliced")
+        metafunc.parametrize("backend", BACKENDS + (SLICING if slices else []), indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the tests of a card that is absent, and cases that could not be sliced."""
+    items[:] = [item for item in items if not _cannot_slice(item)]
+    if not probe.count_cards() and os.environ.get("GPUPCA_REQUIRE_CUDA") != "1":
+        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+
+
+def _cannot_slice(item):
+    """`sliced(when=f)` keeps the cases for which `f`, given their parameters, is true."""
+    marker = item.get_closest_marker("sliced")
+    if not (marker and item.callspec.params["backend"].endswith("-sliced")):
+        return False
+    return not marker.kwargs.get("when", bool)(item.callspec.params)
+
+
+def pytest_report_header():
+    card = "a card" if probe.count_cards() else "no card, so its tests are left out"
+    return f"gpupca: kernels {', '.join(kernels.available())}; {card}"
 
 
 @dataclass
@@ -51,7 +80,7 @@ class Place:
 
     def put_tensor(self, tensor):
         if self.kind == "simulated":
-            from tests.simulator import tensors
+            from tests.support.simulator import tensors
 
             tensors.pretend_cuda(self.patch)
             return tensor.as_subclass(tensors.CardTensor)
@@ -68,6 +97,16 @@ class Place:
         self.patch.setattr(paths, "is_worthwhile", lambda _, n, d: paths.MIN_ROWS <= n <= most)
 
 
+@contextmanager
+def _must_slice(place):
+    with place.gpu.scope():
+        place.gpu.paths._trusted()  # the card's own test run does not count
+    calls, chunk_sums = [], sliced.chunk_sums
+    place.patch.setattr(sliced, "chunk_sums", lambda *given: calls.append(1) or chunk_sums(*given))
+    yield
+    assert calls, "this case never reached the sliced kernel"
+
+
 def _place(name, patch):
     place = Place(name.removesuffix("-sliced"), patch)
     with ExitStack() as stack:
@@ -78,11 +117,12 @@ def _place(name, patch):
             (pytest.fail if required else pytest.skip)(place.gpu)
         if name.endswith("-sliced"):
             place.always_slice()
+            stack.enter_context(_must_slice(place))
         patch.setenv("GPUPCA_DEVICE", place.device)
         yield place
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture
 def backend(request, monkeypatch):
     yield from _place(request.param, monkeypatch)
 

@@ -13,8 +13,8 @@ import torch
 
 import gpupca
 from gpupca import PCA, Moments
-from tests import reference
-from tests.reference import assert_same_fit, correlated, error
+from tests.support import reference
+from tests.support.reference import assert_same_fit, correlated, error
 
 
 def peak_bytes(function):
@@ -43,6 +43,7 @@ def test_tiny_spread_about_a_large_mean(backend, rng):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("offset", [0, 1000])
+@pytest.mark.sliced(when=lambda case: case["dtype"] != np.float64)
 def test_whitening_rank_two(backend, rng, dtype, offset):
     X = (rng.standard_normal((1000, 2)) @ rng.standard_normal((2, 10)) + offset).astype(dtype)
     pca = PCA(whiten=True).fit(X)
@@ -67,11 +68,13 @@ def test_second_fit_forgets_the_first(backend, rng):
     assert pickle.dumps(PCA(2).fit(first).fit(second)) == pickle.dumps(PCA(2).fit(second))
 
 
+@pytest.mark.sliced
 def test_fit_transform_has_the_bits_of_fit_then_transform(backend, rng):
     X = correlated(rng, 700, 6, np.float32)
     np.testing.assert_array_equal(PCA(3).fit_transform(X), PCA(3).fit(X).transform(X))
 
 
+@pytest.mark.sliced
 def test_input_and_model_are_unchanged(backend, rng):
     X = correlated(rng, 400, 4, np.float32)
     rows, original = backend.put(X), X.copy()
@@ -87,6 +90,7 @@ def test_input_and_model_are_unchanged(backend, rng):
 @pytest.mark.parametrize(
     "index", [np.s_[:2], np.s_[:, ::2], np.s_[::-1, ::-1], np.s_[::-2], np.s_[1:, 1:5]], ids=str
 )
+@pytest.mark.sliced(when=lambda case: case["dtype"] != np.float64 and case["index"] != np.s_[:2])
 def test_any_memory_order(backend, rng, order, dtype, index):
     X = np.asarray(correlated(rng, 601, 8, dtype), order=order)
     contiguous = np.ascontiguousarray(X[index])
@@ -103,6 +107,7 @@ def test_one_whitened_row(backend, rng):
     np.testing.assert_allclose(pca.transform(X[7:8]), pca.transform(X)[7:8], atol=1e-12)
 
 
+@pytest.mark.slow
 def test_ten_million_equal_halves(backend):
     pca = PCA().fit(np.full((10_000_000, 1), 10, np.float16))
     assert (pca.mean_, pca.components_, pca.noise_variance_) == (10, 1, 0)
@@ -111,6 +116,8 @@ def test_ten_million_equal_halves(backend):
     ) * 3
 
 
+@pytest.mark.slow
+@pytest.mark.sliced
 def test_memmap_is_never_loaded_whole(backend, rng, tmp_path):
     tile = correlated(rng, 4000, 32, np.float16)
     X = np.memmap(tmp_path / "rows", np.float16, "w+", shape=(600_000, 32))
@@ -124,6 +131,7 @@ def test_memmap_is_never_loaded_whole(backend, rng, tmp_path):
     assert error(m.covariance(), reference.covariance(tile)) <= 5e-5
 
 
+@pytest.mark.sliced
 def test_bytes_bools_and_integer_frames(backend, rng):
     bits = rng.random((600, 5)) < [0.5, 0.1, 0.9, 0.5, 0.01]
     for X in (bits.astype(np.uint8) * 255, bits, pd.DataFrame(bits * 2**40)):
@@ -132,6 +140,7 @@ def test_bytes_bools_and_integer_frames(backend, rng):
 
 
 @pytest.mark.parametrize("factor", [1e18, 1e-25])
+@pytest.mark.sliced
 def test_extreme_float32_scales(backend, rng, factor):
     X = correlated(rng, 2000, 6, np.float32)
     plain, scaled = PCA().fit(X), PCA().fit(X * np.float32(factor))
@@ -151,6 +160,7 @@ def test_more_than_two_billion_rows_seen(backend, rng):
     assert error(m.covariance(), reference.covariance(X)) <= 1e-12
 
 
+@pytest.mark.slow
 def test_more_than_two_billion_elements(backend, rng):
     if backend.kind == "simulated":
         pytest.skip("too slow to simulate; test_kernels.py reads rows over 2³¹ elements apart")
@@ -168,6 +178,7 @@ def test_more_than_two_billion_elements(backend, rng):
     assert m.covariance()[-1, -1] == pytest.approx(counts @ (np.arange(256) - mean) ** 2 / n, 5e-5)
 
 
+@pytest.mark.slow
 def test_very_wide(backend, rng):
     X = rng.standard_normal((103, 207_400), dtype=np.float32)
     pca = PCA(None if backend.kind == "numpy" else 4, whiten=True).fit(X)
@@ -181,6 +192,7 @@ def test_very_wide(backend, rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.sliced(when=lambda case: case["dtype"] != np.float64)
 def test_standardizing_a_constant_column(backend, rng, dtype):
     X = correlated(rng, 1003, 5, dtype)
     X[:, 2] = 0.1
@@ -190,6 +202,7 @@ def test_standardizing_a_constant_column(backend, rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.sliced
 def test_tensors_under_autocast_and_tf32(backend, rng, monkeypatch, dtype):
     monkeypatch.setenv("CUPY_TF32", "1")
     values = torch.from_numpy(correlated(rng, 800, 8)).to(dtype)
@@ -234,12 +247,14 @@ def test_sparse_equals_dense(backend, rng, kind, ddof):
     np.testing.assert_allclose(dense.transform(sparse), dense.transform(X), atol=1e-11)
 
 
+@pytest.mark.slow
 def test_sparse_is_never_made_dense_whole(monkeypatch):
     monkeypatch.setattr("gpupca.backends.cpu.threads.MAX_WORKERS", 2)
     X = scipy.sparse.random_array((500_000, 200), density=0.001, format="csr", dtype=np.float32)
     assert peak_bytes(lambda: PCA(2).fit_transform(X)) < 500_000 * 200 * 4 / 5
 
 
+@pytest.mark.slow
 def test_model_from_a_gpu_works_without_cupy(card, rng, tmp_path):
     X = correlated(rng, 100, 4)
     pca = PCA(2, device="cuda").fit(card.put(X))

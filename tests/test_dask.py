@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import gpupca
-from gpupca import PCA
-from tests import reference
-from tests.files import write
-from tests.reference import assert_same_fit, correlated
+from gpupca import PCA, cluster
+from tests.support import reference
+from tests.support.files import write
+from tests.support.reference import assert_same_fit, correlated
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -34,13 +34,13 @@ def in_this_thread():
 @pytest.fixture(scope="module")
 def client():
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    cluster = distributed.LocalCluster(n_workers=2, processes=True, **options)
+    workers = distributed.LocalCluster(n_workers=2, processes=True, **options)
     try:
-        with distributed.Client(cluster, set_as_default=False) as client:
+        with distributed.Client(workers, set_as_default=False) as client:
             yield client
             client.wait_for_workers(2, timeout=60)  # closing hangs while a worker is restarting
     finally:
-        cluster.close(timeout=60)
+        workers.close(timeout=60)
 
 
 @pytest.fixture
@@ -78,12 +78,24 @@ def test_one_pass_and_a_lazy_transform(in_this_thread, X):
     assert pca.score(array) == pytest.approx(pca.score(X))
 
 
-def test_a_task_sends_sums_and_no_rows(X):
-    from gpupca.dask import _of_chunk
+def test_a_task_gives_sums_and_no_rows(X, monkeypatch):
+    results, of_rows = [], cluster._of_rows
+    monkeypatch.setattr(cluster, "_of_rows", lambda *a: results.append(of_rows(*a)) or results[-1])
+    with dask.config.set(scheduler="synchronous"):
+        gpupca.dask.moments(da.from_array(X, (1000, 6)))
+    # A worker holds each result until it is merged, so a pickle's size alone would not show this.
+    assert [largest_array(result) for result in results] == [6 * 6] * 3
+    assert len(pickle.dumps(results[0])) < 1500
 
-    assert len(pickle.dumps(_of_chunk(X, None, (None, 0), "auto", "auto"))) < 1500
+
+def largest_array(thing):
+    """The size of the largest array that `thing` keeps alive."""
+    if isinstance(thing, np.ndarray):
+        return max(thing.size, largest_array(thing.base))
+    return max(map(largest_array, getattr(thing, "__dict__", {}).values()), default=0)
 
 
+@pytest.mark.slow
 def test_weights_split_columns_and_unknown_sizes(on_the_cluster, X, rng):
     array, weights = da.from_array(X, (450, 4)), rng.random(3000)
     assert_same_fit(
@@ -98,6 +110,7 @@ def test_weights_split_columns_and_unknown_sizes(on_the_cluster, X, rng):
     assert pca.partial_fit(array).n_samples_ == 4500
 
 
+@pytest.mark.slow
 def test_shards_are_read_on_the_workers(on_the_cluster, X, tmp_path, monkeypatch):
     for index, part in enumerate(np.split(X, [0, 500, 900, 2000, 2001])):
         write(tmp_path / f"{index}.npy", part)
@@ -118,6 +131,7 @@ def test_bad_row_is_named(in_this_thread, X):
         pca.transform(array[:, :3])
 
 
+@pytest.mark.slow
 def test_killing_a_worker_changes_no_bit(on_the_cluster, X, tmp_path):
     marker = str(tmp_path / "killed")
 

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from gpupca import PCA, Moments
-from tests.reference import assert_same_fit, correlated
+from tests.support.reference import assert_same_fit, correlated
 
 ATTRIBUTES = [
     *("components_", "explained_variance_", "explained_variance_ratio_", "singular_values_"),
@@ -71,6 +71,7 @@ def test_mle_matches_scikit_learn(seed):
     assert PCA("mle").fit(X).n_components_ == exact("mle").fit(X).n_components_
 
 
+@pytest.mark.sliced
 def test_agrees_with_the_cpu_even_where_variances_tie(backend, rng):
     rotation = np.linalg.qr(rng.standard_normal((6, 6)))[0]
     white = PCA(whiten=True, device="cpu").fit_transform(rng.standard_normal((3000, 6)))
@@ -121,8 +122,8 @@ def test_without_centring_it_is_the_svd(backend, rng):
 def test_wide_fit_equals_the_covariance_fit(backend, rng, monkeypatch, options):
     X, weights = correlated(rng, 12, 40), rng.integers(1, 4, 12)
     expected = PCA(5, **options).fit(X, sample_weight=weights)
-    monkeypatch.setattr("gpupca.wide.MIN_COLUMNS", 40)
-    monkeypatch.setattr("gpupca.wide.BLOCK_VALUES", 100)
+    monkeypatch.setattr("gpupca.solve.gram.MIN_COLUMNS", 40)
+    monkeypatch.setattr("gpupca.solve.gram.BLOCK_VALUES", 100)
     found = PCA(5, **options).fit(backend.put(X), sample_weight=weights)
     assert found.moments_ is None
     for name in [*ATTRIBUTES, "scale_"]:
@@ -134,12 +135,14 @@ def test_wide_fit_equals_the_covariance_fit(backend, rng, monkeypatch, options):
         PCA().fit(X)
 
 
+@pytest.mark.sliced
 def test_whitening_keeps_a_small_real_direction(backend, rng):
     X = (rng.standard_normal((2000, 3)) * [1, 1e-2, 1e-5]).astype(np.float32)
     scores = PCA(whiten=True).fit_transform(X)
     np.testing.assert_allclose(scores.var(axis=0, ddof=1), 1, rtol=1e-3)
 
 
+@pytest.mark.sliced
 def test_fast_with_whitening_is_auto(backend, rng):
     X = correlated(rng, 600, 5, np.float32)
     fast, auto = (PCA(whiten=True, precision=p).fit(X).components_ for p in ("fast", "auto"))
@@ -240,6 +243,7 @@ def test_result_dtype_and_place(backend, rng, dtype, result):
     assert type(pca.transform(X.tolist())) is np.ndarray
 
 
+@pytest.mark.sliced
 def test_transform_is_accurate_at_a_large_offset(backend, rng, monkeypatch):
     monkeypatch.setenv("CUPY_TF32", "1")
     X = correlated(rng, 500, 8, np.float32, offset=1e5)
@@ -248,6 +252,7 @@ def test_transform_is_accurate_at_a_large_offset(backend, rng, monkeypatch):
     np.testing.assert_allclose(backend.get(pca.transform(backend.put(X))), expected, atol=5e-6)
 
 
+@pytest.mark.sliced
 def test_whitening_of_subnormal_float32(backend, rng):
     X = (correlated(rng, 500, 3) * 1e-40).astype(np.float32)
     np.testing.assert_allclose(np.cov(PCA(whiten=True).fit_transform(X).T), np.eye(3), atol=1e-3)

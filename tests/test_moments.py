@@ -7,20 +7,26 @@ import numpy as np
 import pandas as pd
 import pytest
 import threadpoolctl
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import gpupca
 from gpupca import Moments
-from tests import reference
-from tests.reference import correlated, error, limit
+from gpupca.backends.cpu.backend import CPU
+from tests.support import reference
+from tests.support.reference import correlated, error, limit
 
 HARD = reference.hard_sets(np.random.default_rng(1))
 DTYPES = [*"?bBhHiIqQefdg", ">f4", ml_dtypes.bfloat16]
 
 
+def is_long(name):
+    return len(HARD[name]) > 3
+
+
 @pytest.mark.parametrize("precision", ["auto", "double", "fast"])
 @pytest.mark.parametrize("name", HARD)
+@pytest.mark.sliced(when=lambda case: case["precision"] != "double" and is_long(case["name"]))
 def test_error_contract(backend, name, precision):
     X = HARD[name]
     found = Moments(precision=precision).update(backend.put(X)).covariance()
@@ -28,19 +34,22 @@ def test_error_contract(backend, name, precision):
 
 
 @pytest.mark.parametrize("name", HARD)
+@pytest.mark.sliced(when=lambda case: is_long(case["name"]))
 def test_error_contract_over_many_blocks(backend, name):
-    X = reference.hard_sets(np.random.default_rng(2), n=140_000, d=5)[name]
+    X = reference.long_hard_sets(140_000, 5)[name]
     expected = reference.covariance(X)
     assert error(gpupca.covariance(X), expected) <= 5e-5
     assert error(gpupca.covariance(X.astype(np.float64)), expected) <= 1e-12
 
 
+@pytest.mark.sliced
 def test_ordinary_data_is_near_a_millionth(backend, rng):
     X = correlated(rng, 60_000, 24, np.float32)
     assert error(gpupca.covariance(X), reference.covariance(X)) <= 2e-6
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(np.dtype(dtype)))
+@pytest.mark.sliced(when=lambda case: limit(case["dtype"]) > 1e-12)
 def test_every_real_dtype(backend, rng, dtype):
     X = (rng.uniform(0, 100, (700, 7)) * (rng.random((700, 7)) < 0.7)).astype(dtype)
     m = Moments().update(X)
@@ -106,6 +115,7 @@ def test_small_total_weight_suggests_ddof_0(rng):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, ml_dtypes.bfloat16])
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
 @pytest.mark.parametrize("n", [1500, 40_000])
+@pytest.mark.sliced(when=lambda case: limit(case["dtype"]) > 1e-12)
 def test_bad_value_names_its_row_and_changes_nothing(backend, rng, dtype, value, word, n):
     X = rng.random((n, 4)).astype(dtype)
     m = Moments().update(X[:100])
@@ -154,6 +164,31 @@ def test_sums_and_copies_are_independent(backend, rng):
     np.testing.assert_allclose(a.mean, X.mean(axis=0))
 
 
+def test_copying_multiplies_nothing_and_copies_share_no_later_rows(rng, monkeypatch):
+    X = rng.random((60, 3))
+    first = Moments().update(X[:20])
+    with monkeypatch.context() as patch:
+        patch.delattr(type(CPU), "sums")
+        second, third = copy.copy(first), copy.copy(first)
+    first.update(X[20:30])
+    second.update(X[30:])
+    first.update(np.float32(X[:5] > 0.5))  # another dtype, which empties the pool
+    rows = np.r_[X[:30], X[:5] > 0.5], np.r_[X[:20], X[30:]], X[:20]
+    for moments, own in zip((first, second, third), rows, strict=True):
+        assert error(moments.covariance(), reference.covariance(own)) <= 1e-7
+
+
+def test_a_copy_keeps_its_rows_when_the_pool_is_filled_again(rng, monkeypatch):
+    monkeypatch.setattr("gpupca.backends.cpu.backend.POOL_ROWS", 20)
+    X = rng.random((50, 3))
+    first = Moments().update(X[:10])
+    twin = copy.copy(first)
+    for part in np.split(X[10:], 4):
+        first.update(part)
+    assert error(twin.covariance(), reference.covariance(X[:10])) <= 1e-12
+    assert error(first.covariance(), reference.covariance(X)) <= 1e-12
+
+
 def test_empty_moments_have_no_mean():
     m = Moments().update(np.empty((0, 3))).update([])
     assert (m.count, m.weight) == (0, 0)
@@ -161,6 +196,7 @@ def test_empty_moments_have_no_mean():
         m.covariance()
 
 
+@pytest.mark.sliced
 def test_same_bits_every_time_even_if_read_on_the_way(backend, rng):
     parts = np.array_split(correlated(rng, 90_000, 6, np.float32), 9)
     read = Moments()
@@ -169,6 +205,7 @@ def test_same_bits_every_time_even_if_read_on_the_way(backend, rng):
     np.testing.assert_array_equal(read.covariance(), gpupca.covariance(iter(parts)))
 
 
+@pytest.mark.sliced
 def test_batches_may_change_dtype_and_reuse_their_buffer(backend, rng):
     X = rng.integers(0, 100, (900, 4))
     m = Moments()
@@ -203,12 +240,16 @@ def samples(draw):
 
 
 @given(samples())
+@example((HARD["drifting"], [300, 300, 2000], None))
+@pytest.mark.sliced
 def test_any_batching(backend, sample):
     X, cuts, _ = sample
     assert error(gpupca.covariance(np.split(X, cuts)), reference.covariance(X)) <= limit(X.dtype)
 
 
 @given(samples())
+@example((HARD["drifting"], [300, 2000], np.random.default_rng(0)))
+@pytest.mark.sliced
 def test_merging_in_any_order(backend, sample):
     X, cuts, rng = sample
     parts = [Moments().update(part) for part in np.split(X, cuts)]
@@ -219,6 +260,8 @@ def test_merging_in_any_order(backend, sample):
 
 
 @given(samples(), st.integers(-(2**15), 2**15))
+@example((HARD["gaussian"], [], None), 1000)
+@pytest.mark.sliced
 def test_shifting_changes_nothing(backend, sample, shift):
     X = np.round(sample[0] * 64) / 64  # so that the shift is exact
     assert error(gpupca.covariance(X + shift), reference.covariance(X)) <= limit(X.dtype)

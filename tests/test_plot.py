@@ -6,7 +6,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from gpupca import PCA, plot
-from tests.reference import correlated
+from tests.support.reference import correlated
 
 NAMES = [r"cost $\frac{ in $", "[b]old"]
 

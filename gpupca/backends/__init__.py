@@ -1,1 +1,1 @@
-"""Everything that knows about devices. The rest of gpupca sees only `Backend` and `Matrix`."""
+"""The arithmetic on each kind of device, behind one protocol, and the choice among them."""

@@ -4,10 +4,10 @@ import os
 import re
 import warnings
 
-from gpupca.backends.cpu import CPU
+from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.cuda import probe
-from gpupca.backends.matrix import Matrix
 from gpupca.backends.protocol import Backend
+from gpupca.inputs import Matrix
 
 # Host rows gain from a GPU once there is about a second of multiplying, the cost of starting
 # CUDA, and enough of it per row to outweigh the copy.
@@ -91,3 +91,11 @@ def _gpu_or_cpu(index: int | None) -> Backend:
         _warned.add(found)
         warnings.warn(f"a GPU is present, but {found}; using the CPU", RuntimeWarning, stacklevel=2)
     return CPU
+
+
+def check_memory(needed: int, backend: Backend, job: str) -> None:
+    if needed > backend.memory():
+        raise MemoryError(
+            f"{job} would need {needed / 1e9:,.1f} GB, but {backend.name} has "
+            f"{backend.memory() / 1e9:,.1f} GB; use fewer columns"
+        )

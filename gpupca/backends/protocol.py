@@ -7,8 +7,8 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from gpupca.backends.matrix import ALL, Matrix
 from gpupca.dtypes import FLOAT64, Array, DType, Floats, Precision
+from gpupca.inputs import ALL, Matrix
 from gpupca.sums import Sums
 
 # Fills its second argument from a block of rows. Returns an array that is finite if all is well.

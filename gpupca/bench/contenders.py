@@ -13,7 +13,7 @@ import numpy as np
 import threadpoolctl
 
 import gpupca
-from gpupca.backends.cpu import CPU
+from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
 from gpupca.dtypes import Array, is_bfloat16, is_float
 

@@ -11,7 +11,8 @@ from threadpoolctl import threadpool_info
 
 import gpupca
 from gpupca.backends import report
-from gpupca.backends.cpu import CPU, kernels, threads
+from gpupca.backends.cpu import kernels, threads
+from gpupca.backends.cpu.backend import CPU
 
 PACKAGES = re.compile(r"numpy|scipy|scikit-learn|torch|(cupy|faiss|cuml)(-.*)?")
 

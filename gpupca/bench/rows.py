@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpupca import inputs
-from gpupca.backends.matrix import row_ranges
 from gpupca.dtypes import Array, DType, Floats, is_float
+from gpupca.ranges import slices
 
 BLOCK_VALUES = 1 << 22
 
@@ -16,7 +16,7 @@ def made_up(n: int, d: int, offset: float = 0.0, dtype: DTypeLike = np.float32) 
     rotation = np.linalg.qr(random.standard_normal((d, d)))[0]
     mixing = (np.arange(1, d + 1)[:, None] ** -0.5 * rotation).astype(np.float32)
     spread = np.linalg.norm(mixing, axis=0)
-    for span in row_ranges(n, BLOCK_VALUES // d):
+    for span in slices(n, BLOCK_VALUES // d):
         block = random.standard_normal(rows[span].shape, np.float32) @ mixing
         if is_float(rows.dtype):
             rows[span] = block + np.float32(offset) * spread
@@ -58,7 +58,7 @@ def repeated(rows: Array, n: int) -> Array:
 
 def true_variances(X: Array, k: int) -> Floats:
     """By two passes in float64, which use nothing of gpupca's."""
-    spans = list(row_ranges(len(X), max(BLOCK_VALUES // X.shape[1], 4096)))
+    spans = list(slices(len(X), max(BLOCK_VALUES // X.shape[1], 4096)))
     mean = sum(X[span].astype(np.float64).sum(axis=0) for span in spans) / len(X)
     scatter = np.zeros((X.shape[1], X.shape[1]))
     for span in spans:

@@ -11,14 +11,14 @@ import typer
 
 from gpupca import dtypes
 from gpupca.backends import dispatch
-from gpupca.backends.cpu import CPU
+from gpupca.backends.cpu.backend import CPU
 from gpupca.bench import contenders, growth, machine
 from gpupca.bench.rows import first_rows, made_up, repeated
 from gpupca.cli import sheet
 from gpupca.cli.common import Device, Json, Key, Plot, open_inputs, readable_size, whole_numbers
 from gpupca.dtypes import Array, DType
 from gpupca.io.atomic import check_output
-from gpupca.io.dataset import Dataset
+from gpupca.io.files import Files
 
 USUAL_COLUMNS = 384
 USUAL_ROWS = 10**7
@@ -102,7 +102,7 @@ def _parse_rows(text: str) -> list[int]:
 
 
 def _rows(
-    data: Dataset | None, sizes: list[int] | None, columns: int | None, dtype: DType | None
+    data: Files | None, sizes: list[int] | None, columns: int | None, dtype: DType | None
 ) -> tuple[Array, str]:
     """Enough for the largest size, and what they are."""
     d = max(1, data.shape[1]) if data else columns or USUAL_COLUMNS

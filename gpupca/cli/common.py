@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 import gpupca
-from gpupca.backends.matrix import Matrix
-from gpupca.inputs import Source
+from gpupca.inputs import Matrix, Source
 from gpupca.io.atomic import check_output
-from gpupca.io.dataset import Dataset
-from gpupca.io.readers import READERS
+from gpupca.io.files import Files, open_files
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -35,17 +33,12 @@ Plot = Annotated[Path | None, typer.Option(help="Draw the pictures to this PNG, 
 
 def open_inputs(
     paths: Sequence[str], key: str | None, output: Path | None, *others: Path | None
-) -> Dataset:
+) -> Files:
     """Also refuses an output that would replace these inputs or the `others`."""
-    data = gpupca.open(paths, key)
+    data = open_files(paths, key)
     if output is not None:
         check_output(output, [*data.paths, *filter(None, others)])
     return data
-
-
-def check_npy_name(output: Path) -> None:
-    if output.suffix.lower() in READERS.keys() - {".npy"}:
-        raise ValueError(f"the output is written as .npy, so {output} would mislead; rename it")
 
 
 def load_model(path: Path, device: str = "auto") -> "gpupca.PCA":
@@ -71,7 +64,7 @@ def readable_size(size: float) -> str:
 
 
 @contextmanager
-def progress(data: Dataset, action: str) -> Iterator[Source]:
+def progress(data: Files, action: str) -> Iterator[Source]:
     """`data`, with a bar on a terminal that follows each pass over it."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -90,7 +83,7 @@ def progress(data: Dataset, action: str) -> Iterator[Source]:
 
 
 class _Watched(Source):
-    def __init__(self, data: Dataset, bar: "Progress") -> None:
+    def __init__(self, data: Files, bar: "Progress") -> None:
         self._data, self._bar = data, bar
         self._task = bar.add_task("", total=data.shape[0])
 
@@ -98,8 +91,8 @@ class _Watched(Source):
     def shape(self) -> tuple[int | None, int]:
         return self._data.shape
 
-    def _batches(self) -> Iterator[Matrix]:
+    def batches(self) -> Iterator[Matrix]:
         self._bar.reset(self._task)
-        for batch in self._data._batches():
+        for batch in self._data.batches():
             yield batch
             self._bar.advance(self._task, batch.shape[0])

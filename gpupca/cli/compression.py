@@ -17,7 +17,6 @@ from gpupca.cli.common import (
     MetricOption,
     Output,
     Plot,
-    check_npy_name,
     load_model,
     open_inputs,
     progress,
@@ -25,10 +24,11 @@ from gpupca.cli.common import (
     whole_numbers,
 )
 from gpupca.compression import recall
-from gpupca.compression.codec import BYTES
+from gpupca.compression.codec import decoding_of, encoding_of
+from gpupca.compression.maps import BYTES
 from gpupca.dtypes import FLOAT32
-from gpupca.io.atomic import new_file, new_folder
-from gpupca.io.npy_writer import write_npy
+from gpupca.io.atomic import new_folder
+from gpupca.io.writers import write_rows
 
 CODES, CODEC = "codes.npy", "codec.safetensors"
 
@@ -51,9 +51,8 @@ def compress(
         else:
             codec = gpupca.Codec(load_model(model, device), size, metric)
         codec.save(folder / CODEC)
-        with progress(data, "encoding") as rows, new_file(folder / CODES) as file:
-            codes = codec._encoding().of_batches(rows)
-            count = write_npy(file, (batch.data for batch in codes), size, BYTES)
+        with progress(data, "encoding") as rows:
+            count = write_rows(folder / CODES, encoding_of(codec).of_batches(rows), size, BYTES)
     print(f"wrote {count:,} codes of {size} bytes ({readable_size(count * size)}) to {output}")
 
 
@@ -67,11 +66,9 @@ def decompress(
     if not isinstance(codec, gpupca.Codec):
         raise ValueError(f"{folder / CODEC} is a model, not a codec")
     data = open_inputs([str(folder / CODES)], None, output, folder / CODEC)
-    check_npy_name(output)
-    decoding = codec._decoding()
-    with progress(data, "decoding") as codes, new_file(output) as file:
-        rows = decoding.of_batches(codes)
-        count = write_npy(file, (batch.data for batch in rows), decoding.width, FLOAT32)
+    decoding = decoding_of(codec)
+    with progress(data, "decoding") as codes:
+        count = write_rows(output, decoding.of_batches(codes), decoding.width, FLOAT32)
     print(f"wrote {count:,} × {decoding.width:,} float32 to {output}")
 
 

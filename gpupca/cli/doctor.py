@@ -26,7 +26,8 @@ def doctor(device: Device = "auto") -> None:
     top = np.linalg.eigvalsh(expected)[:-4:-1]
     for precision, limit in LIMITS.items():
         pca = gpupca.PCA(3, device=chosen, precision=precision).fit(rows)
-        found = pca._moments_to("be checked").covariance(ddof=1)
+        assert pca.moments_ is not None
+        found = pca.moments_.covariance(ddof=1)
         error = np.abs((found - expected) / np.outer(spread, spread)).max()
         variances = pca.transform(rows).var(axis=0, ddof=1, dtype=np.float64)
         good = error <= limit and np.allclose(variances, top, rtol=max(limit, 1e-6), atol=0)

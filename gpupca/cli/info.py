@@ -14,6 +14,8 @@ SIGNIFICANCE = 0.01
 
 def info(model: Model, plot: Plot = None) -> None:
     """Say whether PCA is worth it for a model's data, and how many components it takes."""
+    from gpupca.estimator import fitted_of
+
     sheet.check(plot)
     pca = whole = load_model(model)
     if plot:
@@ -27,7 +29,7 @@ def info(model: Model, plot: Plot = None) -> None:
     print(f"{model}: fitted on {pca.n_samples_:,} rows of {d:,} features")
     kept = pca.explained_variance_ratio_.sum()
     print(f"Its {pca.n_components_:,} components keep {kept:.1%} of the variance.\n")
-    if not pca._basis.total_variance:
+    if not fitted_of(pca).basis.total_variance:
         print("Every row is the same, so there is nothing for PCA to find.")
         return
     print(_verdict(moments), end="\n\n")

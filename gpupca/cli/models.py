@@ -1,6 +1,5 @@
 """fit, transform and merge."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,22 +7,18 @@ import numpy as np
 import typer
 
 import gpupca
-from gpupca.backends.protocol import Backend, Step
 from gpupca.cli.common import (
     Device,
     Inputs,
     Key,
     Model,
     Output,
-    check_npy_name,
     load_model,
     open_inputs,
     progress,
 )
-from gpupca.dtypes import Array, DType
-from gpupca.io.atomic import check_output, new_file
-from gpupca.io.npy_writer import write_npy
-from gpupca.mapping import RowMap
+from gpupca.io.atomic import check_output
+from gpupca.io.writers import write_rows
 
 Components = Annotated[
     str | None,
@@ -81,15 +76,14 @@ def transform(
     device: Device = "auto",
 ) -> None:
     """Project rows to an .npy file of scores, in the same order."""
-    projection = load_model(model, device)._projection()
-    data = open_inputs(inputs, key, output, model)
-    check_npy_name(output)
-    result = np.dtype(dtype or data._result_dtype())
-    final = replace(projection, dtypes=lambda source: (projection.dtypes(source)[0], result))
-    with progress(data, "projecting") as rows, new_file(output) as file:
-        scores = (_normalizing(final) if normalize else final).of_batches(rows)
-        count = write_npy(file, (batch.data for batch in scores), final.width, result)
-    print(f"wrote {count:,} × {final.width:,} {result} to {output}")
+    from gpupca.estimator import projection_of
+
+    pca, data = load_model(model, device), open_inputs(inputs, key, output, model)
+    result = np.dtype(dtype or data.result_dtype())
+    projection = projection_of(pca, dtype=result, normalize=normalize)
+    with progress(data, "projecting") as rows:
+        count = write_rows(output, projection.of_batches(rows), projection.width, result)
+    print(f"wrote {count:,} × {projection.width:,} {result} to {output}")
 
 
 def merge(
@@ -99,6 +93,8 @@ def merge(
     device: Device = "auto",
 ) -> None:
     """Join models into the one that all their rows would give. Options follow the first."""
+    from gpupca.estimator import fitted_of
+
     first, total = load_model(models[0], device), gpupca.Moments(device)
     seen: dict[Path, Path] = {}
     for path in models:
@@ -110,7 +106,7 @@ def merge(
                 raise ValueError(
                     f"{path} and {models[0]} were fitted with different {name} options"
                 )
-        first._state.columns.join(model._state.columns, str(models[0]), str(path))
+        fitted_of(first).columns.join(fitted_of(model).columns, str(models[0]), str(path))
         if model.moments_ is None:
             raise ValueError(f"{path} holds no moments, so cannot be merged")
         total += model.moments_
@@ -133,22 +129,6 @@ def _parse_components(text: str | None) -> int | float | str | None:
     if not 0 < share < 1:
         raise ValueError(f"-k takes a count, a share of the variance below 1, or mle; not {text!r}")
     return share
-
-
-def _normalizing(projection: RowMap) -> RowMap:
-    def step(backend: Backend, dtype: DType, source: DType) -> Step:
-        project, xp = projection.step(backend, dtype, source), backend.xp
-
-        def normalize(block: Array, into: Array) -> Array:
-            project(block, into)
-            largest = abs(into).max(axis=1, keepdims=True)  # first, so that no square overflows
-            into /= largest + (largest == 0)
-            into /= xp.sqrt(xp.fmax(backend.squared_lengths(into), 1))[:, None]  # zeros stay zeros
-            return into
-
-        return normalize
-
-    return replace(projection, step=step)
 
 
 def _report(pca: "gpupca.PCA", output: Path) -> None:

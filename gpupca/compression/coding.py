@@ -29,7 +29,7 @@ def normaliser(backend: Backend, dtype: DType, source: DType) -> Step:
     def normalise(block: Array, into: Array) -> Array:
         block = block if source == dtype else backend.widen(block, dtype)
         squares = squared_lengths(backend, block)
-        np.multiply(block, (1 / backend.xp.sqrt(squares))[:, None], out=into)
+        backend.xp.multiply(block, (1 / backend.xp.sqrt(squares))[:, None], out=into)
         return squares
 
     return normalise
@@ -62,7 +62,7 @@ def encoder(design: Design, backend: Backend, dtype: DType) -> Step:
         else:
             witness = lead = cells[:, 0].copy() if m else backend.widen(block, dtype)
         # These drop NaN, so that a bad row cannot index outside the table.
-        np.fmax(np.fmin(cells, GRID_CELLS / 2 - 1, out=cells), -GRID_CELLS / 2, out=cells)
+        xp.fmax(xp.fmin(cells, GRID_CELLS / 2 - 1, out=cells), -GRID_CELLS / 2, out=cells)
         cells += centres
         fields = nearest.take(cells.astype(np.intp))
         if len(design.lead):

@@ -6,9 +6,9 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gpupca.accumulate import Accumulator
 from gpupca.compression.levels import MAX_BITS, gaussian_levels, long_tailed_levels, share_bits
 from gpupca.dtypes import Floats
-from gpupca.moments import Moments
 
 Metric: TypeAlias = Literal["cosine", "ip", "l2"]
 
@@ -43,9 +43,10 @@ class Design:
 class Spectrum:
     """The part of a design that is the same for every size."""
 
-    def __init__(self, moments: Moments, metric: Metric) -> None:
-        self.metric, self._mean = metric, moments.mean
-        covariance, d = moments.covariance(), len(self._mean)
+    def __init__(self, gathered: Accumulator, metric: Metric) -> None:
+        weight, backend = gathered.divisor(0), gathered.backend
+        self.metric, self._mean = metric, gathered.read(lambda sums: sums.mean)
+        covariance, d = gathered.read(lambda sums: sums.scatter / weight), len(self._mean)
         floor = 1e-13 * covariance.trace()
         self._length = float(np.linalg.norm(self._mean))
         self._lead = self._mean / self._length if self._length else np.eye(1, d)[0]
@@ -54,8 +55,8 @@ class Spectrum:
         if metric != "l2":  # project the mean's direction out
             cross = np.outer(along - self._lead * (self._lead @ along) / 2, self._lead)
             covariance -= cross + cross.T
-        with moments._scope():
-            variances, axes = moments._backend.eigh(moments._backend.to_device(covariance), d)
+        with gathered.scope():
+            variances, axes = backend.eigh(backend.to_device(covariance), d)
         self._variances, self._axes = variances[variances > floor], axes[variances > floor]
 
     def design(self, size: int) -> Design:

@@ -7,12 +7,14 @@ import numpy as np
 
 from gpupca import inputs
 from gpupca.backends import dispatch
-from gpupca.backends.matrix import Matrix, row_ranges
 from gpupca.compression import scan, unit_rows
-from gpupca.compression.codec import Codec, check_options, gather
-from gpupca.compression.design import Metric, Spectrum
+from gpupca.compression.codec import check_options, moments_for_codec
+from gpupca.compression.design import Design, Metric, Spectrum
+from gpupca.compression.maps import Decoding, Encoding
 from gpupca.dtypes import FLOAT64, Array, Floats
-from gpupca.moments import Moments
+from gpupca.inputs import Columns, Matrix
+from gpupca.moments import Moments, accumulator_of
+from gpupca.ranges import slices
 
 NEIGHBOURS = 10
 SHORTLIST = 100
@@ -54,7 +56,7 @@ def evaluate(
     for size in sizes:
         check_options(size, metric, d or None)
     if n is None:
-        n = sum(batch.shape[0] for batch in source._batches())
+        n = sum(batch.shape[0] for batch in source.batches())
     if n < MIN_ROWS:
         raise ValueError(f"measuring recall takes at least {MIN_ROWS} rows, not {n}")
     count = min(most_queries, n // 10)
@@ -70,15 +72,15 @@ def evaluate(
             rest.names = batch.names
             yield rest
 
-    moments = gather(training_rows(), max(sizes), metric, device)
-    spectrum = Spectrum(moments, metric)
-    codecs = [Codec._of(spectrum.design(size), moments._columns, device) for size in sizes]
+    moments = moments_for_codec(training_rows(), max(sizes), metric, device)
+    spectrum = Spectrum(accumulator_of(moments), metric)
+    designs = [spectrum.design(size) for size in sizes]
     queries = np.concatenate(found).astype(np.float64)
     blocks = (batch.data[marked] for batch, marked in _marked(source, searched, metric))
-    recalls = _recalls(codecs, queries, blocks, len(searched), device)
+    recalls = _recalls(designs, queries, blocks, len(searched), device)
     results = [
-        Quality(size, size * n, _variance_kept(codec, queries), *recall)
-        for size, codec, recall in zip(sizes, codecs, recalls, strict=True)
+        Quality(size, size * n, _variance_kept(design, queries, device), *recall)
+        for size, design, recall in zip(sizes, designs, recalls, strict=True)
     ]
     return Evaluation(metric, n, d, count, len(searched), results), moments, queries
 
@@ -86,7 +88,7 @@ def evaluate(
 def _marked(source: inputs.Source, chosen: Array, metric: Metric) -> Iterator[tuple[Matrix, Array]]:
     """Each block, with a mask of its rows that are in `chosen`."""
     first = 0
-    for batch in unit_rows.unit_batches(source) if metric == "cosine" else source._batches():
+    for batch in unit_rows.unit_batches(source) if metric == "cosine" else source.batches():
         if metric != "cosine" and (fault := inputs.find_fault(batch)):  # while its file is known
             raise fault
         marked = np.zeros(batch.shape[0], bool)
@@ -97,20 +99,21 @@ def _marked(source: inputs.Source, chosen: Array, metric: Metric) -> Iterator[tu
 
 
 def _recalls(
-    codecs: list[Codec], queries: Floats, blocks: Iterator[Array], n: int, device: str
+    designs: list[Design], queries: Floats, blocks: Iterator[Array], n: int, device: str
 ) -> list[tuple[float, float]]:
     """A row counts as found if it is as near as the true tenth, so duplicates do no harm."""
-    is_l2 = codecs[0].metric == "l2"
-    centre = codecs[0]._design.origin * is_l2
+    is_l2 = designs[0].metric == "l2"
+    centre = designs[0].origin * is_l2
     backend = dispatch.for_applying(device, None, n * queries.size)
+    encodings = [Encoding(design, Columns(queries.shape[1]), device) for design in designs]
     with backend.scope():
         exact = scan.Scorer(backend, queries - centre, is_l2, FLOAT64)
-        scorers = [scan.code_scorer(codec._design, backend, queries, FLOAT64) for codec in codecs]
+        scorers = [scan.code_scorer(design, backend, queries, FLOAT64) for design in designs]
         truth = scan.Best(backend, NEIGHBOURS)
-        shortlists = [scan.Best(backend, SHORTLIST) for _ in codecs]
+        shortlists = [scan.Best(backend, SHORTLIST) for _ in designs]
         for block in blocks:
-            codes = [Matrix(codec.encode(block)) for codec in codecs]
-            for rows in row_ranges(len(block), scan.block_rows(*queries.shape)):
+            codes = [encoding.of_batch(Matrix(block)) for encoding in encodings]
+            for rows in slices(len(block), scan.block_rows(*queries.shape)):
                 costs = exact(backend.to_device(block[rows].astype(np.float64) - centre))
                 truth.add(costs, costs)
                 for shortlist, score, coded in zip(shortlists, scorers, codes, strict=True):
@@ -128,7 +131,8 @@ def _recalls(
     ]
 
 
-def _variance_kept(codec: Codec, rows: Floats) -> float:
-    lost = ((codec.decode(codec.encode(rows)) - rows) ** 2).sum(axis=1).mean()
+def _variance_kept(design: Design, rows: Floats, device: str) -> float:
+    codes = Encoding(design, Columns(rows.shape[1]), device)(rows)
+    lost = ((Decoding(design, device)(codes) - rows) ** 2).sum(axis=1).mean()
     total = rows.var(axis=0, ddof=len(rows) > 1).sum()
     return float(1 - lost / total) if total else 1.0

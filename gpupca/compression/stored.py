@@ -1,40 +1,20 @@
-"""A codec's form in a file. It holds the axes and levels themselves, not a way to remake them."""
+"""A codec in a file, of any format version."""
 
-from typing import Any, get_args
-
-import numpy as np
-
-from gpupca.compression.design import Design, Metric
-from gpupca.compression.levels import MAX_BITS
+from gpupca.compression import layout1
+from gpupca.compression.design import Design
 from gpupca.inputs import Columns
-from gpupca.io.container import Contents
+from gpupca.io import container
+from gpupca.io.atomic import PathLike
 
 KIND = "codec"
-_SCALARS = {"metric": str, "size": int, "agreement": float}
+LAYOUTS = {1: layout1}
+VERSION = max(LAYOUTS)
 
 
-def contents(design: Design, columns: Columns) -> tuple[dict[str, Any], dict[str, Any]]:
-    tensors = dict(vars(design))
-    scalars = {name: tensors.pop(name) for name in _SCALARS}
-    return {"design": scalars, "feature_names": columns.names}, tensors
+def write(path: PathLike, design: Design, columns: Columns) -> None:
+    container.write(path, KIND, VERSION, *LAYOUTS[VERSION].contents(design, columns))
 
 
-def read(file: Contents) -> tuple[Design, Columns]:
-    scalars, axes = file.group("design", _SCALARS), file.tensor("axes", (None, None))
-    m, d = axes.shape
-    bits, spreads = file.tensor("bits", (m,), np.uint8), file.tensor("spreads", (m,))
-    file.require(scalars["metric"] in get_args(Metric), "its metric is unknown")
-    file.require(((bits >= 1) & (bits <= MAX_BITS)).all(), "a width is not 1 to 8 bits")
-    file.require(max(bits.sum(), 1) <= 8 * scalars["size"] <= 8 * d, "its size is impossible")
-    file.require((spreads > 0).all(), "a spread is not positive")
-    file.require(m or scalars["metric"] == "l2", "it has no axes")
-    design = Design(
-        origin=file.tensor("origin", (d,)),
-        axes=axes,
-        bits=bits,
-        spreads=spreads,
-        levels=file.tensor("levels", (2 << MAX_BITS,)),
-        lead=file.tensor("lead", (0 if scalars["metric"] == "l2" else 1 << int(bits[0]),)),
-        **scalars,
-    )
-    return design, file.columns(d)
+def read(file: container.Contents) -> tuple[Design, Columns]:
+    design, columns = LAYOUTS[file.version].read(file)
+    return design, columns

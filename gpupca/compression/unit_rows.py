@@ -6,35 +6,37 @@ from typing import Any
 import numpy as np
 
 from gpupca import inputs
-from gpupca.backends.cpu import CPU
-from gpupca.backends.matrix import Matrix, row_ranges
+from gpupca.backends.cpu.backend import CPU
+from gpupca.backends.protocol import Backend, Step
 from gpupca.compression import coding
-from gpupca.dtypes import result_dtype
-from gpupca.inputs import Columns
+from gpupca.dtypes import DType, result_dtype
+from gpupca.inputs import Columns, Matrix
+from gpupca.inputs.faults import SEARCH_VALUES
 from gpupca.mapping import RowMap
+from gpupca.ranges import first_true, slices
 
 BLOCK_VALUES = 1 << 24
 
 
+class _Normalising(RowMap):
+    def step(self, backend: Backend, source: DType) -> Step:
+        return coding.normaliser(backend, result_dtype(source), source)
+
+    def find_fault(self, rows: Matrix) -> ValueError | None:
+        return find_fault(rows)
+
+
 def unit_rows(rows: Matrix) -> Matrix:
     """A normalised copy, made where the rows are."""
-    normalise = RowMap(
-        Columns.of(rows),
-        rows.shape[1],
-        "the codec",
-        "cpu" if rows.gpu is None else "auto",
-        coding.normaliser,
-        lambda dtype: (result_dtype(dtype), result_dtype(dtype)),
-        find_fault,
-    )
-    unit = normalise.of_batch(rows)
+    device = "cpu" if rows.gpu is None else "auto"
+    unit = _Normalising(Columns.of(rows), rows.shape[1], "the codec", device).of_batch(rows)
     unit.names, unit.source, unit.first_row = rows.names, rows.source, rows.first_row
     return unit
 
 
 def unit_batches(X: Any) -> Iterator[Matrix]:
     for batch in inputs.batches(X):
-        for rows in row_ranges(batch.shape[0], BLOCK_VALUES // max(batch.shape[1], 1)):
+        for rows in slices(batch.shape[0], BLOCK_VALUES // max(batch.shape[1], 1)):
             yield unit_rows(batch.section(rows))
 
 
@@ -43,11 +45,11 @@ def find_fault(rows: Matrix) -> ValueError | None:
     if fault := inputs.find_fault(rows):
         return fault
     dtype = result_dtype(rows.dtype)
-    for span in row_ranges(rows.shape[0], inputs.SEARCH_VALUES // rows.shape[1]):
+    for span in slices(rows.shape[0], SEARCH_VALUES // rows.shape[1]):
         block = rows.host(span).astype(dtype)
         with np.errstate(all="ignore"):
             usable = np.isfinite(coding.squared_lengths(CPU, block))
-        for index in np.flatnonzero(~usable)[:1]:
+        if (index := first_true(~usable)) is not None:
             row = inputs.name_row(rows, span.start + index)
             if block[index].any():
                 return ValueError(f"the length of {row} is beyond {dtype}; rescale the rows")

@@ -16,7 +16,6 @@ from gpupca.dtypes import Array
 from gpupca.inputs import Columns
 from gpupca.io.atomic import PathLike, new_file
 
-FORMAT_VERSION = 1
 _PREFIX = "gpupca."
 
 
@@ -26,6 +25,7 @@ class Contents:
 
     path: Path
     kind: str
+    version: int
     settings: dict[str, Any]
     tensors: dict[str, Array]
 
@@ -68,12 +68,14 @@ class Contents:
         return Columns(width, tuple(names))
 
 
-def write(path: PathLike, kind: str, settings: dict[str, Any], tensors: dict[str, Array]) -> None:
+def write(
+    path: PathLike, kind: str, version: int, settings: dict[str, Any], tensors: dict[str, Array]
+) -> None:
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     text = json.dumps(settings, default=lambda scalar: scalar.item(), sort_keys=True)
     metadata = {
         "format": _PREFIX + kind,
-        "format_version": str(FORMAT_VERSION),
+        "format_version": str(version),
         "settings": text,
         "crc32": _checksum(text, tensors),
     }
@@ -81,7 +83,8 @@ def write(path: PathLike, kind: str, settings: dict[str, Any], tensors: dict[str
         file.write(safetensors.numpy.save(tensors, metadata))
 
 
-def read(path: PathLike) -> Contents:
+def read(path: PathLike, newest: Mapping[str, int]) -> Contents:
+    """`newest` has each known kind of file, and its last format version."""
     path = Path(path).expanduser()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name a model or codec file")
@@ -90,7 +93,7 @@ def read(path: PathLike) -> Contents:
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            _check_format(path, metadata)
+            kind, version = _format(path, metadata, newest)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, TypeError, AttributeError) as error:  # the last two: odd dtypes
         raise ValueError(f"{path} is damaged, or is not a gpupca file: {error}") from None
@@ -101,20 +104,23 @@ def read(path: PathLike) -> Contents:
         settings = dict(json.loads(text))
     except (ValueError, TypeError, RecursionError):
         raise _damaged(path, "its settings are not a JSON object") from None
-    return Contents(path, metadata["format"].removeprefix(_PREFIX), settings, tensors)
+    return Contents(path, kind, version, settings, tensors)
 
 
-def _check_format(path: Path, metadata: dict[str, str]) -> None:
+def _format(path: Path, metadata: dict[str, str], newest: Mapping[str, int]) -> tuple[str, int]:
     if not metadata.get("format", "").startswith(_PREFIX):
         raise ValueError(f"{path} is a safetensors file, but not a gpupca model or codec")
-    version = metadata.get("format_version", "")
+    kind, version = metadata["format"].removeprefix(_PREFIX), metadata.get("format_version", "")
+    if kind not in newest:
+        raise _damaged(path, f"it holds an unknown kind of thing, {kind!r}")
     if not (version.isdecimal() and len(version) < 10 and int(version) > 0):
         raise _damaged(path, "it has no format version")
-    if int(version) > FORMAT_VERSION:
+    if int(version) > newest[kind]:
         raise ValueError(
-            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this "
+            f"{path} has format version {version}, newer than the {newest[kind]} that this "
             "gpupca reads; upgrade gpupca"
         )
+    return kind, int(version)
 
 
 def _damaged(path: Path, reason: str) -> ValueError:

@@ -1,125 +1,61 @@
-"""Files, folders and globs as one stream of rows."""
+"""`gpupca.open`: the public face of some files."""
 
-import glob
-import os
-import re
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-
-from gpupca.backends.matrix import Matrix
-from gpupca.dtypes import Array, DType, result_dtype
-from gpupca.inputs import Columns, Source
+from gpupca.dtypes import Array
 from gpupca.io.atomic import PathLike
-from gpupca.io.readers import READERS
-from gpupca.io.readers.shard import BadFile, Shard, listed
+from gpupca.io.files import Files, open_files
 
 
-class Dataset(Source):
-    """The rows of some files, in order. Iterating gives NumPy batches, as often as you like."""
+class Dataset:
+    """The rows of some files, in order. Iterating gives NumPy batches, as often as you like.
 
-    def __init__(self, paths: Iterable[Path], key: str | None) -> None:
-        self.paths = tuple(paths)
-        self._key = key
-        self._shards: list[tuple[Path, Shard]] = []
-        self._columns = Columns(0)
-        for path in self.paths:
-            with _naming(path):
-                shard = READERS[path.suffix.lower()](path, key)
-            if shard.rows == 0:
-                continue
-            columns = Columns(shard.width, shard.names)
-            if self._shards:
-                columns = self._columns.join(columns, str(self._shards[0][0]), f"row 0 of {path}")
-            self._columns = columns
-            self._shards.append((path, shard))
+    Attributes
+    ----------
+    paths : tuple of Path
+    shape : (int or None, int)
+        The rows are None if a CSV file would have to be read to count them.
+    """
+
+    def __init__(self, paths: Iterable[Path] | Files, key: str | None) -> None:
+        self._files = paths if isinstance(paths, Files) else Files(paths, key)
+        self.paths = self._files.paths
 
     @property
     def shape(self) -> tuple[int | None, int]:
-        """Rows and columns. The rows are None if a CSV file would have to be read to count them."""
-        counts = [shard.rows for _, shard in self._shards]
-        return None if None in counts else sum(filter(None, counts)), self._columns.width
+        return self._files.shape
 
     def __iter__(self) -> Iterator[Array]:
-        return (batch.data for batch in self._batches())
+        return (batch.data for batch in self._files.batches())
+
+    def __gpupca_source__(self) -> Files:
+        return self._files
 
     def __reduce__(self) -> tuple[type["Dataset"], tuple[object, ...]]:
-        return Dataset, (self.paths, self._key)
+        return Dataset, (self.paths, self._files.key)
 
     def __repr__(self) -> str:
         return f"<Dataset of shape {self.shape} in {len(self.paths):,} file(s)>"
 
-    def _result_dtype(self) -> DType:
-        return np.result_type(np.float32, *{result_dtype(s.dtype) for _, s in self._shards})
-
-    def _batches(self) -> Iterator[Matrix]:
-        for path, shard in self._shards:
-            first_row = 0
-            with _naming(path):
-                for block in shard.read():
-                    batch = Matrix(block)
-                    batch.names, batch.source, batch.first_row = shard.names, str(path), first_row
-                    first_row += len(block)
-                    yield batch
-
 
 def open_dataset(paths: PathLike | Iterable[PathLike], key: str | None = None) -> Dataset:
-    """Files, folders and globs of embeddings, to be streamed into `fit`, `transform` and the rest.
+    """Files of embeddings, to be streamed into `fit`, `transform` and the rest.
 
-    `key` names the column, tensor or data set where a file has several. Only headers are read
-    here. Columns left out are reported by a warning.
+    Only headers are read here. Columns that are left out are reported by a warning.
+
+    Parameters
+    ----------
+    paths : str or path, or several
+        Files, folders or globs.
+    key : str, optional
+        The column, tensor or data set to read, where a file has several.
+
+    Examples
+    --------
+    >>> np.save("part1.npy", np.eye(3))
+    >>> np.save("part2.npy", np.ones((2, 3)))
+    >>> gpupca.open("part*.npy").shape
+    (5, 3)
     """
-    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    if not given:
-        raise ValueError("no files were given")
-    dataset = Dataset((file for path in given for file in _expand(os.fspath(path))), key)
-    notes = {note: path for path, shard in reversed(dataset._shards) for note in shard.notes}
-    for note, path in notes.items():
-        warnings.warn(f"{path}: {note}", UserWarning, stacklevel=2)
-    return dataset
-
-
-def _expand(text: str) -> list[Path]:
-    path = Path(text).expanduser()
-    if path.is_file():
-        if path.suffix.lower() not in READERS:
-            raise ValueError(f"{path} is of no known format; expected {', '.join(READERS)}")
-        return [path]
-    if path.is_dir():
-        found = [file for file in path.rglob("*") if not _is_hidden(file.relative_to(path))]
-    elif not (found := [Path(name) for name in glob.glob(str(path), recursive=True)]):
-        raise FileNotFoundError(f"there is no file {text}")
-    # A broken link stays, and fails when it is opened: to pass over it would lose a shard.
-    files = [file for file in found if file.suffix.lower() in READERS and not file.is_dir()]
-    if not files:
-        raise ValueError(f"{text} has no files of a known format: {', '.join(READERS)}")
-    suffixes = sorted({file.suffix.lower() for file in files})
-    if path.is_dir() and len(suffixes) > 1:  # such as labels.csv beside the embeddings
-        example = path / f"*{suffixes[0]}"
-        raise ValueError(f"{text} has {listed(suffixes)} files; choose with a glob: '{example}'")
-    return sorted(files, key=_natural_order)
-
-
-def _is_hidden(path: Path) -> bool:
-    """Dot files, and the `_temporary` folders that Spark leaves."""
-    return any(part.startswith((".", "_temporary", "__MACOSX")) for part in path.parts)
-
-
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
-    pieces = re.split(r"(\d+)", str(path).casefold())
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], str(path)
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """Each format's library has errors of its own, and few of them say which file."""
-    try:
-        yield
-    except (BadFile, ImportError, FileNotFoundError, PermissionError):
-        raise
-    except Exception as error:
-        reason = " ".join(str(error).split())[:200] or type(error).__name__
-        raise BadFile(f"{path} is truncated, damaged or in another format: {reason}") from error
+    return Dataset(open_files(paths, key), key)

@@ -11,11 +11,13 @@ from typing import Any, Self, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from gpupca.backends.adapt import adapt
 from gpupca.basis import Basis
 from gpupca.dtypes import FLOAT32, FLOAT64, Precision, check_precision
-from gpupca.estimator import PCA
-from gpupca.solve import Options, gathering_precision, solve
+from gpupca.estimator import PCA, fitted_of
+from gpupca.fitted import Fitted
+from gpupca.inputs import adapt
+from gpupca.moments import accumulator_of
+from gpupca.solve import Options, Problem, choose, gathering_precision
 from gpupca.torch.statistics import Statistics, broadcast
 
 Selector: TypeAlias = Callable[[Any], Tensor] | int | str | None
@@ -25,13 +27,42 @@ class PCALayer(nn.Module):
     """Projects onto principal components that it gathers from your batches.
 
     It has no parameters. `update` gathers, `solve` sets the projection, and `forward` applies it
-    in plain PyTorch. With `whiten`, scores are divided by √(λ + eps).
+    in plain PyTorch.
+
+    Parameters
+    ----------
+    n_features, n_components : int
+        The widths of its input and output, d and k.
+    whiten : bool
+        Divide each score by √(λ + eps).
+    center : bool
+        If false, decompose the second moment about the origin.
+    eps : float
+    precision : "auto", "double" or "fast"
+        As for `PCA`. With "double", the buffers are float64.
+
+    Attributes
+    ----------
+    weight : Tensor of shape (k, d)
+    bias : Tensor of shape (k,)
+        The output is x @ weightᵀ + bias.
+    mean : Tensor of shape (d,)
+    centred_bias : Tensor of shape (k,)
+        The output is equally (x − mean) @ weightᵀ + centred_bias, which keeps more digits.
+
+    Examples
+    --------
+    >>> import torch
+    >>> layer = gpupca.torch.PCALayer(2, 1)
+    >>> layer.update(torch.tensor([[0.0, 0], [3, 4], [6, 8]]))
+    >>> layer.solve()(torch.tensor([9.0, 12]))
+    tensor([10.])
     """
 
-    weight: Tensor  # (k, d)
-    bias: Tensor  # (k,): forward is x @ weightᵀ + bias,
-    mean: Tensor  # (d,)
-    centred_bias: Tensor  # (k,): and equally (x − mean) @ weightᵀ + centred_bias
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor
+    centred_bias: Tensor
 
     def __init__(
         self,
@@ -70,14 +101,10 @@ class PCALayer(nn.Module):
     @classmethod
     def from_pca(cls, pca: PCA) -> Self:
         """A solved layer equal to `pca.transform`. It goes on from the model's moments, if any."""
-        basis, options, moments = pca._basis, pca._state.options, pca.moments_
-        layer = cls(
-            pca.n_features_in_, pca.n_components_, whiten=options.whiten, precision=pca.precision
-        )
-        layer._options = replace(options, n_components=layer.n_components)
-        shared = None if moments is None else moments._on_host()
-        layer._statistics = Statistics(layer.n_features, layer._precision, shared)
-        layer._set_projection(layer._projection(basis))
+        fitted = fitted_of(pca)
+        whiten = fitted.options.whiten
+        layer = cls(pca.n_features_in_, pca.n_components_, whiten=whiten, precision=pca.precision)
+        layer._start_from(fitted)
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
@@ -125,7 +152,8 @@ class PCALayer(nn.Module):
         if skipped := self._statistics.take_skipped():
             message = f"{skipped:,} batch(es) held NaN or infinity, and were skipped"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        basis = solve(self._statistics.shared._near(adapt(self.weight)), self._options)
+        problem = Problem(self._options, self._statistics.shared.near(adapt(self.weight)))
+        basis = choose(problem).solve(problem).basis
         # Eigensolvers differ in their last bits between machines, so rank 0 speaks for all.
         self._set_projection(broadcast(self._projection(basis), 0))
         return self
@@ -164,6 +192,12 @@ class PCALayer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.n_features}, {self.n_components}, whiten={self._options.whiten}"
+
+    def _start_from(self, fitted: Fitted) -> None:
+        self._options = replace(fitted.options, n_components=self.n_components)
+        shared = None if fitted.moments is None else accumulator_of(fitted.moments).on_host()
+        self._statistics = Statistics(self.n_features, self._precision, shared)
+        self._set_projection(self._projection(fitted.basis))
 
     def _check_solved(self) -> None:
         if not self._solved:

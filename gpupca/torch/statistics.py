@@ -8,43 +8,45 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from gpupca.backends.matrix import Matrix
+from gpupca.accumulate import Accumulator
 from gpupca.backends.protocol import Backend
 from gpupca.dtypes import Array, Precision
-from gpupca.moments import Moments
+from gpupca.inputs import Matrix
 from gpupca.sums import ARRAYS, Sums, add
 
 PARTS = ("shared", "local")
+STORED_SUMS = ("count", *ARRAYS, "arithmetic_noise", "input_roundoff")
 
 
-class Tally(Moments):
-    """Moments that never wait for the device: a bad batch is left out there, and counted there."""
+class Tally(Accumulator):
+    """Sums that never wait for the device: a bad batch is left out there, and counted there."""
 
     def __init__(self, precision: Precision, sums: Sums | None = None, skipped: int = 0) -> None:
         super().__init__(precision=precision)
         self._skipped: dict[str, Array] = {}  # by the device that counted them
-        self._skipped_before = skipped
+        self.skipped_before = skipped
         if sums is not None:
-            self._adopt(sums, None)
+            self.adopt(sums, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._precision, self.tensors(None))
+        return _unpickled, (self.precision, self.tensors(None))
 
     def tensors(self, d: int | None) -> dict[str, torch.Tensor]:
         """float64 host tensors. Given `d`, they have the same shapes however few rows were seen."""
-        sums = self._on_host()  # this waits, so the counters below are final too
-        values = {"skipped": self._skipped_before + sum(map(int, self._skipped.values()))}
+        sums = self.on_host()  # this waits, so the counters below are final too
+        values = {"skipped": self.skipped_before + sum(map(int, self._skipped.values()))}
         if sums is None and d is not None:
             sums = Sums(0, 0.0, np.zeros(d), np.zeros(d), np.zeros((d, d)))
         if sums is not None:
             # Masked and skipped rows were counted on the host, but have no weight.
-            values |= vars(replace(sums, count=int(sums.weight)))
+            sums = replace(sums, count=int(sums.weight))
+            values |= {name: getattr(sums, name) for name in STORED_SUMS}
         return {
             name: torch.tensor(value, dtype=torch.float64, device="cpu")
             for name, value in values.items()
         }
 
-    def _checked(
+    def checked(
         self,
         before: Sums | None,
         part: Sums,
@@ -52,8 +54,8 @@ class Tally(Moments):
         batch: Matrix,
         weights: Matrix | None,
     ) -> Sums:
-        good = part.finite()
-        total = add(before, part.map(lambda array: np.where(good, array, 0.0)))
+        good = part.finite(backend.xp)
+        total = add(before, part.map(lambda array: backend.xp.where(good, array, 0.0)), backend.xp)
         self._skipped[backend.name] = self._skipped.get(backend.name, 0) + ~good
         return total
 
@@ -92,7 +94,7 @@ class Statistics:
 
     def take_skipped(self) -> int:
         """After `sync`: the batches skipped since this was last called."""
-        skipped, self.shared._skipped_before = self.shared._skipped_before, 0
+        skipped, self.shared.skipped_before = self.shared.skipped_before, 0
         return skipped
 
     def state(self) -> dict[str, torch.Tensor]:

@@ -6,17 +6,19 @@ import numpy as np
 
 from gpupca.backends.cpu import threads
 from gpupca.backends.cpu.convert import subtract_into
-from gpupca.backends.matrix import Matrix, row_ranges
 from gpupca.dtypes import FLOAT64, Array, DType, Floats, Precision, working_dtype
-from gpupca.sums import Sums
+from gpupca.inputs import Matrix
+from gpupca.ranges import ceil_div, slices
+from gpupca.sums import Sums, add
 
 SCRATCH_BYTES = 176 << 20
 BLOCK_BYTES = 32 << 20
 MAX_BLOCK_ROWS = 16384  # a longer float32 sum of repeated values drifts
-SPAN_BLOCKS = 64
+SPAN_BLOCKS = 64  # for one task, whose shifts and residuals are kept until it ends
 MIN_WORKER_PRODUCTS = 1 << 24
-FOLD = 32
-SAMPLE_STRIDE = 8
+FOLD = 32  # interleaved sums of a column, so that none has more than 16,384 / 32 = 512 terms
+SAMPLE_STRIDE = 8  # the squares of every eighth row are a lower bound on those of all
+GLANCE_ROWS = 32
 # With a mean of r left in a column, its products are 1 + r²/σ² times the scatter that is wanted,
 # and their rounding grows by as much. Allowing r ≤ σ/4 means that 17 r² ≤ σ² + r².
 MEAN_SQUARE_OVER_RESIDUAL = 1 + 4**2
@@ -26,25 +28,26 @@ SAFE_SQUARES = (1e-24, 1e24)
 
 def row_sums(rows: Matrix, weights: Matrix | None, precision: Precision) -> Sums:
     n, d = rows.shape
+    # On so few columns the product is not what takes the time.
     dtype = FLOAT64 if d <= 3 or weights is not None else working_dtype(rows.dtype, precision)
     block_rows = _block_rows(d, dtype)
     workers = _workers(n, d, block_rows * d * dtype.itemsize)
-    rounds = -(-n // (workers * SPAN_BLOCKS * block_rows))
+    rounds = ceil_div(n, workers * SPAN_BLOCKS * block_rows)
 
     def span_sums(span: slice) -> Sums:
         length = span.stop - span.start
-        size = -(-length // -(-length // block_rows))  # even blocks, with no short last one
-        blocks = row_ranges(span.stop, size, span.start)
+        size = ceil_div(length, ceil_div(length, block_rows))  # even blocks, with no short last one
+        blocks = slices(span.stop, size, span.start)
         if weights is not None:
             parts = (_weighted_sums(rows.host(block), weights.host(block)) for block in blocks)
-            return reduce(Sums.__add__, parts)
-        gatherer = _Gatherer(size, d, dtype)
+            return reduce(add, parts)
+        running = _BlockSums(size, d, dtype)
         for block in blocks:
-            gatherer.add(rows.host(block))
-        return gatherer.finish()
+            running.add(rows.host(block))
+        return running.finish()
 
-    spans = row_ranges(n, -(-n // (workers * rounds)))
-    return reduce(Sums.__add__, threads.ordered(span_sums, spans, workers))
+    spans = slices(n, ceil_div(n, workers * rounds))
+    return reduce(add, threads.ordered(span_sums, spans, workers))
 
 
 def _block_rows(d: int, dtype: DType) -> int:
@@ -56,6 +59,8 @@ def _block_rows(d: int, dtype: DType) -> int:
 def _workers(n: int, d: int, block_bytes: int) -> int:
     """Row threads if memory allows enough of them; with 1, BLAS uses its own threads."""
     available = threads.available()
+    # Each holds a block and part of a copy; and for each entry of d × d, a float32 product and
+    # three float64s: its total, a correction, and a result that waits to be added.
     affordable = SCRATCH_BYTES // (3 * block_bytes // 2 + 28 * d * d)
     if d > 512 and affordable < available:
         return 1
@@ -63,7 +68,7 @@ def _workers(n: int, d: int, block_bytes: int) -> int:
     return max(1, min(available, affordable, useful, threads.MAX_WORKERS))
 
 
-class _Gatherer:
+class _BlockSums:
     """Adds up blocks, each multiplied about a point near its own mean.
 
     With shifts sᵦ, residual means rᵦ and products Pᵦ, the scatter is
@@ -118,7 +123,7 @@ class _Gatherer:
 
     def _add_in_float64(self, block: Array) -> None:
         product = np.empty_like(self._total)
-        for part in row_ranges(len(block), -(-len(block) // 4)):
+        for part in slices(len(block), ceil_div(len(block), 4)):
             shift, shifted, residual, _ = _centred(np.empty(block[part].shape), block[part])
             self._record(len(shifted), shift, residual, np.matmul(shifted.T, shifted, out=product))
 
@@ -142,7 +147,8 @@ def _centred(buffer: Array, block: Array) -> tuple[Array, Array, Floats, Floats]
     first, shift = shifted[0].copy(), np.zeros(block.shape[1], buffer.dtype)
     residual = _column_means(shifted)
     # A few rows tell, more cheaply than the sample, when the mean is plainly too large.
-    needs_shift = (MEAN_SQUARE_OVER_RESIDUAL * residual**2 > _mean_squares(shifted[:32], 32)).any()
+    glance = _mean_squares(shifted[:GLANCE_ROWS], GLANCE_ROWS)
+    needs_shift = (MEAN_SQUARE_OVER_RESIDUAL * residual**2 > glance).any()
     for attempt in range(4):
         better = (shift + residual).astype(shift.dtype)
         if attempt or not needs_shift:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from gpupca.backends.cpu import kernels, threads
-from gpupca.backends.matrix import Matrix, row_ranges
 from gpupca.dtypes import FLOAT32, Array, DType, Floats, Precision, working_dtype
+from gpupca.inputs import Matrix
+from gpupca.ranges import ceil_div, slices
 from gpupca.sums import Sums, add
 
 TILE_ROWS, MIN_COLUMNS = 256, 16  # as in c/covariance.h
@@ -34,11 +35,18 @@ def row_sums(rows: Matrix, before: Sums | None, expected_rows: int) -> Sums:
     rounds = rows.dtype.itemsize > 1 and max(seen + n, expected_rows) >= MIN_ROUNDED_ROWS
     groups, parts = _thread_grid(n, d)
     total: Sums | None = None
-    for piece in row_ranges(n, groups * SPAN_ROWS):
-        tiles = -(-(piece.stop - piece.start) // TILE_ROWS)
-        spans = list(row_ranges(piece.stop, -(-tiles // groups) * TILE_ROWS, piece.start))
+    for piece in slices(n, groups * SPAN_ROWS):
+        span_rows = TILE_ROWS * ceil_div(piece.stop - piece.start, groups * TILE_ROWS)
+        spans = list(slices(piece.stop, span_rows, piece.start))
         least = _least_squares(rows, spans, [before, total]) if rounds else NOTHING
-        total = add(total, _sum_spans(rows, spans, parts, least, seen))
+        triangles = [np.zeros(kernels.extension.sizes(kernels.chosen(), d)[0]) for _ in spans]
+        runs = [Running(d, each, part, parts) for each in triangles for part in range(parts)]
+        threads.in_lanes(
+            lambda run, block, least=least: run.add(rows.host(block), least, seen + block.start),
+            runs,
+            [_blocks(span, d) for span in spans for _ in range(parts)],
+        )
+        total = add(total, _joined(runs[::parts], triangles))
     assert total is not None
     return total
 
@@ -86,14 +94,14 @@ def _thread_grid(n: int, d: int) -> tuple[int, int]:
     workers = max(1, min(threads.available(), threads.MAX_WORKERS, useful))
     triangle, scratch = kernels.extension.sizes(kernels.chosen(), d)
     groups = min(workers, max(1, (SCRATCH_BYTES - workers * scratch) // (8 * triangle)))
-    parts = -(-workers // groups)
+    parts = ceil_div(workers, groups)
     return workers // parts, parts
 
 
 def _blocks(span: slice, d: int) -> list[slice]:
     # At least four tiles, which is what the kernel adds to a large triangle at once.
     tiles = max(4, BLOCK_VALUES // (TILE_ROWS * d))
-    return list(row_ranges(span.stop, tiles * TILE_ROWS, span.start))
+    return list(slices(span.stop, tiles * TILE_ROWS, span.start))
 
 
 def _least_squares(rows: Matrix, spans: list[slice], known: list[Sums | None]) -> Floats:
@@ -104,23 +112,17 @@ def _least_squares(rows: Matrix, spans: list[slice], known: list[Sums | None]) -
     if wanted > 0:
         surveys = [Running(d) for _ in spans]
         heads = [_blocks(slice(s.start, min(s.start + wanted, s.stop)), d) for s in spans]
-        threads.in_lanes(lambda lane, block: surveys[lane].add(rows.host(block)), heads)
+        threads.in_lanes(lambda survey, block: survey.add(rows.host(block)), surveys, heads)
         least += sum(survey.squares for survey in surveys)
     return least
 
 
-def _sum_spans(rows: Matrix, spans: list[slice], parts: int, least: Floats, seen: int) -> Sums:
-    kernel, d = kernels.chosen(), rows.shape[1]
-    triangles = [np.zeros(kernels.extension.sizes(kernel, d)[0]) for _ in spans]
-    runs = [Running(d, triangle, part, parts) for triangle in triangles for part in range(parts)]
-    threads.in_lanes(
-        lambda lane, block: runs[lane].add(rows.host(block), least, seen + block.start),
-        [_blocks(span, d) for span in spans for _ in range(parts)],
-    )
-    # Chan's formula for many parts: S = Σ Sᵢ + Σ nᵢ (μᵢ−μ)(μᵢ−μ)ᵀ.
-    anchor, counts = runs[0].anchor, np.array([[run.count] for run in runs[::parts]], np.float64)
-    means = np.array([(run.anchor - anchor) + run.offset for run in runs[::parts]])
+def _joined(runs: list[Running], triangles: list[Floats]) -> Sums:
+    """Chan's formula for many parts: S = Σ Sᵢ + Σ nᵢ (μᵢ−μ)(μᵢ−μ)ᵀ."""
+    anchor, counts = runs[0].anchor, np.array([[run.count] for run in runs], np.float64)
+    means = np.array([(run.anchor - anchor) + run.offset for run in runs])
     offset = (counts * means).sum(axis=0) / counts.sum()
+    kernel, d = kernels.chosen(), len(anchor)
     for triangle in triangles[1:]:
         triangles[0] += triangle
     scatter = np.empty((d, d))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpupca.backends.matrix import row_ranges
 from gpupca.dtypes import FLOAT32, Array
+from gpupca.ranges import slices
 
 CACHED_VALUES = 1 << 16
 
@@ -13,7 +13,7 @@ def subtract_into(out: Array, block: Array, shift: Array | None) -> Array:
     if shift is not None and block.dtype == out.dtype:
         return np.subtract(block, shift, out=out)
     if block.dtype == np.float16 and out.dtype == FLOAT32 and _keeps_subnormals():
-        for part in row_ranges(len(block), CACHED_VALUES // block.shape[1]):
+        for part in slices(len(block), CACHED_VALUES // block.shape[1]):
             _widen_halves(out[part], block[part])
     else:
         np.copyto(out, block, casting="unsafe")

@@ -47,15 +47,17 @@ def ordered(
             yield pending.popleft().result()
 
 
-def in_lanes(function: Callable[[int, Task], None], lanes: Sequence[Sequence[Task]]) -> None:
-    """Call `function(lane, task)` on each lane's tasks in turn, with a thread for each lane."""
+def in_lanes(
+    function: Callable[..., None], workers: Sequence[object], lanes: Sequence[Sequence[Task]]
+) -> None:
+    """Give each worker a thread, and there call `function(worker, task)` on its lane's tasks."""
     stopped = threading.Event()  # so that an error, or Ctrl-C, does not wait for the whole job
 
     def run(lane: int) -> None:
         try:
             for task in lanes[lane]:
                 if not stopped.is_set():
-                    function(lane, task)
+                    function(workers[lane], task)
         except BaseException:
             stopped.set()
             raise

@@ -8,16 +8,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpupca.backends.cpu import CPU
+from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.cuda import double, sliced
 from gpupca.backends.cuda.blas import multiply
 from gpupca.backends.cuda.card import Card, Rows
 from gpupca.backends.cuda.errors import memory_errors
 from gpupca.backends.cuda.paths import DOUBLE, Paths
 from gpupca.backends.cuda.transfer import Downloads, device_dtype, uploads
-from gpupca.backends.matrix import ALL, Matrix, row_ranges
 from gpupca.backends.protocol import Affine, Step
 from gpupca.dtypes import Array, DType, Floats, Precision, is_float
+from gpupca.inputs import ALL, Matrix
+from gpupca.ranges import slices
 from gpupca.sums import Sums, add
 
 Result = TypeVar("Result")
@@ -36,7 +37,7 @@ class CudaBackend:
     def scope(self, rows: Matrix | None = None) -> Iterator[None]:
         with self.xp.cuda.Device(self.card.index), ExitStack() as stack:
             if rows is not None and self._holds(rows):
-                stack.enter_context(rows.on_own_stream())
+                stack.enter_context(rows.on_own_stream(self.xp))
             yield
 
     def memory(self) -> float:
@@ -53,7 +54,11 @@ class CudaBackend:
 
     def fetch(self, matrix: Matrix, rows: slice, columns: slice = ALL) -> Array:
         if self._holds(matrix):
-            return matrix.on_gpu()[rows] if columns == ALL else matrix.on_gpu()[rows, columns]
+            return (
+                matrix.on_gpu(self.xp)[rows]
+                if columns == ALL
+                else matrix.on_gpu(self.xp)[rows, columns]
+            )
         part = np.ascontiguousarray(matrix.host(rows, columns), device_dtype(matrix.dtype))
         return self.xp.asarray(part)
 
@@ -131,7 +136,7 @@ class CudaBackend:
         card, d = self.card, rows.shape[1]
         # The running total, a chunk's scatter and their sum are alive beside the scratch.
         budget = max(card.tuning.scratch_bytes - 24 * d * d, card.tuning.scratch_bytes // 2)
-        in_place = self._holds(rows) and Rows.reads_in_place(rows.on_gpu())
+        in_place = self._holds(rows) and Rows.reads_in_place(rows.on_gpu(self.xp))
         copy_bytes = 0 if in_place else d * (2 * rows.dtype.itemsize + 4)
         if planes == DOUBLE:
             chunk_rows = double.chunk_rows(card, d, budget // shrink, copy_bytes)
@@ -147,7 +152,7 @@ class CudaBackend:
                 else:
                     part = sliced.chunk_sums(card, Rows(self.xp, block), planes, span.start)
                 with card.stage("merge"):
-                    total = add(total, part)
+                    total = add(total, part, self.xp)
                 del part
         assert total is not None
         return total
@@ -156,7 +161,7 @@ class CudaBackend:
         xp, tuning = self.xp, self.card.tuning
         row_bytes = max(dtype.itemsize, 4) * (rows.shape[1] + out.shape[1])
         block_rows = max(1, tuning.map_bytes // (shrink * row_bytes))
-        target = out.on_gpu() if self._holds(out) else None
+        target = out.on_gpu(self.xp) if self._holds(out) else None
         downloads = None
         if target is None:
             block_rows = min(block_rows, self._transfer_rows(out))
@@ -190,8 +195,8 @@ class CudaBackend:
     ) -> AbstractContextManager[Iterator[tuple[slice, Array]]]:
         if not self._holds(rows):
             return uploads(self.xp, rows, min(block_rows, self._transfer_rows(rows)))
-        array = rows.on_gpu()
-        return nullcontext((span, array[span]) for span in row_ranges(len(array), block_rows))
+        array = rows.on_gpu(self.xp)
+        return nullcontext((span, array[span]) for span in slices(len(array), block_rows))
 
     def _transfer_rows(self, matrix: Matrix) -> int:
         row_bytes = max(1, matrix.shape[1] * matrix.dtype.itemsize)

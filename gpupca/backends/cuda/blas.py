@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.cuda.errors import memory_errors
-from gpupca.backends.matrix import row_ranges
 from gpupca.dtypes import Array
+from gpupca.ranges import slices
 
 _DATA_TYPES = {"float32": 0, "float64": 1, "int8": 3, "int32": 10}  # cudaDataType_t
 _COMPUTE_TYPES = {"float32": 68, "float64": 70, "int32": 72}  # cublasComputeType_t
@@ -49,7 +49,7 @@ def lower_products(cupy: Any, tiles: Array, out: Array, panel: int, *, by_column
     tensor cores need.
     """
     # With more than 8 panels, little more is skipped and each is too small to fill a card.
-    for part in row_ranges(out.shape[1], max(panel, out.shape[1] // 128 * 16)):
+    for part in slices(out.shape[1], max(panel, out.shape[1] // 128 * 16)):
         upto = slice(0, part.stop)
         if by_column:
             multiply(cupy, tiles[:, part], tiles[:, upto], out[:, part, upto], flip_b=True)

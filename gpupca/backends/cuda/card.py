@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.dtypes import FLOAT64, Array, DType, result_dtype
+from gpupca.ranges import ceil_div
 
 THREADS = 256
 KERNEL_DTYPES = ("float64", "float32", "float16", "bfloat16", "int8", "uint8")
@@ -32,10 +33,6 @@ def kernel_source(file: str, defines: tuple[str, ...]) -> str:
     folder = resources.files(__package__)
     texts = [(folder / name).read_text("utf-8") for name in ("common.cuh", file)]
     return "\n".join([*(f"#define {define}" for define in defines), *texts])
-
-
-def ceil_div(size: int, part: int) -> int:
-    return -(-size // part)
 
 
 class Rows:

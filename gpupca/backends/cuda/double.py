@@ -3,8 +3,9 @@
 import numpy as np
 
 from gpupca.backends.cuda.blas import lower_products
-from gpupca.backends.cuda.card import Card, Rows, ceil_div, square_grid
+from gpupca.backends.cuda.card import Card, Rows, square_grid
 from gpupca.dtypes import Array
+from gpupca.ranges import ceil_div
 from gpupca.sums import Sums
 
 MAX_CHUNK_ROWS = 1 << 20

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpupca.backends.cuda.blas import lower_products
-from gpupca.backends.cuda.card import THREADS, Card, Rows, ceil_div, square_grid
+from gpupca.backends.cuda.card import THREADS, Card, Rows, square_grid
 from gpupca.dtypes import Array
+from gpupca.ranges import ceil_div
 from gpupca.sums import Sums
 
 BLOCK = 128  # the rows and the columns of one thread block of `slice`

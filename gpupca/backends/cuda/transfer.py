@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.cpu import threads
-from gpupca.backends.cuda.card import ceil_div
-from gpupca.backends.matrix import Matrix, row_ranges
 from gpupca.dtypes import Array, DType, result_dtype
+from gpupca.inputs import Matrix
+from gpupca.ranges import ceil_div, slices
 
 COPY_THREADS = 8  # one core copies memory several times slower than the bus carries it
 MIN_THREAD_BYTES = 1 << 20
@@ -39,7 +39,7 @@ def uploads(cupy: Any, matrix: Matrix, block_rows: int) -> Iterator[Iterator[tup
         # Pooled memory may still be in use by work queued earlier.
         consumed = [_mark(cupy, compute) for _ in slots]
         copied: list[Any] = [None for _ in slots]
-        for index, rows in enumerate(row_ranges(n, block_rows)):
+        for index, rows in enumerate(slices(n, block_rows)):
             slot, count = index % 2, rows.stop - rows.start
             if copied[slot] is not None:
                 copied[slot].synchronize()
@@ -90,7 +90,7 @@ def _read(pool: ThreadPoolExecutor, matrix: Matrix, rows: slice, into: Array) ->
     if workers <= 1:
         read_part(slice(0, len(into)))
     else:
-        list(pool.map(read_part, row_ranges(len(into), ceil_div(len(into), workers))))
+        list(pool.map(read_part, slices(len(into), ceil_div(len(into), workers))))
 
 
 def _mark(cupy: Any, stream: Any) -> Any:

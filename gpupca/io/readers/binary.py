@@ -8,6 +8,7 @@ import numpy as np
 
 from gpupca.dtypes import Array
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard, check_array, check_length, mapped
+from gpupca.ranges import first_true
 
 VECS_DTYPES = {".fvecs": "<f4", ".bvecs": "u1"}
 BIN_DTYPES = {".fbin": "<f4", ".f16bin": "<f2", ".u8bin": "u1", ".i8bin": "i1"}
@@ -26,7 +27,7 @@ def read_vecs(path: Path, key: str | None) -> Shard:
         first = 0
         for raw in mapped(path, 0, (n, row_bytes), np.dtype(np.uint8)):
             widths = raw[:, :4].view("<i4")[:, 0]
-            for row in np.flatnonzero(widths != d)[:1]:
+            if (row := first_true(widths != d)) is not None:
                 raise BadFile(f"row {first + row:,} of {path} has {widths[row]} values, not {d}")
             yield raw[:, 4:].view(dtype)
             first += len(raw)

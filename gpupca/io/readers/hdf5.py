@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpupca.backends.matrix import row_ranges
 from gpupca.dtypes import Array, is_real
 from gpupca.extras import require
 from gpupca.io.readers.shard import DECODED_VALUES, MAPPED_VALUES, Shard, check_array, pick
+from gpupca.ranges import slices
 
 
 def read(path: Path, key: str | None) -> Shard:
@@ -28,7 +28,7 @@ def read(path: Path, key: str | None) -> Shard:
         # Whole chunks where they fit, so that none is decompressed twice.
         unit = chunks[0] if chunks and chunks[0] * d <= MAPPED_VALUES else 1
         with h5py.File(path, "r") as file:
-            for rows in row_ranges(n, max(1, DECODED_VALUES // (d * unit)) * unit):
+            for rows in slices(n, max(1, DECODED_VALUES // (d * unit)) * unit):
                 yield file[name][rows]
 
     return Shard(n, d, dtype, batches)

@@ -9,9 +9,9 @@ from typing import IO
 
 import numpy as np
 
-from gpupca.backends.matrix import row_ranges
 from gpupca.dtypes import Array, DType, is_real
 from gpupca.io.readers.shard import DECODED_VALUES, Shard, check_array, check_length, mapped, pick
+from gpupca.ranges import slices
 
 
 def read_npy(path: Path, key: str | None) -> Shard:
@@ -45,7 +45,7 @@ def read_npz(path: Path, key: str | None) -> Shard:
                     unpacked.flush()
                     yield from mapped(unpacked, 0, (n, d), dtype, "F")
                 return
-            for rows in row_ranges(n, DECODED_VALUES // d):
+            for rows in slices(n, DECODED_VALUES // d):
                 count = rows.stop - rows.start
                 yield np.frombuffer(file.read(count * d * dtype.itemsize), dtype).reshape(count, d)
 

@@ -7,8 +7,8 @@ from typing import IO, Literal
 
 import numpy as np
 
-from gpupca.backends.matrix import row_ranges
 from gpupca.dtypes import FLOAT32, Array, DType, is_real
+from gpupca.ranges import slices
 
 MAX_COLUMNS = 1 << 24
 MAPPED_VALUES = 1 << 25  # in a batch that is a window on the file
@@ -66,7 +66,7 @@ def mapped(
     order: Literal["C", "F"] = "C",
 ) -> Iterator[Array]:
     """Each batch has a map of its own, so the pages of earlier ones are not held."""
-    for rows in row_ranges(shape[0], MAPPED_VALUES // max(shape[1], 1)):
+    for rows in slices(shape[0], MAPPED_VALUES // max(shape[1], 1)):
         yield np.asarray(np.memmap(file, dtype, "r", offset, shape, order)[rows])
 
 

@@ -11,6 +11,7 @@ from gpupca.dtypes import Array, DType
 from gpupca.extras import require
 from gpupca.io.readers.cells import NUMBER, Kind
 from gpupca.io.readers.shard import BadFile, listed, pick
+from gpupca.ranges import first_true
 
 ID_NAMES = {"id", "idx", "index", "label", "row", "row_id", "target"}
 
@@ -81,7 +82,7 @@ class Table:
     def _vectors(self, column: Any, width: int, first: int) -> Array:
         lists, j = _as_lists(column), self.used[0]
         lengths = _compute().list_value_length(lists).fill_null(-1).to_numpy()
-        for row in np.flatnonzero(lengths != width)[:1]:
+        if (row := first_true(lengths != width)) is not None:
             problem = "is null" if lengths[row] < 0 else f"has {lengths[row]} values, not {width}"
             if lengths[row] == 1 and is_text(column.type):
                 problem = f"holds {column[row].as_py()[:40]!r}, not a vector of {width} numbers"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from gpupca.backends.matrix import row_ranges
 from gpupca.dtypes import Array, named
 from gpupca.io.readers.shard import DECODED_VALUES, EMPTY, Shard, check_array, pick
+from gpupca.ranges import slices
 
 
 def read(path: Path, key: str | None) -> Shard:
@@ -22,7 +22,7 @@ def read(path: Path, key: str | None) -> Shard:
     n, d = check_array(path, shapes[name], dtype)
 
     def batches() -> Iterator[Array]:
-        for rows in row_ranges(n, DECODED_VALUES // d):
+        for rows in slices(n, DECODED_VALUES // d):
             with safe_open(path, "numpy") as file:  # afresh, so that read pages are not held
                 yield file.get_slice(name)[rows]
 

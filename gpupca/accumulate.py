@@ -1,0 +1,223 @@
+"""Batches into `Sums`: choosing their device, pooling small ones, and undoing a failed stream."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from gpupca import inputs
+from gpupca.backends import dispatch
+from gpupca.backends.cpu.backend import CPU
+from gpupca.backends.protocol import Backend
+from gpupca.dtypes import (
+    FLOAT64,
+    DType,
+    Floats,
+    Precision,
+    arithmetic_noise,
+    check_precision,
+    roundoff,
+    working_dtype,
+)
+from gpupca.inputs import Columns, Matrix
+from gpupca.pool import Pool
+from gpupca.sums import Sums, add, divisor
+
+SQUARES_HELD = 6  # d × d float64 arrays alive at once, counting the eigensolver's
+
+
+class Accumulator:
+    """The sums of the rows so far, on whichever device took the last of them."""
+
+    def __init__(self, device: str = "auto", precision: Precision = "auto") -> None:
+        check_precision(precision)
+        self.device, self.precision = dispatch.check_device(device), precision
+        self.columns: Columns | None = None
+        self.backend: Backend = CPU
+        # An empty array that remembers the last batch's stream and allocator.
+        self._like: Matrix | None = None
+        self._sums: Sums | None = None
+        self._pool: Pool | None = None  # rows accepted, but not yet in `_sums`
+        self._with_pool: Sums | None = None  # a cache of the two together
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _pool=copy.copy(self._pool))
+        return twin
+
+    def update(
+        self,
+        X: Any,
+        sample_weight: Any = None,
+        check: Callable[[Matrix], None] | None = None,
+        *,
+        last: bool = False,
+    ) -> Self:
+        """Add all of `X`, or if this raises, none. `check` may refuse a batch.
+
+        If `last`, no more rows are expected, so none are left in the pool.
+        """
+        is_stream, expected_rows = inputs.is_stream(X), self.count + inputs.known_rows(X)
+        # One batch goes in whole or not at all; a stream has to be tried on a copy.
+        trial: Accumulator = copy.copy(self) if is_stream else self
+        for batch, weights in inputs.weighted_batches(X, sample_weight):
+            if not batch.shape[0]:
+                continue
+            if check:
+                check(batch)
+            columns = trial._joined(Columns.of(batch), batch.source)
+            backend = trial._backend_for(batch, expected_rows)
+            may_pool = weights is None and backend is trial.backend and (is_stream or not last)
+            if not (may_pool and trial._pooled(batch)):
+                before = trial._total_on(backend, batch)
+                with backend.scope(batch):
+                    part = backend.sums(batch, weights, self.precision, before, expected_rows)
+                    part = self._stamped(part, batch.dtype)
+                    trial._keep(
+                        trial.checked(before, part, backend, batch, weights), backend, batch
+                    )
+            trial.columns, trial._with_pool = columns, None
+        if last:
+            trial.empty_pool()
+        self.__dict__ = trial.__dict__
+        return self
+
+    def checked(
+        self,
+        before: Sums | None,
+        part: Sums,
+        backend: Backend,
+        batch: Matrix,
+        weights: Matrix | None,
+    ) -> Sums:
+        """The new total, or an error that names the bad row of `batch`."""
+        total = add(before, part, backend.xp)
+        if not total.finite(backend.xp):  # an update's one wait for the device
+            raise inputs.explain_sums(batch, weights)
+        return total
+
+    def plus(self, other: Self) -> "Accumulator":
+        """Both sets of rows, on this one's device."""
+        result: Accumulator = copy.copy(self)
+        if other.columns is None:
+            return result
+        result.columns = self._joined(other.columns, "the second operand")
+        result.empty_pool()
+        if result._sums is None:
+            result.backend = dispatch.for_fitting(self.device, None, 0, other.backend)
+            result._like = other._like
+        theirs, xp = other._total_on(result.backend, result._like), result.backend.xp
+        assert theirs is not None
+        with result.scope():
+            result._sums = add(result._sums, theirs, xp)
+            if not result._sums.finite(xp):
+                raise ValueError("the sum of these moments overflows float64")
+        return result
+
+    def adopt(self, host_sums: Sums, names: tuple[str, ...] | None) -> Self:
+        """Start from sums that were stored."""
+        self._sums, self.columns = host_sums, Columns(len(host_sums.anchor), names)
+        return self
+
+    def near(self, data: Matrix) -> "Accumulator":
+        """A copy on the device that holds `data`."""
+        twin: Accumulator = copy.copy(self)
+        backend = dispatch.for_applying(self.device, data, 0)
+        twin._sums, twin._pool, twin._with_pool = self._total_on(backend, data), None, None
+        twin.backend, twin._like = backend, data
+        return twin
+
+    @property
+    def count(self) -> int:
+        return (self._sums.count if self._sums else 0) + (self._pool.count if self._pool else 0)
+
+    @property
+    def weight(self) -> float:
+        return float(self.read(lambda sums: sums.weight)) if self.count else 0.0
+
+    def divisor(self, ddof: float) -> float:
+        """Σw − ddof, or an error if there are too few rows for that."""
+        return divisor(self.count, self.weight, ddof)
+
+    def total(self) -> Sums | None:
+        """All the sums. The pool is left as it is, so that reading changes no later bits."""
+        pool = self._pool
+        if pool is None or not pool.count:
+            return self._sums
+        if self._with_pool is None:
+            with self.scope():
+                part = self.backend.sums(pool.rows(), None, self.precision, self._sums, 0)
+                self._with_pool = add(self._sums, self._stamped(part, pool.source))
+        return self._with_pool
+
+    def empty_pool(self) -> None:
+        """Multiply the pooled rows, and give up their memory."""
+        self._sums, self._pool, self._with_pool = self.total(), None, None
+
+    def on_host(self) -> Sums | None:
+        sums = self.total()
+        with self.scope():
+            return sums and sums.map(self.backend.to_host)
+
+    def read(self, quantity: Callable[[Sums], Any]) -> Floats:
+        """Work something out from the sums where they are, and bring only that to the host."""
+        sums = self.total()
+        assert sums is not None
+        with self.scope():
+            return np.asarray(self.backend.to_host(quantity(sums)))
+
+    def scope(self) -> AbstractContextManager[object]:
+        """Arithmetic on the sums belongs inside this."""
+        return self.backend.scope(self._like)
+
+    def _joined(self, columns: Columns, label: str | None) -> Columns:
+        if not columns.width:
+            raise ValueError("X has no columns")
+        return self.columns.join(columns, "Moments", label) if self.columns else columns
+
+    def _backend_for(self, batch: Matrix, expected_rows: int) -> Backend:
+        n, d = batch.shape
+        products = max(expected_rows, self.count + n) * d * d
+        backend = dispatch.for_fitting(self.device, batch, products, self.backend)
+        if self.columns is None or backend is not self.backend:
+            needed = SQUARES_HELD * 8 * d * d
+            if needed > backend.memory() and dispatch.is_optional(self.device, batch):
+                backend = CPU
+            dispatch.check_memory(needed, backend, f"a {d:,} × {d:,} covariance")
+        return backend
+
+    def _total_on(self, backend: Backend, like: Matrix | None) -> Sums | None:
+        if backend is self.backend:
+            return self.total()
+        sums = self.on_host()
+        with backend.scope(like):
+            return sums and sums.map(backend.to_device)
+
+    def _keep(self, total: Sums, backend: Backend, batch: Matrix) -> None:
+        self._like = None if batch.gpu is None else batch.empty((0, batch.shape[1]), FLOAT64)
+        self._sums, self.backend, self._pool = total, backend, None
+
+    def _pooled(self, batch: Matrix) -> bool:
+        is_bytes = batch.dtype.itemsize == 1  # kept so, since they are multiplied exactly
+        working = batch.dtype if is_bytes else working_dtype(batch.dtype, self.precision)
+        capacity = self.backend.pools(batch, working)
+        if not capacity:
+            return False
+        pool = self._pool
+        if pool is not None and not pool.has_room(batch, working):
+            self._sums, self._with_pool, pool.count = self.total(), None, 0
+        if pool is None or not pool.has_room(batch, working):
+            pool = Pool(capacity, batch.shape[1], batch.dtype, working)
+        with self.scope():
+            taken = pool.take(batch)
+        if taken:
+            self._pool = pool
+        return taken
+
+    def _stamped(self, part: Sums, dtype: DType) -> Sums:
+        """Record the noise that the contract allows, so that every backend whitens alike."""
+        noise = max(arithmetic_noise(dtype, self.precision), part.arithmetic_noise)
+        return replace(part, arithmetic_noise=noise, input_roundoff=roundoff(dtype))

@@ -1,0 +1,147 @@
+"""The backend protocol on the CPU."""
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends.cpu import blas_sums, compiled_sums, threads
+from gpupca.backends.cpu.convert import subtract_into
+from gpupca.backends.protocol import Affine, Backend, Step
+from gpupca.dtypes import Array, DType, Floats, Precision, is_float
+from gpupca.inputs import ALL, Matrix
+from gpupca.ranges import ceil_div, slices
+from gpupca.sums import Sums
+
+POOL_BYTES = 48 << 20
+POOL_ROWS = 1 << 16
+STEPS_IN_VALUES = 1 << 18  # what could be copied in the time of an update's own Python
+MAP_BLOCK_VALUES = 1 << 19  # a block and its centred copy stay in cache
+MAP_BLOCK_ROWS = 128  # fewer would leave BLAS mostly packing the other operand
+MAP_TASK_BLOCKS = 16
+ONE_THREAD_SOLVES = range(32, 200)  # LAPACK would wake its threads, and lose by it
+
+
+class CpuBackend:
+    name = "cpu"
+    xp: Any = np
+
+    def scope(self, rows: Matrix | None = None) -> AbstractContextManager[object]:
+        return np.errstate(all="ignore")  # bad values are found in the results, and named
+
+    def memory(self) -> float:
+        if not hasattr(os, "sysconf"):
+            return math.inf
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def pools(self, rows: Matrix, dtype: DType) -> int:
+        n, d = rows.shape
+        capacity = min(POOL_ROWS, POOL_BYTES // (d * dtype.itemsize))
+        # Pooling copies the rows, to save Python's steps and some eight passes over d × d.
+        worthwhile = n * d <= STEPS_IN_VALUES + 8 * d * d
+        return capacity if worthwhile and 2 * n <= capacity else 0
+
+    def to_device(self, array: Array) -> Array:
+        return array
+
+    def to_host(self, array: Array) -> Array:
+        return array
+
+    def fetch(self, matrix: Matrix, rows: slice, columns: slice = ALL) -> Array:
+        return matrix.host(rows, columns)
+
+    def sums(
+        self,
+        rows: Matrix,
+        weights: Matrix | None,
+        precision: Precision,
+        before: Sums | None,
+        expected_rows: int,
+    ) -> Sums:
+        if weights is None and compiled_sums.can_sum(rows, precision):
+            return compiled_sums.row_sums(rows, before, expected_rows)
+        return blas_sums.row_sums(rows, weights, precision)
+
+    def widen(self, block: Array, dtype: DType) -> Array:
+        return subtract_into(np.empty(block.shape, dtype), block, None)
+
+    def squared_lengths(self, block: Array) -> Array:
+        return np.vecdot(block, block)
+
+    def inner(self, a: Array, b: Array) -> Array:
+        return a @ b.T
+
+    def eigh(self, matrix: Array, k: int) -> tuple[Floats, Floats]:
+        d = len(matrix)
+        values = vectors = np.empty(0)
+        if d >= 1024 and 0 < k <= d // 8:
+            import scipy.linalg
+
+            values, vectors = scipy.linalg.eigh(
+                matrix, subset_by_index=(d - k, d - 1), check_finite=False
+            )
+        if len(values) != k or k == 0:  # the subset solver can lose pairs inside a cluster
+            with threads.single_threaded_blas() if d in ONE_THREAD_SOLVES else nullcontext():
+                values, vectors = np.linalg.eigh(matrix)
+        return values[::-1][:k].copy(), np.ascontiguousarray(vectors.T[::-1][:k])
+
+    def projector(self, affine: Affine, dtype: DType) -> Step:
+        shift, remainder = affine.split_shift(dtype)
+        if affine.foldable:  # which saves a pass over the rows
+            shift, remainder = np.zeros_like(shift), affine.before
+        matrix = affine.matrix.astype(dtype, copy=False)
+        bias = affine.bias_for(remainder).astype(dtype)
+        shifts, biased = shift.any(), bias.any()
+        scratch = threading.local()  # fresh memory for each block would be paged in each time
+
+        def project(block: Array, into: Array) -> Array:
+            if shifts or block.dtype != dtype or not block.flags.c_contiguous:
+                if len(getattr(scratch, "buffer", ())) < len(block):
+                    scratch.buffer = np.empty(block.shape, dtype)
+                block = subtract_into(
+                    scratch.buffer[: len(block)], block, shift if shifts else None
+                )
+            np.matmul(block, matrix, out=into)
+            if biased:
+                into += bias
+            return into
+
+        return project
+
+    def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType) -> bool:
+        width = max(rows.shape[1], out.shape[1])
+        least = max(1, min(MAP_BLOCK_ROWS, 8 * MAP_BLOCK_VALUES // width))
+        block_rows = max(least, MAP_BLOCK_VALUES // width)
+
+        def fill(task: slice) -> bool:
+            blocks = slices(task.stop, block_rows, task.start)
+            return all(_fill_block(step, rows, out, dtype, block) for block in blocks)
+
+        n = rows.shape[0]
+        workers = max(1, min(threads.available(), threads.MAX_WORKERS, n // (2 * block_rows)))
+        task_rows = min(MAP_TASK_BLOCKS * block_rows, ceil_div(n, workers))
+        results: Iterator[bool] = threads.ordered(fill, slices(n, task_rows), workers)
+        return all(list(results))
+
+
+def _fill_block(step: Step, rows: Matrix, out: Matrix, dtype: DType, block: slice) -> bool:
+    window = out.window(block)
+    if window is not None and window.dtype == dtype and window.flags.c_contiguous:
+        return bool(np.isfinite(step(rows.host(block), window)).all())
+    result = np.empty((block.stop - block.start, out.shape[1]), dtype)
+    finite = np.isfinite(step(rows.host(block), result)).all()
+    if out.dtype != dtype:
+        result = result.astype(out.dtype)
+        finite &= not is_float(out.dtype) or np.isfinite(result).all()
+    if window is None:
+        out.write(block, result)
+    else:
+        window[...] = result
+    return bool(finite)
+
+
+CPU: Backend = CpuBackend()

@@ -1,0 +1,36 @@
+"""Naming a bad row. Bad values are noticed in results, and only then looked for."""
+
+import numpy as np
+
+from gpupca.inputs.matrix import Matrix
+from gpupca.ranges import first_true, slices
+
+SEARCH_VALUES = 1 << 20
+
+
+def name_row(rows: Matrix, index: int) -> str:
+    return f"row {rows.first_row + index:,}" + (f" of {rows.source}" if rows.source else "")
+
+
+def find_fault(rows: Matrix, weights: Matrix | None = None) -> ValueError | None:
+    """Name the first bad row. This reads the rows again, so is for when a result is not finite."""
+    for span in slices(rows.shape[0], SEARCH_VALUES // max(rows.shape[1], 1)):
+        if weights is not None:
+            values = weights.host(span).astype(np.float64)
+            if (index := first_true(~np.isfinite(values) | (values < 0))) is not None:
+                return ValueError(
+                    f"{name_row(rows, span.start + index)} has the weight {values[index]}; "
+                    "sample_weight must be finite and not negative"
+                )
+        block = rows.host(span)
+        with np.errstate(invalid="ignore"):
+            if (index := first_true(~np.isfinite(block).all(axis=1))) is not None:
+                value = "NaN" if np.isnan(block[index]).any() else "infinity"
+                row = name_row(rows, span.start + index)
+                return ValueError(f"{row} holds {value}; drop or fill such rows")
+    return None
+
+
+def explain_sums(rows: Matrix, weights: Matrix | None) -> ValueError:
+    too_large = "the values are too large: their squares overflow float64; scale them down"
+    return find_fault(rows, weights) or ValueError(too_large)

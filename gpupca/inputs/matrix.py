@@ -1,0 +1,113 @@
+"""One way to read and write blocks of every kind of array that users bring."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
+
+import numpy as np
+
+from gpupca.dtypes import FLOAT64, Array, DType
+
+ALL = slice(None)
+
+
+class Matrix:
+    """A NumPy array, or by subclass another kind. Weights are the one 1-D use."""
+
+    gpu: int | None = None  # the CUDA device that holds the data
+    names: tuple[str, ...] | None = None  # of the columns
+    source: str | None = None  # for error messages: the file, and where in it this starts
+    first_row: int = 0
+    convert_result: Callable[[Array], Any] | None = None  # back to another DLPack library
+
+    def __init__(self, data: Any, dtype: DType | None = None) -> None:
+        self.data = data
+        self.shape: tuple[int, ...] = tuple(data.shape)
+        self.dtype: DType = data.dtype if dtype is None else dtype
+
+    def host(self, rows: slice, columns: slice = ALL) -> Array:
+        """A part as a NumPy array: a view where that is possible."""
+        return self._part(rows, columns)
+
+    def section(self, rows: slice) -> Self:
+        """Some of the rows, as a matrix that still knows where they came from."""
+        section = copy.copy(self)
+        section.data = self._part(rows, ALL)
+        section.shape = tuple(section.data.shape)
+        section.first_row = self.first_row + rows.start
+        return section
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> "Matrix":
+        """Room for a result of this kind, on this device."""
+        return Matrix(np.empty(shape, dtype))
+
+    def window(self, rows: slice) -> Array | None:
+        """A NumPy view to write into, if there is such a thing."""
+        return self.data[rows] if isinstance(self.data, np.ndarray) else None
+
+    def address(self) -> int | None:
+        """For data on a GPU: where it starts."""
+        return None
+
+    def shares_memory(self, other: "Matrix") -> bool:
+        mine, theirs = self.window(ALL), other.window(ALL)
+        if mine is not None and theirs is not None:
+            return np.shares_memory(mine, theirs)
+        return bool(self.address()) and self.address() == other.address()
+
+    def write(self, rows: slice, block: Array) -> None:
+        """Store a NumPy block of this dtype."""
+        self.data[rows] = block
+
+    def assign(self, rows: slice, other: "Matrix") -> None:
+        """Store a matrix of the same kind."""
+        self.data[rows] = other.data
+
+    def result(self) -> Any:
+        """What the caller gets back."""
+        return self.data if self.convert_result is None else self.convert_result(self.data)
+
+    def on_own_stream(self, cupy: Any) -> AbstractContextManager[object]:
+        """For data on a GPU: make CuPy use the stream and allocator of the library that owns it."""
+        return nullcontext()
+
+    def on_gpu(self, cupy: Any) -> Array:
+        """For data on a GPU: a CuPy view of it."""
+        return self.data
+
+    def _part(self, rows: slice, columns: slice) -> Any:
+        return self.data[rows] if columns == ALL else self.data[rows, columns]
+
+
+class StoredMatrix(Matrix):
+    """An array that is read when it is sliced, such as h5py's or Zarr's."""
+
+    def host(self, rows: slice, columns: slice = ALL) -> Array:
+        return np.asarray(self._part(rows, columns))
+
+
+class SparseMatrix(Matrix):
+    """SciPy's sparse formats, made dense a block at a time."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data.tocsr())
+
+    def host(self, rows: slice, columns: slice = ALL) -> Array:
+        return self._part(rows, columns).toarray()
+
+
+class FrameMatrix(Matrix):
+    """A pandas frame of numbers, whose columns are joined a block at a time."""
+
+    def __init__(self, frame: Any) -> None:
+        dtypes = set(frame.dtypes)
+        plain = dtypes and all(isinstance(dtype, np.dtype) for dtype in dtypes)
+        super().__init__(frame, np.result_type(*dtypes) if plain else FLOAT64)
+        self._missing = {} if plain else {"na_value": np.nan}
+
+    def host(self, rows: slice, columns: slice = ALL) -> Array:
+        return self._part(rows, columns).to_numpy(self.dtype, **self._missing)
+
+    def _part(self, rows: slice, columns: slice) -> Any:
+        return self.data.iloc[rows, columns]

@@ -1,0 +1,135 @@
+"""One matrix, or a stream of them, as batches with their weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+
+from gpupca.inputs.kinds import adapt, is_array, is_instance
+from gpupca.inputs.matrix import Matrix
+
+
+class Source(ABC):
+    """Batches that can be read again, and that know where they came from."""
+
+    @abstractmethod
+    def batches(self) -> Iterator[Matrix]: ...
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int | None, int]: ...
+
+    def __gpupca_source__(self) -> Self:
+        """A public object, such as `gpupca.open` gives, stands for its source by this method."""
+        return self
+
+
+def _source_of(X: Any) -> Source | None:
+    return X.__gpupca_source__() if hasattr(type(X), "__gpupca_source__") else None
+
+
+def is_dask(X: object) -> bool:
+    return is_instance(X, "dask.array", "Array")
+
+
+def is_stream(X: Any) -> bool:
+    """Whether `X` is a series of batches and not one matrix."""
+    if isinstance(X, np.ndarray | Matrix):
+        return False
+    if isinstance(X, str | bytes | PathLike):
+        raise TypeError(f"expected rows, not the text {X!r}; to read files, use gpupca.open")
+    if isinstance(X, list | tuple):
+        return not X or _is_bundle(X[0]) or _depth(X[0]) >= 2
+    if _source_of(X) or is_dask(X):
+        return True
+    return isinstance(X, Iterable) and not is_array(X) and not isinstance(X, Mapping)
+
+
+def _is_bundle(item: Any) -> bool:
+    """Features along with other things, as a DataLoader gives them."""
+    if isinstance(item, list | tuple):
+        return _depth(item) > 2
+    return isinstance(item, Mapping) and not is_array(item)  # SciPy's DOK format is a dict
+
+
+def _depth(item: Any) -> int:
+    """Its dimensions, going by first items, so that nothing is converted."""
+    if isinstance(item, list | tuple):
+        return 1 + (_depth(item[0]) if item else 0)
+    return len(getattr(item, "shape", ()))
+
+
+def as_matrix(X: Any) -> Matrix:
+    if _is_bundle(X):
+        raise ValueError(
+            f"expected a 2-D array of rows, not a {type(X).__name__} of several things; from a "
+            "loader, pass the features alone, as in (batch[0] for batch in loader)"
+        )
+    matrix = X if isinstance(X, Matrix) else adapt(X)
+    if len(matrix.shape) != 2:
+        raise ValueError(
+            f"expected a 2-D array of rows, not shape {matrix.shape}. Reshape your data: "
+            "X.reshape(-1, 1) for one feature, X.reshape(1, -1) for one row"
+        )
+    return matrix
+
+
+def as_rows(X: Any) -> Any:
+    """A `Matrix` or a `Source` if `X` can be one, and else the stream as it came."""
+    return (_source_of(X) or X) if is_stream(X) else as_matrix(X)
+
+
+def batches(X: Any) -> Iterator[Matrix]:
+    if not is_stream(X):
+        yield as_matrix(X)
+    elif source := _source_of(X):
+        yield from source.batches()
+    else:
+        first_row = 0
+        for item in (chunk.compute() for chunk in row_chunks(X)) if is_dask(X) else X:
+            batch = as_matrix(item)
+            if batch.source is None:
+                batch.first_row = first_row
+            first_row += batch.shape[0]
+            yield batch
+
+
+def row_chunks(array: Any) -> list[Any]:
+    """A Dask array as delayed blocks of whole rows."""
+    return list(whole_rows(array).to_delayed().ravel())
+
+
+def whole_rows(array: Any) -> Any:
+    if array.ndim != 2:
+        raise ValueError(f"expected a 2-D array of rows, not shape {array.shape}")
+    return array if array.numblocks[1] == 1 else array.rechunk({1: -1})
+
+
+def known_rows(X: Any) -> int:
+    """The rows that a stream is known to hold, which tells a big job from its first batch."""
+    return (source.shape[0] or 0) if (source := _source_of(X)) else 0
+
+
+def weighted_batches(X: Any, sample_weight: Any) -> Iterator[tuple[Matrix, Matrix | None]]:
+    if sample_weight is None:
+        yield from ((batch, None) for batch in batches(X))
+        return
+    weights = adapt(sample_weight)
+    if len(weights.shape) > 1:
+        raise ValueError(f"sample_weight must be 1-D, not of shape {weights.shape}")
+    if not weights.shape:
+        same = np.float64(float(sample_weight))
+        yield from ((b, Matrix(np.broadcast_to(same, b.shape[:1]))) for b in batches(X))
+        return
+    seen, stream = 0, is_stream(X)
+    for batch in batches(X):
+        span = slice(seen, seen + batch.shape[0])
+        seen = span.stop
+        if seen > weights.shape[0] or (seen < weights.shape[0] and not stream):
+            break
+        yield batch, weights.section(span)
+    if seen != weights.shape[0]:
+        rows = f"at least {seen:,}" if stream and seen > weights.shape[0] else f"{seen:,}"
+        raise ValueError(f"sample_weight has {weights.shape[0]:,} entries, but X has {rows} rows")

@@ -1,0 +1,83 @@
+"""PyTorch tensors as matrices. Imported only once a tensor has been seen."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpupca.dtypes import Array, DType, is_bfloat16, named
+from gpupca.inputs.matrix import ALL, Matrix
+
+
+class TensorMatrix(Matrix):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            raise TypeError("sparse and quantized tensors are not supported; pass a dense one")
+        super().__init__(tensor.detach(), named(str(tensor.dtype).removeprefix("torch.")))
+        if tensor.is_cuda:
+            self.gpu = tensor.get_device()
+            self._stream = torch.cuda.current_stream(self.gpu)
+
+    def host(self, rows: slice, columns: slice = ALL) -> Array:
+        with self._current():
+            return self._as_numpy(self._part(rows, columns).cpu())
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Matrix:
+        return TensorMatrix(self.data.new_empty(shape, dtype=getattr(torch, dtype.name)))
+
+    def window(self, rows: slice) -> Array | None:
+        return self._as_numpy(self.data[rows]) if self.data.is_cpu else None
+
+    def address(self) -> int:
+        return int(self.data.data_ptr())
+
+    def write(self, rows: slice, block: Array) -> None:
+        raw = torch.from_numpy(block.view(np.uint8))
+        # Inference mode is per thread, and is needed to write to a tensor made under it.
+        with self._current(), torch.inference_mode():
+            self.data[rows] = raw.view(self.data.dtype)
+
+    @contextmanager
+    def on_own_stream(self, cupy: Any) -> Iterator[None]:
+        """Queue CuPy's work on PyTorch's stream, and take its memory from PyTorch's pool.
+
+        With two pools, scratch that CuPy kept would be lost to the training job, and handing it
+        back to the driver would wait for the device.
+        """
+        cuda = cupy.cuda
+
+        def allocate(size: int) -> Any:
+            try:
+                owner = self.data.new_empty(size, dtype=torch.uint8)
+            except torch.OutOfMemoryError as error:
+                raise MemoryError(f"PyTorch could not allocate {size:,} bytes") from error
+            memory = cuda.UnownedMemory(owner.data_ptr(), size, owner, self.gpu)
+            return cuda.MemoryPointer(memory, 0)
+
+        stream = cuda.Stream.from_external(_StreamHandle(self._stream.cuda_stream))
+        with torch.cuda.device(self.gpu), self._current(), stream, cuda.using_allocator(allocate):
+            yield
+
+    def on_gpu(self, cupy: Any) -> Array:
+        with torch.cuda.device(self.gpu):  # PyTorch exports only from its current device
+            return cupy.from_dlpack(self.data)
+
+    def _current(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.gpu is None else torch.cuda.stream(self._stream)
+
+    def _as_numpy(self, tensor: torch.Tensor) -> Array:
+        if is_bfloat16(self.dtype):
+            return tensor.view(torch.int16).numpy().view(self.dtype)
+        return tensor.numpy()
+
+
+class _StreamHandle:
+    """The CUDA stream protocol, which older PyTorch streams lack."""
+
+    def __init__(self, pointer: int) -> None:
+        self._pointer = pointer
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._pointer or 1  # 0 could be read as the per-thread stream; 1 cannot

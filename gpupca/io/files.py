@@ -1,0 +1,114 @@
+"""Files, folders and globs as one stream of rows."""
+
+import glob
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from gpupca.dtypes import DType, result_dtype
+from gpupca.inputs import Columns, Matrix, Source
+from gpupca.io.atomic import PathLike
+from gpupca.io.readers import READERS
+from gpupca.io.readers.shard import BadFile, Shard, listed
+
+
+class Files(Source):
+    """The rows of some files, in order. Only their headers are read until the batches are."""
+
+    def __init__(self, paths: Iterable[Path], key: str | None) -> None:
+        self.paths = tuple(paths)
+        self.key = key
+        self._shards: list[tuple[Path, Shard]] = []
+        self._columns = Columns(0)
+        for path in self.paths:
+            with _naming(path):
+                shard = READERS[path.suffix.lower()](path, key)
+            if shard.rows == 0:
+                continue
+            columns = Columns(shard.width, shard.names)
+            if self._shards:
+                columns = self._columns.join(columns, str(self._shards[0][0]), f"row 0 of {path}")
+            self._columns = columns
+            self._shards.append((path, shard))
+
+    @property
+    def shape(self) -> tuple[int | None, int]:
+        """Rows and columns. The rows are None if a CSV file would have to be read to count them."""
+        counts = [shard.rows for _, shard in self._shards]
+        return None if None in counts else sum(filter(None, counts)), self._columns.width
+
+    def result_dtype(self) -> DType:
+        return np.result_type(np.float32, *{result_dtype(s.dtype) for _, s in self._shards})
+
+    def notes(self) -> list[str]:
+        """What the user should know, each said once, of the first file that it holds for."""
+        first = {note: path for path, shard in reversed(self._shards) for note in shard.notes}
+        return [f"{path}: {note}" for note, path in first.items()]
+
+    def batches(self) -> Iterator[Matrix]:
+        for path, shard in self._shards:
+            first_row = 0
+            with _naming(path):
+                for block in shard.read():
+                    batch = Matrix(block)
+                    batch.names, batch.source, batch.first_row = shard.names, str(path), first_row
+                    first_row += len(block)
+                    yield batch
+
+
+def open_files(paths: PathLike | Iterable[PathLike], key: str | None) -> Files:
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if not given:
+        raise ValueError("no files were given")
+    files = Files((file for path in given for file in _expand(os.fspath(path))), key)
+    for note in files.notes():
+        warnings.warn(note, UserWarning, stacklevel=3)
+    return files
+
+
+def _expand(text: str) -> list[Path]:
+    path = Path(text).expanduser()
+    if path.is_file():
+        if path.suffix.lower() not in READERS:
+            raise ValueError(f"{path} is of no known format; expected {', '.join(READERS)}")
+        return [path]
+    if path.is_dir():
+        found = [file for file in path.rglob("*") if not _is_hidden(file.relative_to(path))]
+    elif not (found := [Path(name) for name in glob.glob(str(path), recursive=True)]):
+        raise FileNotFoundError(f"there is no file {text}")
+    # A broken link stays, and fails when it is opened: to pass over it would lose a shard.
+    files = [file for file in found if file.suffix.lower() in READERS and not file.is_dir()]
+    if not files:
+        raise ValueError(f"{text} has no files of a known format: {', '.join(READERS)}")
+    suffixes = sorted({file.suffix.lower() for file in files})
+    if path.is_dir() and len(suffixes) > 1:  # such as labels.csv beside the embeddings
+        example = path / f"*{suffixes[0]}"
+        raise ValueError(f"{text} has {listed(suffixes)} files; choose with a glob: '{example}'")
+    return sorted(files, key=_natural_order)
+
+
+def _is_hidden(path: Path) -> bool:
+    """Dot files, and the `_temporary` folders that Spark leaves."""
+    return any(part.startswith((".", "_temporary", "__MACOSX")) for part in path.parts)
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], str]:
+    pieces = re.split(r"(\d+)", str(path).casefold())
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], str(path)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """Each format's library has errors of its own, and few of them say which file."""
+    try:
+        yield
+    except (BadFile, ImportError, FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:200] or type(error).__name__
+        raise BadFile(f"{path} is truncated, damaged or in another format: {reason}") from error

@@ -1,0 +1,22 @@
+"""One module for each format of results. Each writes batches, and returns the number of rows."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from gpupca.dtypes import Array, DType
+from gpupca.inputs import Matrix
+from gpupca.io.atomic import new_file
+from gpupca.io.readers import READERS
+from gpupca.io.writers import npy
+
+WRITERS: dict[str, Callable[[BinaryIO, Iterable[Array], int, DType], int]] = {".npy": npy.write}
+
+
+def write_rows(path: Path, batches: Iterable[Matrix], width: int, dtype: DType) -> int:
+    """In the format that the name says, or as .npy if it says none."""
+    suffix = path.suffix.lower()
+    if suffix in READERS.keys() - WRITERS.keys():
+        raise ValueError(f"the output is written as .npy, so {path} would mislead; rename it")
+    with new_file(path) as file:
+        return WRITERS.get(suffix, npy.write)(file, (batch.data for batch in batches), width, dtype)

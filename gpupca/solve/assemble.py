@@ -1,0 +1,85 @@
+"""From eigenpairs to a basis, whichever solver found them."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+
+from gpupca.basis import Basis
+from gpupca.dtypes import Floats
+from gpupca.solve.options import Options
+from gpupca.solve.rank import components_for_share, most_likely_rank
+
+SIGN_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """What a basis needs to know about the rows, besides the eigenpairs."""
+
+    count: int
+    weight: float
+    divisor: float
+    mean: Floats  # (d,)
+    variance: Floats  # (d,), over `divisor`
+    arithmetic_noise: float
+    input_roundoff: float
+
+    @property
+    def max_rank(self) -> int:
+        return min(len(self.mean), max(self.count, int(self.weight)))
+
+    def scale(self, options: Options) -> Floats:
+        return np.sqrt(np.where((self.variance > 0) & options.standardize, self.variance, 1.0))
+
+    def pairs_needed(self, options: Options) -> int:
+        options.check_rank(self.max_rank, f"min(n_samples, n_features)={self.max_rank}")
+        if options.n_components == "mle" and self.max_rank < len(self.mean):
+            raise ValueError("n_components='mle' is only supported if n_samples >= n_features")
+        fixed = isinstance(options.n_components, Integral)
+        return int(options.n_components or 0) if fixed else self.max_rank
+
+
+def assemble(summary: Summary, options: Options, variances: Floats, components: Floats) -> Basis:
+    """Choose how many eigenpairs to keep, fix their signs, and mark those that are only noise."""
+    scale = summary.scale(options)
+    spread, mean = np.sqrt(summary.variance) / scale, summary.mean / scale
+    total = float(spread @ spread)
+    if not options.center:
+        total += float(mean @ mean) * summary.weight / summary.divisor
+
+    variances = np.maximum(variances, 0)
+    k = len(variances)
+    if options.n_components == "mle":
+        k = most_likely_rank(variances, summary.weight)
+    elif options.n_components is not None and not isinstance(options.n_components, Integral):
+        k = components_for_share(variances, total, float(options.n_components))
+    variances, components = variances[:k].copy(), _with_fixed_signs(components[:k])
+
+    # The noise floor of docs/precision.md: from the products, the stored rows, and the solver.
+    tau, u = summary.arithmetic_noise, summary.input_roundoff
+    with np.errstate(over="ignore"):
+        column_noise = np.minimum((tau + u * u) * spread**2 + (u * mean) ** 2, 1e300)
+    floor = np.einsum("kj,kj,j->k", components, components, column_noise)
+    floor += 16 * np.finfo(np.float64).eps * variances.max(initial=0)
+    return Basis(
+        mean=summary.mean if options.center else np.zeros_like(summary.mean),
+        scale=scale,
+        components=components,
+        variances=variances,
+        is_noise=variances <= floor,
+        total_variance=total,
+        max_rank=summary.max_rank,
+        count=summary.count,
+        divisor=float(summary.divisor),
+        whiten=bool(options.whiten),
+    )
+
+
+def _with_fixed_signs(components: Floats) -> Floats:
+    """Near-ties go to the first loading, so that rounding cannot flip a sign between backends."""
+    size = np.abs(components)
+    leading = (size >= (1 - SIGN_TOLERANCE) * size.max(axis=1, keepdims=True)).argmax(axis=1)
+    signs = np.sign(components[np.arange(len(components)), leading])
+    signed: Floats = np.multiply(components, signs[:, None], order="C")
+    return signed

@@ -1,0 +1,72 @@
+"""The kernels themselves, bit for bit."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from gpupca.backends.cuda import double, sliced
+from gpupca.backends.cuda.card import KERNEL_DTYPES, Rows
+from tests.support import reference, slicing_model
+from tests.support.simulator.arrays import ndarray
+from tests.support.simulator.machine import Allocation, UnownedMemory
+
+SHAPES = [(1, 1), (127, 3), (300, 16), (515, 130), (256, 260)]
+FORMS = [(dtype, planes) for dtype in ("f4", "f2", ml_dtypes.bfloat16) for planes in (1, 2)]
+FORMS += [("i1", 1), ("u1", 1)]
+
+
+def spanning(rng, shape, dtype):
+    """Rows whose first columns reach the ends of the dtype, or barely vary."""
+    dtype = np.dtype(dtype)
+    if dtype.itemsize == 1:
+        X = rng.integers(0, 256, shape, np.uint8)
+        X[:4, 0] = [0, 127, 128, 255][: len(X)]
+        return X.view(dtype)
+    X = rng.standard_normal(shape) * 10 + 30
+    if shape[1] > 3:
+        info = ml_dtypes.finfo(dtype)
+        X[:, 0] = rng.choice([-1, 0, 1], len(X)) * min(float(info.max), 3.4e38)
+        X[:, 1] = rng.integers(-9, 9, len(X)) * max(float(info.smallest_subnormal), 2.0**-149)
+        X[:, 2] = 1 + rng.integers(0, 2, len(X)) * float(info.eps)
+        X[:, 3] = 7
+    return X.astype(dtype)
+
+
+@pytest.mark.parametrize(("dtype", "planes"), FORMS, ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_planes_match_the_model(card, rng, shape, dtype, planes):
+    card.tune(sliced_tile_rows=256, segment_rows=100)
+    X = spanning(rng, shape, dtype)
+    cut = sliced.cut(card.gpu.card, Rows(card.gpu.xp, card.put(X)), planes, 2**32 - 100)
+    expected, sums = slicing_model.slices(X, planes, cut.planes.shape[2], 2**32 - 100)
+    np.testing.assert_array_equal(cut.planes.get(), expected)
+    np.testing.assert_array_equal(cut.q_sums.get(), sums)
+
+
+@pytest.mark.parametrize("planes", [1, 2])
+def test_sums_from_planes(card, rng, planes):
+    card.tune(sliced_tile_rows=256, panel_columns=32)
+    X = spanning(rng, (515, 35), "f4")
+    sums = sliced.chunk_sums(card.gpu.card, Rows(card.gpu.xp, card.put(X)), planes, 0)
+    error = reference.error(sums.scatter.get() / 515, reference.covariance(X))
+    assert error <= reference.LIMITS["auto" if planes == 2 else "fast"]
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_double_path_on_ragged_shapes(card, rng, shape, dtype):
+    card.tune(double_tile_rows=100, panel_columns=48)
+    X, weights = spanning(rng, shape, dtype), rng.random(shape[0])
+    sums = double.chunk_sums(card.gpu.card, Rows(card.gpu.xp, card.put(X)), card.put(weights))
+    expected = reference.covariance(X, weights)
+    assert reference.error(sums.scatter.get() / weights.sum(), expected) <= 1e-12
+
+
+def test_rows_more_than_two_billion_elements_apart(simulated, rng):
+    memory = np.empty((5, 2**30), np.uint8)  # only the pages that are touched exist
+    X = memory[:, :8]
+    X[:] = rng.integers(0, 256, X.shape)
+    borrowed = Allocation(memory.size, UnownedMemory(memory.ctypes.data, memory.size, memory))
+    card, rows = simulated.gpu.card, Rows(simulated.gpu.xp, ndarray(X, borrowed))
+    for sums in (double.chunk_sums(card, rows, None), sliced.chunk_sums(card, rows, 1, 0)):
+        assert reference.error(sums.scatter.get() / 5, reference.covariance(X)) <= 1e-12

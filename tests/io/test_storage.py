@@ -1,0 +1,154 @@
+"""Stored things open again: this version's, and those that every release has written."""
+
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+import torch
+
+import gpupca
+from gpupca import PCA, Moments, cli, model_file
+from gpupca.compression import stored
+from gpupca.torch import PCALayer
+from tests.support import ROOT
+from tests.support.reference import assert_same_fit, correlated
+
+# A folder for each format version, never to be changed. expected.npz has what that version gave.
+RELEASED = sorted((ROOT / "tests/fixtures").glob("v*"))
+
+
+@pytest.mark.parametrize("k", [0, np.int64(2), 0.9, "mle", None])
+def test_round_trip(backend, rng, tmp_path, k):
+    frame = pd.DataFrame(correlated(rng, 80, 4), columns=["a", "b", "ü", '"'])
+    pca = PCA(k, whiten=True, standardize=True, ddof=0).fit(frame[:50])
+    pca.save(tmp_path / "model")
+    loaded = gpupca.load(tmp_path / "model")
+    assert (loaded.get_params(), loaded.device_) == (pca.get_params(), backend.device)
+    assert loaded.feature_names_in_.tolist() == list(frame)
+    np.testing.assert_array_equal(loaded.transform(frame), pca.transform(frame))
+    assert loaded.score(frame) == pca.score(frame)
+    assert loaded.partial_fit(frame[50:]).score(frame) == pytest.approx(pca.fit(frame).score(frame))
+
+
+def test_without_moments_it_cannot_go_on(rng, tmp_path):
+    X = correlated(rng, 50, 4)
+    PCA(2).fit(X).save(tmp_path / "model", moments=False)
+    loaded = gpupca.load(tmp_path / "model")
+    assert_same_fit(loaded.truncate(1), PCA(1).fit(X), 1e-12)
+    for call in (loaded.partial_fit, lambda _: gpupca.Codec(loaded, 2, "l2")):
+        with pytest.raises(ValueError, match="no moments"):
+            call(X)
+
+
+def test_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    (tmp_path / "model").write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        PCA().fit(np.eye(3)).save(tmp_path / "model")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_other_files_are_refused(tmp_path, monkeypatch):
+    path, pca = tmp_path / "model", PCA().fit(np.eye(3))
+    path.write_bytes(pickle.dumps(pca))
+    with pytest.raises(ValueError, match="not a gpupca file"):
+        gpupca.load(path)
+    safetensors.numpy.save_file({"components": np.eye(3)}, path)
+    with pytest.raises(ValueError, match="not a gpupca model"):
+        gpupca.load(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(model_file, "VERSION", model_file.VERSION + 1)
+        pca.save(path)
+    with pytest.raises(ValueError, match=r"newer than .* upgrade gpupca"):
+        gpupca.load(path)
+
+
+def test_every_format_version_has_fixtures():
+    assert len(RELEASED) == max(model_file.VERSION, stored.VERSION)
+
+
+@pytest.fixture(params=RELEASED, ids=lambda folder: folder.name)
+def release(request):
+    with np.load(request.param / "expected.npz") as expected:
+        return request.param, dict(expected)
+
+
+def test_released_models(backend, release):
+    folder, expected = release
+    X = expected["rows"]
+    for name in ("model", "model_without_moments"):
+        pca = gpupca.load(folder / f"{name}.safetensors")
+        np.testing.assert_allclose(pca.transform(X), expected["scores"], atol=1e-12)
+        assert (pca.n_samples_, pca.whiten, list(pca.feature_names_in_)) == (40, True, [*"abcdef"])
+    pca = gpupca.load(folder / "model.safetensors").partial_fit(X + 1)
+    np.testing.assert_allclose(pca.moments_.covariance(1), np.cov(np.r_[X, X + 1].T), atol=1e-12)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "ip", "l2"])
+def test_released_codes(backend, release, metric, tmp_path):
+    folder, expected = release
+    codec = gpupca.load(folder / metric / "codec.safetensors")
+    np.testing.assert_array_equal(
+        codec.encode(expected["rows"]), np.load(folder / metric / "codes.npy")
+    )
+    assert cli.run(["decompress", str(folder / metric), "-o", str(tmp_path / "rows.npy")]) == 0
+    np.testing.assert_allclose(np.load(tmp_path / "rows.npy"), expected[metric], atol=1e-5)
+
+
+def test_released_checkpoint(release):
+    folder, expected = release
+    X, layer = torch.from_numpy(expected["rows"]), PCALayer(6, 3, whiten=True)
+    layer.load_state_dict(torch.load(folder / "layer.pt", weights_only=True))
+    np.testing.assert_allclose(layer(X), expected["layer"], atol=1e-6)
+    np.testing.assert_allclose(layer.solve()(X), PCA(3, whiten=True).fit_transform(X), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_released_pickles(release):
+    folder, expected = release
+    X = expected["rows"]
+    pca, moments, codec = pickle.loads((folder / "objects.pickle").read_bytes())
+    np.testing.assert_allclose(pca.transform(X), expected["scores"], atol=1e-12)
+    np.testing.assert_allclose((Moments() + moments).covariance(1), np.cov(X.T), atol=1e-12)
+    np.testing.assert_allclose(codec.decode(codec.encode(X)), expected["l2"], atol=1e-5)
+
+
+@pytest.fixture
+def first_release(monkeypatch):
+    """Further things that the release of format 1 stored, and what they gave there."""
+    monkeypatch.chdir(RELEASED[0])  # the pickled data set names its file from here
+    with np.load("rows.npz") as rows, np.load("more_expected.npz") as expected:
+        return rows["rows"], dict(expected)
+
+
+def test_released_layer_pickled_whole(first_release):
+    X, expected = torch.from_numpy(first_release[0]), first_release[1]
+    layer = torch.load("whole_layer.pt", weights_only=False)
+    np.testing.assert_allclose(layer(X), expected["whole_layer"], atol=1e-6)
+    with pytest.warns(RuntimeWarning, match="1 batch"):
+        layer.solve()  # it also held ten rows that were not yet solved, and a skipped batch
+    np.testing.assert_allclose(layer(X), PCALayer(6, 3, whiten=True, eps=1e-3).fit(X)(X), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_released_data_set_test_and_unsolved_model(first_release):
+    X, expected = first_release
+    objects = pickle.loads(Path("more_objects.pickle").read_bytes())
+    np.testing.assert_array_equal(np.concatenate(list(objects["dataset"])), X)
+    test = objects["bartlett"]
+    assert [test.statistic, test.df, test.pvalue] == expected["bartlett"].tolist()
+    np.testing.assert_allclose(objects["mid_fit"].transform(X), expected["mid_fit"], atol=1e-12)
+    assert_same_fit(objects["mid_fit"].partial_fit(X[25:]), PCA(2, standardize=True).fit(X), 1e-12)
+
+
+def test_released_compress_folder(first_release, tmp_path):
+    assert cli.run(["decompress", "compressed", "-o", str(tmp_path / "rows.npy")]) == 0
+    found = np.load(tmp_path / "rows.npy")
+    np.testing.assert_allclose(found, first_release[1]["decompressed"], atol=1e-6)

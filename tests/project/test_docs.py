@@ -1,0 +1,55 @@
+"""Every `python` and `console` block of the manual runs, page by page, on a small data set."""
+
+import glob
+import re
+import shlex
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pytest
+
+from gpupca import cli
+from tests.support import ROOT
+from tests.support.reference import correlated
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_examples_run(page, tmp_path, monkeypatch, rng):
+    matplotlib.use("agg")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gpupca.cli.demo.MADE_UP_SHAPE", (2000, 96))
+    monkeypatch.setattr("gpupca.cli.doctor.CHECK_SHAPE", (2000, 96))
+    monkeypatch.setattr("gpupca.bench.timing.PAUSE", 0)
+    X = correlated(rng, 2000, 192, np.float32, offset=0.3)
+    np.save("embeddings.npy", X)
+    Path("shards").mkdir()
+    for index, part in enumerate(np.split(X, 2)):
+        np.save(f"shards/{index}.npy", part)
+    names = {}
+    for language, code in BLOCK.findall(page.read_text("utf-8")):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        for line in re.findall(r"^\$ gpupca (.*)", code, re.MULTILINE):
+            words = shlex.split(line, comments=True)
+            assert cli.run([w for word in words for w in sorted(glob.glob(word)) or [word]]) == 0
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"

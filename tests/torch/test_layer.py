@@ -1,0 +1,226 @@
+import copy
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from gpupca import PCA
+from gpupca.torch import PCALayer
+from tests.support import reference
+from tests.support.reference import correlated
+from tests.support.simulator.machine import state
+
+
+@pytest.fixture
+def X(rng):
+    return torch.from_numpy(correlated(rng, 1200, 8, np.float32))
+
+
+def assert_projects_as(layer, pca, X, atol=1e-4):
+    found = layer(X.to(layer.weight.device)).cpu()
+    np.testing.assert_allclose(found, pca.transform(X.numpy()), atol=atol)
+
+
+@pytest.mark.parametrize("options", [{}, {"whiten": True}, {"center": False}], ids=str)
+@pytest.mark.sliced
+def test_equals_the_estimator(backend, X, options):
+    layer = PCALayer(8, 3, **options).to(backend.put_tensor(X).device)
+    for batch in X.reshape(3, 20, 20, 8):
+        layer.update(backend.put_tensor(batch).requires_grad_())
+    layer.update(backend.put_tensor(X[:0]))
+    assert_projects_as(layer.solve(), PCA(3, **options).fit(X.double()), X)
+    covariance = layer.state_dict()["shared_scatter"].numpy() / len(X)
+    assert reference.error(covariance, reference.covariance(X.numpy())) <= 5e-5
+
+
+def test_mask_hides_padding_even_if_it_is_nan(backend, X):
+    batches, mask = (
+        (X + 1000).reshape(4, 10, 30, 8),
+        torch.arange(30) < torch.arange(40).reshape(4, 10, 1) - 10,
+    )
+    padded, layer = batches.masked_fill(~mask[..., None], torch.nan), PCALayer(8, 3)
+    for batch, keep in zip(padded, mask.long(), strict=True):  # the first is all padding
+        layer.update(backend.put_tensor(batch), backend.put_tensor(keep))
+    assert_projects_as(layer.solve(), PCA(3).fit(batches[mask].double()), X + 1000)
+
+
+@pytest.mark.parametrize("position", [0, 2])
+@pytest.mark.sliced
+def test_bad_batch_is_skipped_and_counted(backend, X, position):
+    batches = list(X.split(400))
+    batches[position:position] = [torch.full((300, 8), value) for value in (torch.nan, torch.inf)]
+    layer = PCALayer(8, 3)
+    for batch in batches:
+        layer.update(backend.put_tensor(batch))
+    with pytest.warns(RuntimeWarning, match="2 batch"):
+        layer.solve()
+    assert_projects_as(layer.solve(), PCA(3).fit(X.double()), X)
+
+
+@pytest.mark.parametrize("slicing", [False, True])
+def test_update_never_waits(simulated, X, slicing):
+    if slicing:
+        simulated.always_slice()
+    layer, x = PCALayer(8, 3), simulated.put_tensor(X)
+    layer.update(x)  # the first use of a card checks it
+    state.waits = 0
+    layer.update(x)
+    layer.update(x, x[:, 0] > 0)
+    layer.update(x * torch.nan)
+    assert state.waits == 0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("card", ["cuda"], indirect=True)
+def test_update_and_forward_never_wait_on_a_card(card):
+    x = torch.randn(8192, 1024, device="cuda")
+    layer = PCALayer(1024, 8).cuda().fit([x])
+
+    def step():
+        layer.update(x)
+        layer.update(x, x[:, 0] > 0)
+        layer(x)
+
+    for _ in range(2):  # compile the kernels, and fill PyTorch's pool
+        step()
+    torch.cuda._sleep(2 * 10**9)
+    asleep = torch.cuda.current_stream().record_event()
+    step()
+    assert not asleep.query()
+
+
+def test_fit_takes_tuples_and_dicts_and_starts_afresh(X):
+    pca, layer = PCA(3).fit(X.double()), PCALayer(8, 3)
+    layer.update(X * 9)
+    assert_projects_as(layer.fit(DataLoader(TensorDataset(X, X[:, 0]), 100)), pca, X)
+    assert_projects_as(layer.fit([(None, x) for x in X.split(500)], 1), pca, X)
+    dicts = [{"x": torch.cat([x, x * 9]), "m": torch.arange(800) < 400} for x in X.split(400)]
+    assert_projects_as(layer.fit(dicts, lambda batch: batch["x"], mask="m"), pca, X)
+    with pytest.raises(TypeError, match=r"\['x', 'm'\]"):
+        layer.fit(dicts)
+    assert_projects_as(layer.solve(), pca, X)
+
+
+def test_solve_is_in_place_and_reset_forgets(X):
+    layer = PCALayer(8, 3).fit([X * 9])
+    addresses = [buffer.data_ptr() for buffer in layer.buffers()]
+    layer.reset()
+    with pytest.raises(ValueError, match="no rows"):
+        layer.solve()
+    layer.update(X)
+    assert_projects_as(layer.solve(), PCA(3).fit(X.double()), X)
+    assert addresses == [buffer.data_ptr() for buffer in layer.buffers()]
+
+
+def test_eps_damps_whitening(X):
+    variances = PCA(3).fit(X).explained_variance_
+    scores = PCALayer(8, 3, whiten=True, eps=2).fit([X])(X)
+    np.testing.assert_allclose(scores.var(dim=0), variances / (variances + 2), rtol=1e-4)
+
+
+def test_misuse(X):
+    layer = PCALayer(8, 3)
+    for call in (lambda: layer(X), layer.to_linear):
+        with pytest.raises(RuntimeError, match="solve"):
+            call()
+    for call in (
+        *(lambda: layer.update(X[:, :4]), lambda: layer.update(X, torch.ones(3))),
+        *(lambda: PCALayer(8, 9), lambda: PCALayer(8, 2, eps=-1)),
+    ):
+        with pytest.raises(ValueError, match=r"shape|must"):
+            call()
+
+
+@pytest.fixture(params=[0, 1e4], ids=["mean folded", "mean subtracted"])
+def solved(request, backend, X):
+    X = X - X.mean(dim=0) + request.param
+    pca = PCA(3, whiten=True).fit(X.double())
+    layer = PCALayer.from_pca(pca)
+    assert layer._folded == (request.param == 0)
+    device = backend.put_tensor(X).device
+    return layer.to(device), X.to(device), pca.transform(X.double()).float().to(device)
+
+
+def test_forward_is_accurate_under_autocast_and_half(solved):
+    layer, X, expected = solved
+    with torch.autocast(X.device.type, torch.bfloat16):
+        torch.testing.assert_close(layer(X), expected)
+    torch.testing.assert_close(layer.half()(X), expected)
+    assert layer(X.bfloat16()).dtype == torch.bfloat16
+    assert layer(X.reshape(2, 600, 8)).shape == (2, 600, 3)
+
+
+def test_forward_does_not_broadcast_one_column(solved):
+    layer, X, _ = solved
+    with pytest.raises(ValueError, match=r"expected shape \(\.\.\., 8\)"):
+        layer(X[:, :1])
+
+
+def test_forward_is_differentiable(solved):
+    layer, X, _ = solved
+    assert torch.autograd.gradcheck(layer, X[:3].double().requires_grad_())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_compiles_and_exports(solved):
+    layer, X, expected = solved
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with torch.autocast(X.device.type, torch.bfloat16):
+        torch.testing.assert_close(compiled(X), expected)
+    torch.testing.assert_close(torch.export.export(layer, (X,)).module()(X), expected)
+    layer.fit([X * 2 + 300])
+    torch.testing.assert_close(compiled(X), layer(X))
+
+
+def test_to_linear_and_from_pca(X):
+    pca = PCA(3, standardize=True).fit(X[:600])
+    layer = PCALayer.from_pca(pca)
+    np.testing.assert_allclose(layer.to_linear()(X).detach(), pca.transform(X), atol=1e-5)
+    layer.update(X[600:])
+    assert_projects_as(layer.solve(), pca.partial_fit(X[600:]), X)
+
+
+def through_a_checkpoint(layer):
+    file, model = io.BytesIO(), torch.nn.Sequential(PCALayer(8, 3, precision="double"))
+    torch.save(torch.nn.Sequential(layer).state_dict(), file)
+    file.seek(0)
+    model.load_state_dict(torch.load(file, weights_only=True))
+    return model[0]
+
+
+@pytest.mark.parametrize(
+    "carry",
+    [through_a_checkpoint, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), PCALayer.half],
+)
+def test_survives_in_the_middle_of_gathering(backend, X, carry):
+    X = X.double()
+    layer = PCALayer(8, 3, precision="double").fit([backend.put_tensor(X[:300])])
+    layer.update(backend.put_tensor(X[300:700]))
+    layer.update(backend.put_tensor(X * torch.nan))
+    before, layer = layer(X), carry(layer)
+    assert torch.equal(layer(X), before)
+    layer.update(backend.put_tensor(X[700:]))
+    with pytest.warns(RuntimeWarning, match="1 batch"):
+        assert_projects_as(layer.solve(), PCA(3).fit(X), X, atol=1e-11)
+
+
+def test_checkpoint_of_another_shape_or_unsolved(X):
+    layer = PCALayer(8, 3).fit([X])
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        layer.load_state_dict(PCALayer(9, 3).state_dict())
+    layer.load_state_dict(PCALayer(8, 3).state_dict())
+    with pytest.raises(RuntimeError, match="solve"):
+        layer(X)
+    assert layer.to("meta").weight.is_meta
+
+
+def test_checkpoint_keeps_the_options_that_a_constructor_cannot_give(X):
+    pca, layer = PCA(3, whiten=True, standardize=True, ddof=0).fit(X), PCALayer(8, 3, whiten=True)
+    layer.load_state_dict(PCALayer.from_pca(pca).state_dict())
+    assert_projects_as(layer.solve(), pca, X)
+    with pytest.warns(UserWarning, match="checkpoint has whiten=True, but .* whiten=False"):
+        PCALayer(8, 3).load_state_dict(layer.state_dict())
