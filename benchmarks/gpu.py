@@ -111,10 +111,13 @@ class Benchmark:
         X = gaussian_rows(self.xp, size * min(200, self.values // (d * size)), d, np.float32)
         batches = [X[start : start + size] for start in range(0, len(X), size)]
         tensors, layer = [self.tensor(batch) for batch in batches], PCALayer(d, 4)
+        mask, pca = self.tensor(self.xp.arange(size) % 4), self.pca(X).fit(X)
         ms, results = self.timer.race(
             {
                 "Moments": lambda: self.moments(batches),
                 "PCALayer": lambda: [layer.update(tensor) for tensor in tensors],
+                "masked PCALayer": lambda: [layer.update(tensor, mask) for tensor in tensors],
+                "transform": lambda: [pca.transform(batch) for batch in batches],
                 "whole": lambda: self.moments(X),
             }
         )
@@ -162,6 +165,28 @@ class Benchmark:
             "allowed error": reference.LIMITS["auto"],
         }
 
+    def codes(self, d):
+        X = self.rows(d, share=4)
+        codec = gpupca.Codec.fit(X, d // 8, device=self.gpu.name)
+        codes, queries = codec.encode(X), X[: min(1000, len(X) // 100)]
+        ms, results = self.timer.race(
+            {
+                "encode": lambda: codec.encode(X),
+                "decode": lambda: codec.decode(codes),
+                "search of one": lambda: codec.search(queries[:1], codes),
+                f"search of {len(queries):,}": lambda: codec.search(queries, codes),
+            }
+        )
+        query = queries[0].get().astype(np.float64)
+        cosines = results["decode"] @ self.xp.asarray(np.float32(query / np.linalg.norm(query)))
+        best = np.sort(cosines.get())[:-11:-1]
+        yield {
+            "job": f"codes of {len(X):,} × {d:,} in {d // 8} bytes",
+            **ms,
+            "error": float(np.abs(results["search of one"][0].get() - best).max()),
+            "allowed error": reference.LIMITS["auto"],
+        }
+
     def sweep(self, d):
         X, card = self.rows(d, share=2), self.gpu.card
         host, pca, default = X[: len(X) // 4].get(), self.pca(X).fit(X), card.tuning
@@ -188,6 +213,7 @@ class Benchmark:
         return [
             *(self.fits(d, "float32", 1) for d in self.widths),
             self.from_host(first),
+            self.codes(first),
             *(self.transform(first, dtype) for dtype in DTYPES[:2]),
             *(self.in_batches(d, size) for d in self.widths for size in self.batches),
             *(self.fits(d, dtype, 4) for d in self.widths for dtype in DTYPES[1:]),

@@ -94,8 +94,8 @@ class Accumulator:
         weights: Matrix | None,
     ) -> Sums:
         """The new total, or an error that names the bad row of `batch`."""
-        total = add(before, part, backend.xp)
-        if not total.finite(backend.xp):  # an update's one wait for the device
+        total, good = backend.add_if_finite(before, part)
+        if not good:  # an update's one wait for the device
             raise inputs.explain_sums(batch, weights)
         return total
 
@@ -109,11 +109,11 @@ class Accumulator:
         if result._sums is None:
             result.backend = dispatch.for_fitting(self.device, None, 0, other.backend)
             result._like = other._like
-        theirs, xp = other._total_on(result.backend, result._like), result.backend.xp
+        theirs = other._total_on(result.backend, result._like)
         assert theirs is not None
         with result.scope():
-            result._sums = add(result._sums, theirs, xp)
-            if not result._sums.finite(xp):
+            result._sums, good = result.backend.add_if_finite(result._sums, theirs)
+            if not good:
                 raise ValueError("the sum of these moments overflows float64")
         return result
 

@@ -64,7 +64,7 @@ class Basis:
         matrix = self.components * self.scale
         if self.whiten:
             matrix *= np.where(self.is_noise, 0.0, np.sqrt(self.variances))[:, None]
-        return Affine(np.zeros(len(matrix)), matrix, self.mean)
+        return Affine(np.zeros(len(matrix)), matrix, self.mean, foldable=True)
 
     def covariance(self) -> Floats:
         """Of the probabilistic model: λ along each component, the noise variance elsewhere."""

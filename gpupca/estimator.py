@@ -159,7 +159,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
 
     def inverse_transform(self, X: Any) -> Any:
         """The rows that these scores stand for."""
-        affine, columns = self._basis.reconstruction(), Columns(self.n_components_)
+        affine, columns = self._state.affine(inverse=True), Columns(self.n_components_)
         return _apply(AffineMap(affine, columns, self.device, self.precision), X)
 
     def score_samples(self, X: Any) -> Any:
@@ -373,7 +373,7 @@ def pca_from(file: container.Contents, device: str) -> PCA:
 
 def projection_of(pca: PCA, *, dtype: DType | None = None, normalize: bool = False) -> RowMap:
     fitted = fitted_of(pca)
-    affine, columns = fitted.basis.projection(), fitted.columns
+    affine, columns = fitted.affine(), fitted.columns
     return AffineMap(affine, columns, pca.device, pca.precision, dtype=dtype, normalize=normalize)
 
 

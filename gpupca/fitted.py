@@ -7,9 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpupca import solve
+from gpupca.backends.protocol import Affine
 from gpupca.basis import Basis
 from gpupca.inputs import Columns
+from gpupca.memo import remembered
 from gpupca.moments import Moments, accumulator_of, no_moments_to
+
+EDITABLE = ("mean", "scale", "components", "variances")
 
 
 @dataclass(eq=False)
@@ -27,6 +31,22 @@ class Fitted:
             problem = solve.Problem(self.options, accumulator_of(self.moments_to("be solved")))
             self.solved = solve.choose(problem).solve(problem).basis
         return self.solved
+
+    def affine(self, inverse: bool = False) -> Affine:
+        """The same object while the basis is unchanged, so that a card keeps its copy.
+
+        Callers may edit `components_` in place, so only comparing the values can tell.
+        """
+        basis = self.basis
+
+        def build() -> tuple[Basis, Affine]:
+            frozen = basis.truncate(len(basis.variances))  # which copies
+            return frozen, frozen.reconstruction() if inverse else frozen.projection()
+
+        def is_current(built: tuple[Basis, Affine]) -> bool:
+            return all(np.array_equal(getattr(built[0], a), getattr(basis, a)) for a in EDITABLE)
+
+        return remembered(basis, inverse, build, is_current)[1]
 
     def moments_to(self, purpose: str) -> Moments:
         if self.moments is None:

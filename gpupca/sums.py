@@ -66,14 +66,22 @@ def add(first: Sums | None, second: Sums, xp: Any = np) -> Sums:
         second.offset - gap * (first.weight / divisor),
     )
     anchor = start + step
+    return with_arrays(first, second, weight, anchor, (start - anchor) + step, scatter)
+
+
+def with_arrays(
+    first: Sums | None, second: Sums, weight: Array, anchor: Array, offset: Array, scatter: Array
+) -> Sums:
+    """The sum of the two, given its arrays."""
+    parts = [second] if first is None else [first, second]
     return Sums(
-        first.count + second.count,
+        sum(part.count for part in parts),
         weight,
         anchor,
-        (start - anchor) + step,
+        offset,
         scatter,
-        max(first.arithmetic_noise, second.arithmetic_noise),
-        max(first.input_roundoff, second.input_roundoff),
+        max(part.arithmetic_noise for part in parts),
+        max(part.input_roundoff for part in parts),
     )
 
 

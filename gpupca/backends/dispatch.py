@@ -33,6 +33,7 @@ def effective(device: str) -> str:
 
 def for_fitting(device: str, rows: Matrix | None, products: int, current: Backend = CPU) -> Backend:
     """The backend for a job of `products` multiplications; an order that cannot be met raises."""
+    _refuse_capture(rows)
     device = effective(device)
     if device == "cpu":
         return CPU
@@ -48,6 +49,7 @@ def for_fitting(device: str, rows: Matrix | None, products: int, current: Backen
 
 def for_applying(device: str, rows: Matrix | None, products: int) -> Backend:
     """As `for_fitting`, but a fitted model works anywhere, and GPU rows stay where they are."""
+    _refuse_capture(rows)
     device = effective(device)
     if device == "cpu":
         return CPU
@@ -66,6 +68,15 @@ def working(device: str) -> list[Backend]:
 def is_optional(device: str, rows: Matrix) -> bool:
     """Whether a GPU is only a choice for these rows, so that the CPU would do as well."""
     return effective(device) == "auto" and rows.gpu is None
+
+
+def _refuse_capture(rows: Matrix | None) -> None:
+    """Before a card is probed, which would itself break the capture."""
+    if rows is not None and rows.is_being_captured():
+        raise RuntimeError(
+            "gpupca cannot run while a CUDA graph is being captured, since a replay would not "
+            "repeat its work; call it outside the graph (PCALayer's forward may be inside)"
+        )
 
 
 def _automatic(rows: Matrix | None, products: int, current: Backend) -> Backend:
@@ -87,7 +98,7 @@ def _gpu_or_cpu(index: int | None) -> Backend:
     found = probe.find(index)
     if not isinstance(found, str):
         return found
-    if probe.count_cards() and found not in _warned:
+    if probe.count_cards() and not probe.is_forked() and found not in _warned:
         _warned.add(found)
         warnings.warn(f"a GPU is present, but {found}; using the CPU", RuntimeWarning, stacklevel=2)
     return CPU

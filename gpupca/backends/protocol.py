@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from gpupca.dtypes import FLOAT64, Array, DType, Floats, Precision
 from gpupca.inputs import ALL, Matrix
 from gpupca.sums import Sums
+
+GRID_CELLS = 4096  # the nearest level is looked up on a grid, seven cells to the finest step
 
 # Fills its second argument from a block of rows. Returns an array that is finite if all is well.
 Step: TypeAlias = Callable[[Array, Array], Array]
@@ -41,13 +44,40 @@ class Affine:
 
     def safe_dtype(self, dtype: DType) -> DType:
         """`dtype`, unless the map's own numbers come near the ends of float32's range."""
+        return FLOAT64 if self._is_extreme else dtype
+
+    @cached_property
+    def _is_extreme(self) -> bool:
         squares = np.einsum("jk,jk->k", self.matrix, self.matrix)
         extreme = (squares > 1e60) | ((squares > 0) & (squares < 1e-60))
-        return FLOAT64 if extreme.any() or np.abs(self.before).max(initial=0.0) > 1e37 else dtype
+        return bool(extreme.any() or np.abs(self.before).max(initial=0.0) > 1e37)
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """Rows to codes: a field of `bits[j]` bits for each coordinate, from the low bit of a byte."""
+
+    grid: Affine  # rows to the lead's coordinate, and the others' in cells of the grid
+    bits: Array  # (m,)
+    size: int  # bytes a row
+    nearest: Array  # uint8: for each width in turn, the level nearest to each of GRID_CELLS
+    lead_edges: Floats  # between the first field's own levels; empty if it has none
+    is_cosine: bool  # if so, the lead is −cos of the angle to the first axis
+
+
+@dataclass(frozen=True, eq=False)
+class Unpacking:
+    """Codes to coordinates: a value v in field j is `levels[2^bits[j] + v] · spreads[j]`."""
+
+    bits: Array  # (m,)
+    levels: Floats
+    spreads: Floats  # (m,)
+    along: Floats | None  # the first coordinate, by the first field, if it has levels of its own
+    across: Floats | None  # for cosine: the length of the others, by the first field
 
 
 class Backend(Protocol):
-    """All but `scope`, `memory` and `pools` are to be called inside `scope`."""
+    """All but `scope`, `memory`, `block_values` and `pools` are to be called inside `scope`."""
 
     name: str  # "cpu" or "cuda:N"
     xp: Any  # numpy or cupy
@@ -57,6 +87,9 @@ class Backend(Protocol):
 
     def memory(self) -> float:
         """The device's size in bytes."""
+
+    def block_values(self) -> int:
+        """How many costs a search should work out at a time."""
 
     def pools(self, rows: Matrix, dtype: DType) -> int:
         """How many rows to gather from batches like this before multiplying; 0 for none."""
@@ -82,6 +115,12 @@ class Backend(Protocol):
         whole, the more of their own rounding averages out.
         """
 
+    def add_if_finite(
+        self, before: Sums | None, part: Sums, skipped: Array = None
+    ) -> tuple[Sums, Array]:
+        """Their sum, and a flag that it is finite. If not, `part` adds no weight, and 1 is added
+        to the int64 `skipped`. This does not wait for the device."""
+
     def widen(self, block: Array, dtype: DType) -> Array:
         """A C-ordered copy in float32 or float64."""
 
@@ -95,6 +134,15 @@ class Backend(Protocol):
 
     def projector(self, affine: Affine, dtype: DType) -> Step:
         """A step that applies `affine` in `dtype`, to fill C-ordered blocks of that dtype."""
+
+    def encoder(self, packing: Packing, dtype: DType) -> Step:
+        """A step from rows to uint8 codes, which works in `dtype`."""
+
+    def unpacker(self, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
+        """A function from a block of codes to their coordinates."""
+
+    def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
+        """The k lowest of each row, in any order, and their places."""
 
     def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType) -> bool:
         """Fill `out` by blocks, which `step` writes as `dtype`. False if any was not finite."""

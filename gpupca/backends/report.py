@@ -40,3 +40,7 @@ def describe(device: str) -> tuple[str, list[str]]:
         if backend.paths.fault:
             lines.append(f"the sliced path is off: {backend.paths.fault}")
     return backend.name, lines
+
+
+def has_card() -> bool:
+    return probe.count_cards() > 0

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpupca.backends.protocol import Affine, Backend, Step
+from gpupca.backends.protocol import Backend, Step
 from gpupca.compression import coding, unit_rows
 from gpupca.compression.design import Design
 from gpupca.dtypes import FLOAT32, DType, result_dtype
@@ -15,17 +15,16 @@ BYTES: DType = np.dtype(np.uint8)
 class Encoding(RowMap):
     def __init__(self, design: Design, columns: Columns, device: str) -> None:
         super().__init__(columns, design.size, "the codec", device)
-        self._design, self._grid = design, coding.to_grid(design)
+        self._packing = coding.packing(design)
 
     def result_dtype(self, source: DType) -> DType:
         return BYTES
 
     def step(self, backend: Backend, source: DType) -> Step:
-        return coding.encoder(self._design, backend, self._grid.safe_dtype(result_dtype(source)))
+        return backend.encoder(self._packing, self._packing.grid.safe_dtype(result_dtype(source)))
 
     def find_fault(self, rows: Matrix) -> ValueError | None:
-        is_cosine = self._design.metric == "cosine"
-        return unit_rows.find_fault(rows) if is_cosine else super().find_fault(rows)
+        return unit_rows.find_fault(rows) if self._packing.is_cosine else super().find_fault(rows)
 
 
 class Decoding(RowMap):
@@ -38,10 +37,8 @@ class Decoding(RowMap):
 
     def step(self, backend: Backend, source: DType) -> Step:
         check_bytes(source)
-        design = self._design
-        coordinates = coding.coordinates(design, backend, FLOAT32)
-        affine = Affine(np.zeros(len(design.axes)), design.axes, design.origin)
-        project = backend.projector(affine, FLOAT32)
+        coordinates = backend.unpacker(coding.unpacking(self._design), FLOAT32)
+        project = backend.projector(coding.to_rows(self._design), FLOAT32)
         return lambda codes, into: project(coordinates(codes), into)
 
 

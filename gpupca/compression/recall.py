@@ -113,7 +113,7 @@ def _recalls(
         shortlists = [scan.Best(backend, SHORTLIST) for _ in designs]
         for block in blocks:
             codes = [encoding.of_batch(Matrix(block)) for encoding in encodings]
-            for rows in slices(len(block), scan.block_rows(*queries.shape)):
+            for rows in slices(len(block), scan.block_rows(backend, *queries.shape)):
                 costs = exact(backend.to_device(block[rows].astype(np.float64) - centre))
                 truth.add(costs, costs)
                 for shortlist, score, coded in zip(shortlists, scorers, codes, strict=True):

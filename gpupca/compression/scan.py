@@ -10,11 +10,11 @@ from gpupca.compression.design import Design
 from gpupca.dtypes import Array, DType, Floats
 
 QUERY_ROWS = 2048
-BLOCK_VALUES = 1 << 23
+MOST_PIECES = 16  # of the best of a block, before they are cut down to one
 
 
-def block_rows(queries: int, width: int) -> int:
-    return max(1, BLOCK_VALUES // max(queries, 4 * width))
+def block_rows(backend: Backend, queries: int, width: int) -> int:
+    return max(1, backend.block_values() // max(queries, 4 * width, 1))
 
 
 class Scorer:
@@ -43,7 +43,7 @@ def code_scorer(
     is_l2 = design.metric == "l2"
     reduced = (queries - design.origin if is_l2 else queries) @ design.axes.T
     score = Scorer(backend, reduced, is_l2, dtype)
-    decode = coding.coordinates(design, backend, dtype, _lead_origin(design))
+    decode = backend.unpacker(coding.unpacking(design, _lead_origin(design)), dtype)
     return lambda codes: score(decode(codes))
 
 
@@ -67,27 +67,28 @@ class Best:
 
     def __init__(self, backend: Backend, k: int) -> None:
         self._backend, self._k = backend, k
-        self._kept: tuple[Array, Array] | None = None
+        self._pieces: list[tuple[Array, Array]] = []
 
-    def add(self, costs: Array, labels: Array) -> None:
-        """`labels` has the shape of `costs`, or is one row that serves every query."""
-        kept = self._lowest(costs, labels)
-        if self._kept is not None:
-            join = self._backend.xp.concatenate
-            kept = self._lowest(
-                *(join(pair, axis=1) for pair in zip(self._kept, kept, strict=True))
-            )
-        self._kept = kept
+    def add(self, costs: Array, labels: Array | int) -> None:
+        """`labels` has the shape of `costs`, or is the number of the first column."""
+        self._pieces.append(self._lowest(costs, labels))
+        if len(self._pieces) == MOST_PIECES:
+            self._pieces = [self._joined()]
 
     def in_order(self) -> tuple[Array, Array]:
         """On the host. Equal costs go by label."""
-        assert self._kept is not None
-        costs, labels = map(self._backend.to_host, self._kept)
+        costs, labels = map(self._backend.to_host, self._joined())
         order = np.lexsort((labels, costs))
         return np.take_along_axis(costs, order, 1), np.take_along_axis(labels, order, 1)
 
-    def _lowest(self, costs: Array, labels: Array) -> tuple[Array, Array]:
-        k, take = min(self._k, costs.shape[1]), self._backend.xp.take_along_axis
-        places = costs.argpartition(k - 1, axis=1)[:, :k]
-        chosen = labels.take(places) if labels.ndim == 1 else take(labels, places, axis=1)
-        return take(costs, places, axis=1), chosen
+    def _joined(self) -> tuple[Array, Array]:
+        if len(self._pieces) == 1:
+            return self._pieces[0]
+        join = self._backend.xp.concatenate
+        return self._lowest(*(join(parts, axis=1) for parts in zip(*self._pieces, strict=True)))
+
+    def _lowest(self, costs: Array, labels: Array | int) -> tuple[Array, Array]:
+        kept, places = self._backend.lowest(costs, min(self._k, costs.shape[1]))
+        if isinstance(labels, int):
+            return kept, places + labels
+        return kept, self._backend.xp.take_along_axis(labels, places, axis=1)

@@ -50,7 +50,6 @@ def _nearest(
     if not 1e-15 < design.spreads[design.rest].max(initial=0) < 1e15:
         dtype = FLOAT64  # or their squares would leave float32's range
     score, best = scan.code_scorer(design, backend, points, dtype), scan.Best(backend, k)
-    for rows in slices(codes.shape[0], scan.block_rows(*points.shape)):
-        labels = backend.xp.arange(rows.start, rows.stop, dtype=np.int64)
-        best.add(score(backend.fetch(codes, rows)), labels)
+    for rows in slices(codes.shape[0], scan.block_rows(backend, len(points), len(design.axes))):
+        best.add(score(backend.fetch(codes, rows)), rows.start)
     return best.in_order()

@@ -7,9 +7,9 @@ import numpy as np
 
 from gpupca import inputs
 from gpupca.backends.cpu.backend import CPU
+from gpupca.backends.portable import squared_lengths
 from gpupca.backends.protocol import Backend, Step
-from gpupca.compression import coding
-from gpupca.dtypes import DType, result_dtype
+from gpupca.dtypes import Array, DType, result_dtype
 from gpupca.inputs import Columns, Matrix
 from gpupca.inputs.faults import SEARCH_VALUES
 from gpupca.mapping import RowMap
@@ -20,7 +20,15 @@ BLOCK_VALUES = 1 << 24
 
 class _Normalising(RowMap):
     def step(self, backend: Backend, source: DType) -> Step:
-        return coding.normaliser(backend, result_dtype(source), source)
+        dtype = result_dtype(source)
+
+        def normalise(block: Array, into: Array) -> Array:
+            block = block if block.dtype == dtype else backend.widen(block, dtype)
+            squares = squared_lengths(backend, block)
+            backend.xp.multiply(block, (1 / backend.xp.sqrt(squares))[:, None], out=into)
+            return squares
+
+        return normalise
 
     def find_fault(self, rows: Matrix) -> ValueError | None:
         return find_fault(rows)
@@ -48,7 +56,7 @@ def find_fault(rows: Matrix) -> ValueError | None:
     for span in slices(rows.shape[0], SEARCH_VALUES // rows.shape[1]):
         block = rows.host(span).astype(dtype)
         with np.errstate(all="ignore"):
-            usable = np.isfinite(coding.squared_lengths(CPU, block))
+            usable = np.isfinite(squared_lengths(CPU, block))
         if (index := first_true(~usable)) is not None:
             row = inputs.name_row(rows, span.start + index)
             if block[index].any():

@@ -19,20 +19,20 @@ def from_dlpack(data: Any) -> Matrix:
 
 
 class CupyMatrix(Matrix):
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, device: Any = None) -> None:
         super().__init__(data)
-        self.gpu = data.device.id
-        self._cupy = sys.modules["cupy"]
-        with data.device:
+        self._cupy, self._device = sys.modules["cupy"], data.device if device is None else device
+        self.gpu = self._device.id
+        with self._device:
             # Kept, because the CPU backend reads from threads with other current streams.
             self._stream = self._cupy.cuda.get_current_stream()
 
     def host(self, rows: slice, columns: slice = ALL) -> Array:
         with self._cupy.cuda.Device(self.gpu), self._stream:
-            return self._part(rows, columns).get()
+            return self._dense(rows, columns).get()
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Matrix:
-        with self.data.device:
+        with self._device:
             return CupyMatrix(self._cupy.empty(shape, dtype))
 
     def address(self) -> int:
@@ -48,12 +48,48 @@ class CupyMatrix(Matrix):
         with self._cupy.cuda.Device(self.gpu), self._stream:
             yield
 
-    def on_gpu(self, cupy: Any) -> Array:
+    def on_gpu(self, cupy: Any, rows: slice, columns: slice, dtype: DType) -> Array:
         current = self._cupy.cuda.get_current_stream()
         if current.ptr != self._stream.ptr:  # as when it holds the weights for a tensor
             current.wait_event(self._stream.record())
-        return self.data
+        return self._dense(rows, columns)
+
+    def is_being_captured(self) -> bool:
+        with self._device:
+            return bool(self._stream.is_capturing())
 
     def assign(self, rows: slice, other: Matrix) -> None:
         with self.on_own_stream(self._cupy):
             super().assign(rows, other)
+
+    def _dense(self, rows: slice, columns: slice) -> Array:
+        return self._part(rows, columns)
+
+
+class CupySparseMatrix(CupyMatrix):
+    """cupyx's sparse formats, made dense on the card a block at a time."""
+
+    is_dense = False
+
+    def __init__(self, data: Any) -> None:
+        with data.data.device:
+            super().__init__(data.tocsr(), data.data.device)
+
+    def address(self) -> int:
+        return int(self.data.data.data.ptr)
+
+    def _dense(self, rows: slice, columns: slice) -> Array:
+        return self._part(rows, columns).toarray(order="C")
+
+
+def is_cupy_sparse(value: object) -> bool:
+    sparse = sys.modules.get("cupyx.scipy.sparse")
+    return sparse is not None and bool(sparse.issparse(value))
+
+
+def from_cudf(data: Any) -> Matrix:
+    """A frame or series of numbers. A null becomes NaN, so that its row is named."""
+    columns = [data[name] for name in data.columns] if data.ndim == 2 else [data]
+    if any(column.null_count for column in columns):
+        return CupyMatrix(data.astype("float64").to_cupy(na_value=float("nan")))
+    return CupyMatrix(data.to_cupy())

@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from gpupca.dtypes import DType, is_float, is_real
-from gpupca.inputs.cupy_matrix import CupyMatrix, from_dlpack, is_cupy
+from gpupca.inputs.cupy_matrix import (
+    CupyMatrix,
+    CupySparseMatrix,
+    from_cudf,
+    from_dlpack,
+    is_cupy,
+    is_cupy_sparse,
+)
 from gpupca.inputs.matrix import ALL, FrameMatrix, Matrix, SparseMatrix, StoredMatrix
 
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
@@ -28,6 +35,7 @@ def is_array(value: object) -> bool:
         or hasattr(value, "__dlpack__")
         or is_cupy(value)
         or is_sparse(value)
+        or is_cupy_sparse(value)
     )
 
 
@@ -52,6 +60,11 @@ def _wrap(data: Any) -> Matrix:
         return TensorMatrix(data)
     if is_cupy(data):
         return CupyMatrix(data)
+    if is_cupy_sparse(data):
+        return CupySparseMatrix(data)
+    if is_instance(data, "cudf", "Series"):
+        _check_kinds([data.name], [data.dtype.kind], "biuf")
+        return from_cudf(data)
     if is_sparse(data):
         return SparseMatrix(data)
     if is_instance(data, "polars", "LazyFrame"):
@@ -74,6 +87,9 @@ def _frame(frame: Any) -> Matrix:
         kinds = [dtype.kind for dtype in frame.dtypes]
         _check_kinds(names, kinds)
         matrix = Matrix(frame.to_numpy(na_value=np.nan)) if "O" in kinds else FrameMatrix(frame)
+    elif is_instance(frame, "cudf", "DataFrame"):
+        _check_kinds(names, [dtype.kind for dtype in frame.dtypes], "biuf")
+        matrix = from_cudf(frame)
     elif is_instance(frame, "polars", "DataFrame") or is_instance(frame, "pyarrow", "Table"):
         # A column at a time: converted whole, their dates would pass for numbers.
         columns = [np.asarray(frame[name]) for name in names]
@@ -90,9 +106,9 @@ def _frame(frame: Any) -> Matrix:
     return matrix
 
 
-def _check_kinds(names: Sequence[object], kinds: Sequence[str]) -> None:
+def _check_kinds(names: Sequence[object], kinds: Sequence[str], allowed: str = "biufO") -> None:
     for name, kind in zip(names, kinds, strict=True):
-        if kind not in "biufO":
+        if kind not in allowed:
             raise _not_numbers(name)
 
 

@@ -16,6 +16,7 @@ class Matrix:
     """A NumPy array, or by subclass another kind. Weights are the one 1-D use."""
 
     gpu: int | None = None  # the CUDA device that holds the data
+    is_dense = True  # if not, each part has to be built
     names: tuple[str, ...] | None = None  # of the columns
     source: str | None = None  # for error messages: the file, and where in it this starts
     first_row: int = 0
@@ -72,9 +73,13 @@ class Matrix:
         """For data on a GPU: make CuPy use the stream and allocator of the library that owns it."""
         return nullcontext()
 
-    def on_gpu(self, cupy: Any) -> Array:
-        """For data on a GPU: a CuPy view of it."""
-        return self.data
+    def on_gpu(self, cupy: Any, rows: slice, columns: slice, dtype: DType) -> Array:
+        """For data on a GPU: a part as a CuPy array. `dtype` is its own, if CuPy has that."""
+        return self._part(rows, columns)
+
+    def is_being_captured(self) -> bool:
+        """Whether its stream is recording a CUDA graph."""
+        return False
 
     def _part(self, rows: slice, columns: slice) -> Any:
         return self.data[rows] if columns == ALL else self.data[rows, columns]
@@ -89,6 +94,8 @@ class StoredMatrix(Matrix):
 
 class SparseMatrix(Matrix):
     """SciPy's sparse formats, made dense a block at a time."""
+
+    is_dense = False
 
     def __init__(self, data: Any) -> None:
         super().__init__(data.tocsr())

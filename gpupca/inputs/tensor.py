@@ -56,13 +56,22 @@ class TensorMatrix(Matrix):
             memory = cuda.UnownedMemory(owner.data_ptr(), size, owner, self.gpu)
             return cuda.MemoryPointer(memory, 0)
 
-        stream = cuda.Stream.from_external(_StreamHandle(self._stream.cuda_stream))
+        if hasattr(cuda.Stream, "from_external"):
+            stream = cuda.Stream.from_external(_StreamHandle(self._stream.cuda_stream))
+        else:  # CuPy 13
+            stream = cuda.ExternalStream(self._stream.cuda_stream, self.gpu)
         with torch.cuda.device(self.gpu), self._current(), stream, cuda.using_allocator(allocate):
             yield
 
-    def on_gpu(self, cupy: Any) -> Array:
+    def on_gpu(self, cupy: Any, rows: slice, columns: slice, dtype: DType) -> Array:
         with torch.cuda.device(self.gpu):  # PyTorch exports only from its current device
-            return cupy.from_dlpack(self.data)
+            return cupy.from_dlpack(self._part(rows, columns).to(getattr(torch, dtype.name)))
+
+    def is_being_captured(self) -> bool:
+        if self.gpu is None or not torch.cuda.is_initialized():
+            return False
+        with torch.cuda.device(self.gpu):
+            return torch.cuda.is_current_stream_capturing()
 
     def _current(self) -> AbstractContextManager[object]:
         return nullcontext() if self.gpu is None else torch.cuda.stream(self._stream)

@@ -4,8 +4,9 @@ import glob
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,14 @@ class Files(Source):
         return [f"{path}: {note}" for note, path in first.items()]
 
     def batches(self) -> Iterator[Matrix]:
+        """Each is read and decoded while the caller works on the one before."""
+        with closing(self._read()) as batches, ThreadPoolExecutor(1) as reader:
+            coming = reader.submit(next, batches, None)
+            while (batch := coming.result()) is not None:
+                coming = reader.submit(next, batches, None)
+                yield batch
+
+    def _read(self) -> Generator[Matrix, None, None]:
         for path, shard in self._shards:
             first_row = 0
             with _naming(path):

@@ -54,10 +54,9 @@ class Tally(Accumulator):
         batch: Matrix,
         weights: Matrix | None,
     ) -> Sums:
-        good = part.finite(backend.xp)
-        total = add(before, part.map(lambda array: backend.xp.where(good, array, 0.0)), backend.xp)
-        self._skipped[backend.name] = self._skipped.get(backend.name, 0) + ~good
-        return total
+        if backend.name not in self._skipped:
+            self._skipped[backend.name] = backend.xp.zeros((), np.int64)
+        return backend.add_if_finite(before, part, self._skipped[backend.name])[0]
 
 
 def read(tensors: Mapping[str, torch.Tensor]) -> tuple[Sums | None, int]:

@@ -84,7 +84,7 @@ def test_more_bytes_lose_less(backend, X, metric):
 
 @pytest.mark.parametrize("metric", METRICS)
 def test_search_is_exact_over_the_decoded_rows(backend, X, metric, monkeypatch):
-    monkeypatch.setattr("gpupca.compression.scan.BLOCK_VALUES", 10_000)
+    monkeypatch.setattr("gpupca.compression.scan.block_rows", lambda *_: 97)
     monkeypatch.setattr("gpupca.compression.scan.QUERY_ROWS", 16)
     codec, queries = Codec.fit(X[40:], 9, metric), 1.5 * X[:40]
     codes = codec.encode(X[40:])

@@ -3,23 +3,25 @@
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
+from gpupca.backends import portable
 from gpupca.backends.cpu import blas_sums, compiled_sums, threads
 from gpupca.backends.cpu.convert import subtract_into
-from gpupca.backends.protocol import Affine, Backend, Step
+from gpupca.backends.protocol import Affine, Backend, Packing, Step, Unpacking
 from gpupca.dtypes import Array, DType, Floats, Precision, is_float
 from gpupca.inputs import ALL, Matrix
 from gpupca.ranges import ceil_div, slices
-from gpupca.sums import Sums
+from gpupca.sums import Sums, add
 
 POOL_BYTES = 48 << 20
 POOL_ROWS = 1 << 16
 STEPS_IN_VALUES = 1 << 18  # what could be copied in the time of an update's own Python
+SCAN_VALUES = 1 << 23
 MAP_BLOCK_VALUES = 1 << 19  # a block and its centred copy stay in cache
 MAP_BLOCK_ROWS = 128  # fewer would leave BLAS mostly packing the other operand
 MAP_TASK_BLOCKS = 16
@@ -37,6 +39,9 @@ class CpuBackend:
         if not hasattr(os, "sysconf"):
             return math.inf
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def block_values(self) -> int:
+        return SCAN_VALUES
 
     def pools(self, rows: Matrix, dtype: DType) -> int:
         n, d = rows.shape
@@ -65,6 +70,16 @@ class CpuBackend:
         if weights is None and compiled_sums.can_sum(rows, precision):
             return compiled_sums.row_sums(rows, before, expected_rows)
         return blas_sums.row_sums(rows, weights, precision)
+
+    def add_if_finite(
+        self, before: Sums | None, part: Sums, skipped: Array = None
+    ) -> tuple[Sums, Array]:
+        total = add(before, part)
+        if total.finite(np):
+            return total, True
+        if skipped is not None:
+            skipped += 1
+        return add(before, part.map(np.zeros_like)), False
 
     def widen(self, block: Array, dtype: DType) -> Array:
         return subtract_into(np.empty(block.shape, dtype), block, None)
@@ -111,6 +126,15 @@ class CpuBackend:
             return into
 
         return project
+
+    def encoder(self, packing: Packing, dtype: DType) -> Step:
+        return portable.encoder(self, packing, dtype)
+
+    def unpacker(self, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
+        return portable.unpacker(self, unpacking, dtype)
+
+    def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
+        return portable.lowest(np, costs, k)
 
     def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType) -> bool:
         width = max(rows.shape[1], out.shape[1])

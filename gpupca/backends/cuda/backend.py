@@ -1,6 +1,7 @@
 """The backend protocol on one card."""
 
 import importlib
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -8,22 +9,30 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gpupca.backends import portable
 from gpupca.backends.cpu.backend import CPU
-from gpupca.backends.cuda import double, sliced
+from gpupca.backends.cuda import codes, double, lowest, sliced
 from gpupca.backends.cuda.blas import multiply
 from gpupca.backends.cuda.card import Card, Rows
 from gpupca.backends.cuda.errors import memory_errors
+from gpupca.backends.cuda.merge import merged
 from gpupca.backends.cuda.paths import DOUBLE, Paths
-from gpupca.backends.cuda.transfer import Downloads, device_dtype, uploads
-from gpupca.backends.protocol import Affine, Step
+from gpupca.backends.cuda.projection import CheckedStep, Projection, finish
+from gpupca.backends.cuda.transfer import Downloads, uploads
+from gpupca.backends.protocol import Affine, Packing, Step, Unpacking
 from gpupca.dtypes import Array, DType, Floats, Precision, is_float
 from gpupca.inputs import ALL, Matrix
 from gpupca.ranges import slices
-from gpupca.sums import Sums, add
+from gpupca.sums import Sums
 
 Result = TypeVar("Result")
 
 MAX_SHRINK = 1 << 12
+IN_PLACE_ROWS = 1 << 20  # for one product, where no scratch bounds it
+FORKED = (
+    "CUDA cannot be used in a process that was forked after it had started, as a DataLoader's "
+    "workers are"
+)
 
 
 class CudaBackend:
@@ -32,9 +41,15 @@ class CudaBackend:
         self.xp = cupy
         self.card = Card(cupy, index)
         self.paths = Paths(self.card)
+        self._process = os.getpid()
 
     @contextmanager
     def scope(self, rows: Matrix | None = None) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"these moments are on {self.name}, but {FORKED}; pickle or save the model before "
+                'the fork, or start the process with "spawn"'
+            )
         with self.xp.cuda.Device(self.card.index), ExitStack() as stack:
             if rows is not None and self._holds(rows):
                 stack.enter_context(rows.on_own_stream(self.xp))
@@ -42,6 +57,9 @@ class CudaBackend:
 
     def memory(self) -> float:
         return self.card.memory
+
+    def block_values(self) -> int:
+        return min(self.card.tuning.scan_values, self.card.memory // 64)
 
     def pools(self, rows: Matrix, dtype: DType) -> int:
         return 0
@@ -53,14 +71,10 @@ class CudaBackend:
         return array.get()
 
     def fetch(self, matrix: Matrix, rows: slice, columns: slice = ALL) -> Array:
-        if self._holds(matrix):
-            return (
-                matrix.on_gpu(self.xp)[rows]
-                if columns == ALL
-                else matrix.on_gpu(self.xp)[rows, columns]
-            )
-        part = np.ascontiguousarray(matrix.host(rows, columns), device_dtype(matrix.dtype))
-        return self.xp.asarray(part)
+        dtype = self.card.device_dtype(matrix.dtype)
+        if not self._holds(matrix):
+            return self.xp.asarray(np.ascontiguousarray(matrix.host(rows, columns), dtype))
+        return matrix.on_gpu(self.xp, rows, columns, dtype)
 
     def sums(
         self,
@@ -71,8 +85,9 @@ class CudaBackend:
         expected_rows: int,
     ) -> Sums:
         def attempt(shrink: int) -> Sums:
-            n, d = rows.shape
-            planes = self.paths.choose(n, d, rows.dtype, precision) if weights is None else DOUBLE
+            planes = self.paths.choose(rows.shape[0], rows.shape[1], rows.dtype, precision)
+            if weights is not None and planes != DOUBLE and not self._is_mask(weights):
+                planes = DOUBLE
             try:
                 return self._sums(rows, weights, planes, shrink)
             except self.xp.cuda.cublas.CUBLASError as error:
@@ -83,10 +98,15 @@ class CudaBackend:
 
         return self._shrinking(attempt)
 
+    def add_if_finite(
+        self, before: Sums | None, part: Sums, skipped: Array = None
+    ) -> tuple[Sums, Array]:
+        good = self.xp.empty((), np.bool_)
+        return merged(self.card, before, part, good, skipped), good
+
     def widen(self, block: Array, dtype: DType) -> Array:
         # By the kernel, since CuPy's own casts flush subnormals.
-        zeros = self.xp.zeros(block.shape[1], dtype)
-        return self.card.centre(Rows(self.xp, block), zeros, zeros, None, len(block))
+        return self.card.centre(Rows(self.xp, block), dtype)
 
     def squared_lengths(self, block: Array) -> Array:
         return (block * block).sum(axis=1)
@@ -112,22 +132,18 @@ class CudaBackend:
         return CPU.eigh(matrix.get(), k)
 
     def projector(self, affine: Affine, dtype: DType) -> Step:
-        xp = self.xp
-        anchor, offset = (xp.asarray(part.astype(dtype)) for part in affine.split_shift(dtype))
-        matrix = xp.asarray(np.ascontiguousarray(affine.matrix.T, dtype))
-        after = None if affine.after is None else xp.asarray(affine.after.astype(dtype))
+        return Projection(self.card, affine, dtype)
 
-        def project(block: Array, into: Array) -> Array:
-            if matrix.size:
-                centred = self.card.centre(Rows(xp, block), anchor, offset, None, len(block))
-                multiply(xp, centred[None], matrix[None], into[None], flip_b=True)
-            else:
-                into[...] = 0
-            if after is not None:
-                into += after
-            return into
+    def encoder(self, packing: Packing, dtype: DType) -> Step:
+        return codes.Encoder(self.card, packing, dtype)
 
-        return project
+    def unpacker(self, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
+        return codes.unpacker(self.card, unpacking, dtype)
+
+    def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
+        if k > lowest.MAX_K:
+            return portable.lowest(self.xp, costs, k)
+        return lowest.lowest(self.card, costs, k)
 
     def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType) -> bool:
         return self._shrinking(lambda shrink: self._map(step, rows, out, dtype, shrink))
@@ -136,7 +152,8 @@ class CudaBackend:
         card, d = self.card, rows.shape[1]
         # The running total, a chunk's scatter and their sum are alive beside the scratch.
         budget = max(card.tuning.scratch_bytes - 24 * d * d, card.tuning.scratch_bytes // 2)
-        in_place = self._holds(rows) and Rows.reads_in_place(rows.on_gpu(self.xp))
+        view = self._view(rows)
+        in_place = view is not None and Rows.reads_in_place(view)
         copy_bytes = 0 if in_place else d * (2 * rows.dtype.itemsize + 4)
         if planes == DOUBLE:
             chunk_rows = double.chunk_rows(card, d, budget // shrink, copy_bytes)
@@ -146,13 +163,13 @@ class CudaBackend:
         total: Sums | None = None
         with self._blocks(rows, chunk_rows) as blocks:
             for span, block in blocks:
+                own_weights = None if weights is None else self.fetch(weights, span)
                 if planes == DOUBLE:
-                    chunk_weights = None if weights is None else self.fetch(weights, span)
-                    part = double.chunk_sums(card, Rows(self.xp, block), chunk_weights)
+                    part = double.chunk_sums(card, Rows(self.xp, block), own_weights)
                 else:
-                    part = sliced.chunk_sums(card, Rows(self.xp, block), planes, span.start)
-                with card.stage("merge"):
-                    total = add(total, part, self.xp)
+                    mask = None if own_weights is None else own_weights.astype(np.bool_, copy=False)
+                    part = sliced.chunk_sums(card, Rows(self.xp, block), planes, span.start, mask)
+                total = merged(card, total, part)
                 del part
         assert total is not None
         return total
@@ -161,42 +178,55 @@ class CudaBackend:
         xp, tuning = self.xp, self.card.tuning
         row_bytes = max(dtype.itemsize, 4) * (rows.shape[1] + out.shape[1])
         block_rows = max(1, tuning.map_bytes // (shrink * row_bytes))
-        target = out.on_gpu(self.xp) if self._holds(out) else None
-        downloads = None
+        source, target, downloads = self._view(rows), self._view(out), None
         if target is None:
             block_rows = min(block_rows, self._transfer_rows(out))
-            downloads = Downloads(xp, out, block_rows)
+            downloads = Downloads(self.card, out, block_rows)
         direct = target is not None and target.dtype == dtype and target.flags.c_contiguous
+        needs_no_scratch = direct and source is not None and isinstance(step, Projection)
+        if needs_no_scratch and step.reads_in_place(source):  # type: ignore[attr-defined]
+            block_rows = IN_PLACE_ROWS
 
-        finite = xp.full((), True)
+        good = xp.full((), True)
         try:
             with self._blocks(rows, block_rows) as blocks:
                 for span, block in blocks:
-                    if target is not None and direct:
-                        finite &= xp.isfinite(step(block, target[span])).all()
-                        continue
-                    result = xp.empty((len(block), out.shape[1]), dtype)
-                    finite &= xp.isfinite(step(block, result)).all()
+                    result = target[span] if direct else xp.empty((len(block), out.shape[1]), dtype)
+                    if isinstance(step, CheckedStep):
+                        step.run(block, result, good)
+                    else:
+                        finish(self.card, xp.ascontiguousarray(step(block, result)), None, good)
                     if out.dtype != dtype:
-                        result = result.astype(device_dtype(out.dtype))
+                        result = result.astype(self.card.device_dtype(out.dtype))
                         if is_float(out.dtype):
-                            finite &= xp.isfinite(result).all()
-                    if target is not None:
-                        target[span] = result
-                    elif downloads is not None:
+                            good &= xp.isfinite(result).all()
+                    if downloads is not None:
                         downloads.send(span, result)
+                    elif not direct:
+                        target[span] = result
         finally:
             if downloads is not None:
                 downloads.drain()
-        return bool(finite)
+        return bool(good)
 
     def _blocks(
         self, rows: Matrix, block_rows: int
     ) -> AbstractContextManager[Iterator[tuple[slice, Array]]]:
         if not self._holds(rows):
-            return uploads(self.xp, rows, min(block_rows, self._transfer_rows(rows)))
-        array = rows.on_gpu(self.xp)
-        return nullcontext((span, array[span]) for span in slices(len(array), block_rows))
+            return uploads(self.card, rows, min(block_rows, self._transfer_rows(rows)))
+        return nullcontext((s, self.fetch(rows, s)) for s in slices(rows.shape[0], block_rows))
+
+    def _view(self, matrix: Matrix) -> Array:
+        """The whole of `matrix` on this card, or None if that would take a copy."""
+        as_it_is = matrix.is_dense and self.card.device_dtype(matrix.dtype) == matrix.dtype
+        return self.fetch(matrix, ALL) if self._holds(matrix) and as_it_is else None
+
+    def _is_mask(self, weights: Matrix) -> bool:
+        """Numbers on the card cost a wait to check, which is little beside float64 products."""
+        if weights.dtype == np.bool_:
+            return True
+        values = self.fetch(weights, ALL) if self._holds(weights) else weights.host(ALL)
+        return bool(((values == 0) | (values == 1)).all())
 
     def _transfer_rows(self, matrix: Matrix) -> int:
         row_bytes = max(1, matrix.shape[1] * matrix.dtype.itemsize)

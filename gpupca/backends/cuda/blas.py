@@ -48,8 +48,7 @@ def lower_products(cupy: Any, tiles: Array, out: Array, panel: int, *, by_column
     `tiles` is (tile, row, column), or (tile, column, row) if `by_column`: the layout that int8
     tensor cores need.
     """
-    # With more than 8 panels, little more is skipped and each is too small to fill a card.
-    for part in slices(out.shape[1], max(panel, out.shape[1] // 128 * 16)):
+    for part in slices(out.shape[1], panel):
         upto = slice(0, part.stop)
         if by_column:
             multiply(cupy, tiles[:, part], tiles[:, upto], out[:, part, upto], flip_b=True)

@@ -1,19 +1,24 @@
 """One GPU: its compiled kernels, its settings, and the reading of rows that its kernels share."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupca.dtypes import FLOAT64, Array, DType, result_dtype
+from gpupca.dtypes import FLOAT64, Array, DType, is_bfloat16, result_dtype
+from gpupca.memo import remembered
 from gpupca.ranges import ceil_div
 
 THREADS = 256
 KERNEL_DTYPES = ("float64", "float32", "float16", "bfloat16", "int8", "uint8")
 COMPILE_OPTIONS = ("--std=c++17",)
+SMALL_CHUNK_VALUES = 1 << 25
+
+Launch: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], tuple[Any, ...]], None]
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,15 @@ class Tuning:
     segment_rows: int = 512  # per thread block of the range pass
     transfer_bytes: int = 32 << 20  # each of the two pinned buffers
     map_bytes: int = 256 << 20
+    scan_values: int = 1 << 27  # the costs of one block of codes
+
+
+def output_defines(dtype: DType) -> tuple[str, ...]:
+    return ("OUTPUT_FLOAT64",) if dtype == FLOAT64 else ()
+
+
+def cupy_version(cupy: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", cupy.__version__)[:2]))
 
 
 def kernel_source(file: str, defines: tuple[str, ...]) -> str:
@@ -73,23 +87,60 @@ class Card:
         self.model: str = properties["name"].decode()
         self.memory: int = properties["totalGlobalMem"]
         self.capability: tuple[int, int] = (properties["major"], properties["minor"])
+        self.has_bfloat16 = cupy_version(cupy) >= (14,)
         self.tuning = Tuning()
         # The benchmark puts a timer here.
         self.stage: Callable[[str], AbstractContextManager[object]] = nullcontext
         self._modules: dict[tuple[str, tuple[str, ...]], Any] = {}
+        self._kernels: dict[tuple[str, str, tuple[str, ...]], Any] = {}
 
-    def kernel(self, file: str, name: str, defines: tuple[str, ...]) -> Any:
+    def device_dtype(self, dtype: DType) -> DType:
+        """The dtype itself, unless CuPy lacks it: a foreign byte order, or long double, say."""
+        if dtype.itemsize > 8 or (is_bfloat16(dtype) and not self.has_bfloat16):
+            return result_dtype(dtype)
+        return dtype.newbyteorder("=")
+
+    def kernel(self, file: str, name: str, defines: tuple[str, ...] = ()) -> Launch:
+        """A function of the grid, the block and the arguments. None is a null pointer."""
         if (file, defines) not in self._modules:
             code = kernel_source(file, defines)
             self._modules[file, defines] = self.xp.RawModule(code=code, options=COMPILE_OPTIONS)
-        return self._modules[file, defines].get_function(name)
+        if (file, name, defines) not in self._kernels:
+            self._kernels[file, name, defines] = self._modules[file, defines].get_function(name)
+        function = self._kernels[file, name, defines]
+        # CuPy 13 would pass garbage for None. An int is 64 bits, as a pointer is.
+        return lambda grid, block, arguments: function(
+            grid, block, tuple(0 if argument is None else argument for argument in arguments)
+        )
+
+    def tables(
+        self, owner: object, dtype: DType, build: Callable[[], tuple[Array, ...]]
+    ) -> tuple[Array, ...]:
+        """Host arrays that `owner` never changes, uploaded once and kept as long as it lives."""
+
+        def upload() -> tuple[Array, ...]:  # blocking, since the next use may be on another stream
+            return tuple(t if t is None else self.xp.asarray(t, blocking=True) for t in build())
+
+        return remembered(owner, (self, dtype), upload)
+
+    def panel_columns(self, width: int, values: int) -> int:
+        """More panels skip more of a symmetric product, but each is a launch, and fills less."""
+        most = 4 if values <= SMALL_CHUNK_VALUES else 8
+        return max(self.tuning.panel_columns, 16 * ceil_div(width, 16 * most))
 
     def centre(
-        self, rows: Rows, anchor: Array, offset: Array, root_weights: Array | None, padded_n: int
+        self,
+        rows: Rows,
+        dtype: DType,
+        anchor: Array = None,
+        offset: Array = None,
+        root_weights: Array = None,
+        padded_n: int = 0,
     ) -> Array:
-        """√w · ((x − anchor) − offset) in the dtype of `anchor`, with rows of zeros below."""
-        out = self.xp.empty((padded_n, rows.d), anchor.dtype)
-        defines = (*rows.defines, *(["OUTPUT_FLOAT64"] if anchor.dtype == FLOAT64 else []))
+        """√w · ((x − anchor) − offset) as `dtype`, with rows of zeros below, up to `padded_n`."""
+        padded_n = max(padded_n, rows.n)
+        out = self.xp.empty((padded_n, rows.d), dtype)
+        defines = (*rows.defines, *output_defines(dtype))
         block, groups = rows.thread_layout()
         self.kernel("centre.cu", "centre", defines)(
             (ceil_div(padded_n, 16 * block[1]), groups),

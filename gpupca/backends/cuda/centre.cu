@@ -1,17 +1,9 @@
 // out = √w · ((x − anchor) − offset), converted to Real. Rows from n to padded_n become zero.
 // Grid: (groups of rows, groups of 4·blockDim.x columns).
 
-#ifdef OUTPUT_FLOAT64
-typedef double Real;
-__device__ __forceinline__ Real to_real(Value value) { return widen(value); }
-#else
-typedef float Real;
-__device__ __forceinline__ Real to_real(Value value) { return (Real)value; }
-#endif
-
 KERNEL centre(
     const Stored* __restrict__ x, long long ld, long long n, long long d, long long padded_n,
-    const Real* __restrict__ anchor, const Real* __restrict__ offset,
+    const Real* __restrict__ anchor, const Real* __restrict__ offset,  // or both null
     const Real* __restrict__ root_weights,  // or null
     Real* __restrict__ out) {
     const long long column = 4 * ((long long)blockIdx.y * blockDim.x + threadIdx.x);
@@ -19,8 +11,8 @@ KERNEL centre(
     Real high[4], low[4];
 #pragma unroll
     for (int v = 0; v < 4; ++v) {
-        high[v] = anchor[at_most(column + v, d - 1)];
-        low[v] = offset[at_most(column + v, d - 1)];
+        high[v] = anchor ? anchor[at_most(column + v, d - 1)] : 0;
+        low[v] = anchor ? offset[at_most(column + v, d - 1)] : 0;
     }
     const long long stride = (long long)gridDim.x * blockDim.y;
 #pragma unroll 4

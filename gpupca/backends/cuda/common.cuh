@@ -1,5 +1,5 @@
-// Reading rows of any input type. The launcher defines one INPUT_* name, and ALIGNED where
-// every group of four columns can be read as one word.
+// Reading rows of any input type. The launcher defines one INPUT_* name if there are rows, ALIGNED
+// where every group of four columns can be read as one word, and OUTPUT_FLOAT64 if Real is double.
 //
 // Rows are `ld` elements apart and columns adjacent. Every integer argument is a long long,
 // because that is what CuPy makes of a Python int.
@@ -7,9 +7,6 @@
 #if defined(INPUT_FLOAT64)
 typedef double Stored;
 typedef double Value;
-#elif defined(INPUT_FLOAT32)
-typedef float Stored;
-typedef float Value;
 #elif defined(INPUT_FLOAT16)
 #include <cuda_fp16.h>
 typedef __half Stored;
@@ -23,6 +20,9 @@ typedef int Value;
 #elif defined(INPUT_UINT8)
 typedef unsigned char Stored;
 typedef int Value;
+#else  // INPUT_FLOAT32
+typedef float Stored;
+typedef float Value;
 #endif
 
 #define THREADS 256
@@ -44,6 +44,18 @@ __device__ __forceinline__ double widen(float value) {
 #endif
 __device__ __forceinline__ double widen(double value) { return value; }
 __device__ __forceinline__ double widen(int value) { return value; }
+
+#ifdef OUTPUT_FLOAT64
+typedef double Real;
+__device__ __forceinline__ Real to_real(Value value) { return widen(value); }
+#else
+typedef float Real;
+__device__ __forceinline__ Real to_real(Value value) { return (Real)value; }
+#endif
+
+__device__ __forceinline__ Real infinity() { return (Real)__int_as_float(0x7f800000); }
+template <typename T>
+__device__ __forceinline__ bool is_finite(T value) { return value - value == 0; }
 
 __device__ __forceinline__ Value decode(Stored stored) {
 #if defined(INPUT_FLOAT16)

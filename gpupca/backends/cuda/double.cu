@@ -38,6 +38,19 @@ KERNEL shifted_sums(
     }
 }
 
+// offset = Σ partial / weight. Without weights, `weight` is set to n. Grid: (groups of THREADS columns).
+KERNEL mean_offset(
+    const double* __restrict__ partial, long long segments, long long n, long long d, long long has_weights,
+    double* weight, double* __restrict__ offset) {
+    const long long column = (long long)blockIdx.x * THREADS + threadIdx.x;
+    if (column >= d) return;
+    const double total_weight = has_weights ? *weight : (double)n;
+    double total = 0;
+    for (long long segment = 0; segment < segments; ++segment) total += partial[segment * d + column];
+    offset[column] = total / (total_weight + (total_weight == 0));
+    if (column == 0 && !has_weights) *weight = total_weight;
+}
+
 // scatter = Σ products[tile], mirrored from the lower triangles. Block: (32, 8).
 KERNEL add_tiles(
     const double* __restrict__ products, long long tiles, long long d, double* __restrict__ scatter) {

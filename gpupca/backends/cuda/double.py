@@ -3,8 +3,8 @@
 import numpy as np
 
 from gpupca.backends.cuda.blas import lower_products
-from gpupca.backends.cuda.card import Card, Rows, square_grid
-from gpupca.dtypes import Array
+from gpupca.backends.cuda.card import THREADS, Card, Rows, square_grid
+from gpupca.dtypes import FLOAT64, Array
 from gpupca.ranges import ceil_div
 from gpupca.sums import Sums
 
@@ -24,7 +24,7 @@ def chunk_sums(card: Card, rows: Rows, weights: Array | None) -> Sums:
     xp, n, d = card.xp, rows.n, rows.d
     with card.stage("range pass"):
         if weights is None:
-            weight, anchor_row, root_weights = xp.full((), n, np.float64), None, None
+            weight, anchor_row, root_weights = xp.empty((), np.float64), None, None
         else:
             weights = weights.astype(np.float64, order="C")
             # A row with no weight may lie anywhere, so it cannot be the anchor.
@@ -38,17 +38,22 @@ def chunk_sums(card: Card, rows: Rows, weights: Array | None) -> Sums:
             block,
             (*rows.arguments, segment_rows, weights, anchor_row, anchor, partial),
         )
-        offset = partial.sum(axis=0) / (weight + (weight == 0))
+        offset = xp.empty(d, np.float64)
+        card.kernel("double.cu", "mean_offset", rows.defines)(
+            (ceil_div(d, THREADS),),
+            (THREADS,),
+            (partial, segments, n, d, int(weights is not None), weight, offset),
+        )
         del partial
 
     tiles = ceil_div(n, card.tuning.double_tile_rows)
     tile_rows = ceil_div(n, tiles)
     with card.stage("slicing"):
-        centred = card.centre(rows, anchor, offset, root_weights, tiles * tile_rows)
+        centred = card.centre(rows, FLOAT64, anchor, offset, root_weights, tiles * tile_rows)
     with card.stage("products"):
         products = xp.empty((tiles, d, d), np.float64)
         stacked = centred.reshape(tiles, tile_rows, d)
-        lower_products(xp, stacked, products, card.tuning.panel_columns, by_column=False)
+        lower_products(xp, stacked, products, card.panel_columns(d, n * d), by_column=False)
         del centred, stacked
     with card.stage("merge"):
         scatter = xp.empty((d, d), np.float64)

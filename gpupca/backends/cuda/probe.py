@@ -3,16 +3,25 @@
 import ctypes
 import functools
 import importlib
+import os
 import sys
 from contextlib import suppress
 
 import numpy as np
 
 from gpupca.backends.cuda import double
-from gpupca.backends.cuda.backend import CudaBackend
-from gpupca.backends.cuda.card import Rows
+from gpupca.backends.cuda.backend import FORKED, CudaBackend
+from gpupca.backends.cuda.card import Rows, cupy_version
 from gpupca.backends.cuda.errors import memory_errors
 from gpupca.extras import install_command
+
+OLDEST_CUPY = (13, 6)
+
+_started_by: int | None = None  # the process in which CUDA was started
+
+
+def is_forked() -> bool:
+    return _started_by not in (None, os.getpid())
 
 
 @functools.cache
@@ -24,7 +33,15 @@ def count_cards() -> int:
         return 0
     count = ctypes.c_int(0)
     failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
+    if failed:
+        return 0
+    _note_start()
+    return count.value
+
+
+def _note_start() -> None:
+    global _started_by
+    _started_by = os.getpid()
 
 
 def find(index: int | None) -> CudaBackend | str:
@@ -32,6 +49,8 @@ def find(index: int | None) -> CudaBackend | str:
     cards = count_cards()
     if not cards:
         return "no NVIDIA driver or card was found"
+    if is_forked():
+        return FORKED
     if index is not None and index >= cards:
         return f"there is no cuda:{index} among the {cards} found"
     if index is None:
@@ -63,6 +82,9 @@ def _open(index: int) -> CudaBackend | str:
         cupy = importlib.import_module("cupy")
     except ImportError:
         return f"CuPy cannot be imported: {_advice()}"
+    if cupy_version(cupy) < OLDEST_CUPY:  # before any launch: a bad one would end PyTorch's too
+        oldest = ".".join(map(str, OLDEST_CUPY))
+        return f"CuPy {cupy.__version__} is older than {oldest}: uninstall it, and {_advice()}"
     try:
         backend = CudaBackend(cupy, index)
         with memory_errors(), backend.scope():

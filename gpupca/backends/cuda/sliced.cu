@@ -13,23 +13,56 @@
 #define BATCH 4  // each row is four loads, with an address for each
 #endif
 
+// With fewer rows than this kept by a mask, rounding would have too few to average over.
+#define FEW_ROWS 256
+
+// What a mask keeps. The last block lists the first FEW_ROWS rows, and each other block counts a
+// tile's. Grid: (tiles + 1).
+KERNEL tally(
+    const bool* __restrict__ mask, long long n, long long tile_rows, long long* __restrict__ counts,
+    long long* __restrict__ listed) {
+    __shared__ long long found[THREADS];
+    const bool lists = blockIdx.x == gridDim.x - 1;
+    const long long start = lists ? 0 : blockIdx.x * tile_rows, stop = lists ? n : at_most(start + tile_rows, n);
+    const long long share = (stop - start + THREADS - 1) / THREADS;
+    const long long first = start + threadIdx.x * share, end = at_most(first + share, stop);
+    long long count = 0, rank = 0;
+    for (long long row = first; row < end; ++row) count += mask[row];
+    found[threadIdx.x] = count;
+    __syncthreads();
+    for (unsigned thread = 0; thread < threadIdx.x; ++thread) rank += found[thread];
+    if (threadIdx.x == THREADS - 1) {
+        counts[blockIdx.x] = rank + count;  // so the last is the total
+        if (lists && rank + count == 0) listed[0] = 0;
+    }
+    for (long long row = first; lists && row < end && rank < FEW_ROWS; ++row)
+        if (mask[row]) listed[rank++] = row;
+}
+
+__device__ __forceinline__ long long rows_of_tile(
+    const long long* counts, long long tile, long long tile_rows, long long n) {
+    return counts ? counts[tile] : at_most(tile_rows, n - tile * tile_rows);
+}
+
 #ifndef EXACT
 
 // Orders floats as integers, and is its own inverse. Float comparisons would flush subnormals.
 __device__ __forceinline__ int order_key(int bits) { return bits ^ ((bits >> 31) & 0x7fffffff); }
 
 // Per segment of rows and column: the extremes, Σ (x − anchor) and, for one plane, Σ (x − anchor)².
-// The anchor is the first row. Grid: (column groups, segments of a tile, tiles).
+// The anchor is the first row that is kept. Grid: (column groups, segments of a tile, tiles).
 KERNEL ranges(
     const Stored* __restrict__ x, long long ld, long long n, long long d, long long tile_rows,
-    long long segment_rows, double* __restrict__ anchor, int* __restrict__ lows,
+    long long segment_rows, const bool* __restrict__ mask, const long long* __restrict__ listed,  // or null
+    double* __restrict__ anchor, int* __restrict__ lows,
     int* __restrict__ highs, double* __restrict__ sums, double* __restrict__ squares) {
     __shared__ int shared_low[8][COLUMNS], shared_high[8][COLUMNS];
     __shared__ double shared_sum[8][COLUMNS], shared_square[PLANES == 1 ? 8 : 1][COLUMNS];
     const long long column = (long long)blockIdx.x * COLUMNS + 4 * threadIdx.x;
     const long long first = blockIdx.z * tile_rows + blockIdx.y * segment_rows;
     const long long end = at_most(first + segment_rows, at_most((blockIdx.z + 1) * tile_rows, n));
-    const Quad<Value> first_row = load_quad(x, column, d);
+    const Stored* anchor_row = x + (listed ? listed[0] : 0) * ld;
+    const Quad<Value> first_row = load_quad(anchor_row, column, d);
     int low[4], high[4];
     double pivot[4], sum[4], square[4];
 #pragma unroll
@@ -42,12 +75,14 @@ KERNEL ranges(
 #pragma unroll 4
     for (long long row = first + threadIdx.y; row < end; row += 8) {
         const Quad<Value> values = load_quad(x + row * ld, column, d);
+        const bool kept = !mask || mask[row];
 #pragma unroll
         for (int v = 0; v < 4; ++v) {
             const int key = order_key(__float_as_int(values.v[v]));
-            low[v] = min(low[v], key);
-            high[v] = max(high[v], key);
-            const double shifted = widen(values.v[v]) - pivot[v];
+            low[v] = kept ? min(low[v], key) : low[v];
+            high[v] = kept ? max(high[v], key) : high[v];
+            // As with any weight of 0, a NaN that is masked is still noticed.
+            const double shifted = (widen(values.v[v]) - pivot[v]) * kept;
             sum[v] += shifted;
             if (PLANES == 1) square[v] += shifted * shifted;
         }
@@ -78,15 +113,15 @@ KERNEL ranges(
     highs[at] = highest;
     sums[at] = total;
     if (PLANES == 1) squares[at] = total_square;
-    if (blockIdx.y == 0 && blockIdx.z == 0) anchor[own] = widen(decode(x[own]));
+    if (blockIdx.y == 0 && blockIdx.z == 0) anchor[own] = widen(decode(anchor_row[own]));
 }
 
 // Per tile and column: the map (x − middle)·scale of its range onto ±256·LIMIT, the size of one
-// integer step, and Σ (x − anchor). Grid: (groups of THREADS columns, tiles).
+// integer step, and Σ (x − anchor). It also clears q_sums. Grid: (groups of THREADS columns, tiles).
 KERNEL scales(
     const int* __restrict__ lows, const int* __restrict__ highs, const double* __restrict__ sums,
     long long segments, long long d, double* __restrict__ middles, double* __restrict__ factors,
-    double* __restrict__ steps, double* __restrict__ tile_sums) {
+    double* __restrict__ steps, double* __restrict__ tile_sums, int* __restrict__ q_sums) {
     const long long column = (long long)blockIdx.x * THREADS + threadIdx.x;
     if (column >= d) return;
     int lowest = 0x7fffffff, highest = -0x7fffffff - 1;
@@ -111,6 +146,7 @@ KERNEL scales(
     factors[at] = scale;
     steps[at] = scale > 0 ? 256 / scale : 0;
     tile_sums[at] = total;
+    q_sums[at] = 0;
 }
 
 // A byte of dither for each of four adjacent columns.
@@ -128,7 +164,8 @@ __device__ __forceinline__ unsigned dither_bytes(unsigned row, unsigned quad) {
 // Grid: (column groups, groups of SLICE_ROWS rows of a tile, tiles).
 KERNEL slice(
     const Stored* __restrict__ x, long long ld, long long n, long long d, long long tile_rows,
-    long long padded_d, long long first_row, const double* __restrict__ middles,
+    long long padded_d, long long first_row, const bool* __restrict__ mask,  // or null
+    const double* __restrict__ middles,
     const double* __restrict__ factors, signed char* __restrict__ planes, int* __restrict__ q_sums) {
     // A thread packs 16 rows of a column into one slot. Slots are permuted by column, to spread
     // the writes and the reads over the banks.
@@ -151,6 +188,9 @@ KERNEL slice(
 #endif
     const int slot = threadIdx.y ^ (threadIdx.x & 7);
     int sums[4] = {0, 0, 0, 0};
+    unsigned wanted = 0;  // a bit for each of the 16 rows
+#pragma unroll 1
+    for (int r = 0; r < 16 && first + r < n; ++r) wanted |= (unsigned)(!mask || mask[first + r]) << r;
 #pragma unroll 1
     for (int group = 0; group < 16 / BATCH; ++group) {
         const long long row = first + BATCH * group;
@@ -182,7 +222,7 @@ KERNEL slice(
             unsigned high[BATCH / 4] = {}, low[BATCH / 4] = {};
 #pragma unroll
             for (int r = 0; r < BATCH; ++r) {
-                const int kept = row + r < n && column + v < d ? q[r] : 0;
+                const int kept = (wanted >> (BATCH * group + r) & 1) && column + v < d ? q[r] : 0;
                 sums[v] += kept;
                 high[r / 4] |= (unsigned)(((kept + 128) >> 8) & 255) << (8 * (r % 4));
                 low[r / 4] |= (unsigned)(kept & 255) << (8 * (r % 4));
@@ -222,18 +262,55 @@ KERNEL slice(
     }
 }
 
-// The scatter about the mean of all n rows, from the lower triangle of each tile's product of
-// its stacked planes. `gaps` holds √rows · (tile mean − mean). Block: (32, 8).
+// The mean of all the rows, and `gaps`: √rows · (tile mean − mean). For one plane, also the diagonal
+// of the scatter, from the range pass. Grid: (groups of THREADS columns).
+KERNEL means(
+    const double* __restrict__ tile_sums,  // null if EXACT
+    const int* __restrict__ q_sums,
+    const double* __restrict__ squares,  // or null
+    const long long* __restrict__ counts,  // or null
+    long long segments, long long n, long long d, long long tile_rows, double* __restrict__ weight,
+    double* __restrict__ anchor, double* __restrict__ offset, double* __restrict__ gaps,
+    double* __restrict__ diagonal) {
+    const long long column = (long long)blockIdx.x * THREADS + threadIdx.x;
+    if (column >= d) return;
+    const long long tiles = (n + tile_rows - 1) / tile_rows, rows = counts ? counts[tiles] : n;
+    double total = 0, total_square = 0;
+    for (long long at = column; at < tiles * d; at += d) total += tile_sums ? tile_sums[at] : q_sums[at];
+    const double mean = total / (double)(rows + !rows);
+    for (long long tile = 0, at = column; tile < tiles; ++tile, at += d) {
+        const double own = (double)rows_of_tile(counts, tile, tile_rows, n);
+        gaps[at] = ((tile_sums ? tile_sums[at] : q_sums[at]) / (own + !own) - mean) * sqrt(own);
+    }
+    for (long long at = column; squares && at < tiles * segments * d; at += d) total_square += squares[at];
+    if (squares) diagonal[column] = total_square - (double)rows * mean * mean;
+#ifdef EXACT
+    anchor[column] = (Stored)-1 > 0 ? 128 : 0;
+#endif
+    offset[column] = mean;
+    if (column == 0) *weight = (double)rows;
+}
+
+// The scatter about the mean of all the rows, from the lower triangle of each tile's product of its
+// stacked planes; or, if a mask keeps few rows, from those rows themselves. Block: (32, 8).
 KERNEL combine(
-    const int* __restrict__ products, const int* __restrict__ q_sums, const double* __restrict__ steps,
+    const Stored* __restrict__ x, long long ld, long long n, long long d, long long tile_rows,
+    long long padded_d, const int* __restrict__ products, const int* __restrict__ q_sums,
+    const double* __restrict__ steps,  // null if EXACT
     const double* __restrict__ gaps, const double* __restrict__ diagonal,  // or null
-    long long n, long long d, long long tile_rows, long long padded_d, double* __restrict__ scatter) {
+    const long long* __restrict__ counts, const long long* __restrict__ listed,  // or null
+    const double* __restrict__ anchor, const double* __restrict__ offset, double* __restrict__ scatter) {
     const long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
     const long long j = (long long)blockIdx.y * blockDim.y + threadIdx.y;
     if (j >= d || i > j) return;
-    const long long width = PLANES * padded_d;
+    const long long width = PLANES * padded_d, tiles = (n + tile_rows - 1) / tile_rows;
+    const bool few = counts && counts[tiles] < FEW_ROWS;
     double total = 0;
-    for (long long tile = 0; tile * tile_rows < n; ++tile) {
+    for (long long rank = 0; few && rank < counts[tiles]; ++rank) {
+        const Stored* row = x + listed[rank] * ld;
+        total += ((widen(decode(row[i])) - anchor[i]) - offset[i]) * ((widen(decode(row[j])) - anchor[j]) - offset[j]);
+    }
+    for (long long tile = 0; !few && tile < tiles; ++tile) {
         const int* product = products + tile * width * width;
         long long qq = product[j * width + i];
         if (PLANES == 2) {
@@ -242,9 +319,10 @@ KERNEL combine(
                  by_low[j * width + padded_d + i];
         }
         // Exact: with at most 65,536 rows, each term is below 2⁶².
-        const long long rows = at_most(tile_rows, n - tile * tile_rows);
+        const long long rows = rows_of_tile(counts, tile, tile_rows, n);
         const long long centred = rows * qq - (long long)q_sums[tile * d + i] * q_sums[tile * d + j];
-        total += (double)centred / (double)rows * steps[tile * d + i] * steps[tile * d + j] +
+        const double unscaled = (double)centred / (double)(rows + !rows);
+        total += (steps ? unscaled * steps[tile * d + i] * steps[tile * d + j] : unscaled) +
                  gaps[tile * d + i] * gaps[tile * d + j];
     }
     if (diagonal && i == j) total = diagonal[i];

@@ -13,16 +13,34 @@ from gpupca.sums import Sums
 BLOCK = 128  # the rows and the columns of one thread block of `slice`
 MAX_TILE_ROWS = 65536
 MAX_TILES = 1024
+FEW_ROWS = 256  # as in sliced.cu
 ONE_PLANE_NOISE = 1e-3
+
+
+class Kept(NamedTuple):
+    """What a mask keeps. Without one, each of these is None."""
+
+    mask: Array = None  # (n,), bool
+    counts: Array = None  # (tiles + 1,): of each tile, and then of all
+    listed: Array = None  # (FEW_ROWS,): the first rows
+
+
+class Ranges(NamedTuple):
+    """What the range pass finds. Bytes need none, so for them each of these is None."""
+
+    middles: Array = None  # (tiles, d)
+    factors: Array = None  # (tiles, d)
+    steps: Array = None  # (tiles, d): what one integer is worth
+    tile_sums: Array = None  # (tiles, d): Σ (x − anchor)
+    squares: Array = None  # (tiles · segments, d), where one plane is too coarse for the diagonal
 
 
 class Slices(NamedTuple):
     planes: Array  # (tiles, planes · padded d, tile rows), int8
     q_sums: Array  # (tiles, d), int32
-    steps: Array  # (tiles, d): what one integer is worth
     anchor: Array  # (d,)
-    tile_sums: Array  # (tiles, d): Σ (x − anchor)
-    squares: Array | None  # (d,): Σ (x − anchor)², where one plane is too coarse for the diagonal
+    ranges: Ranges
+    kept: Kept
 
 
 def chunk_rows(card: Card, d: int, budget: int, copy_bytes: int, planes: int) -> int:
@@ -35,76 +53,84 @@ def chunk_rows(card: Card, d: int, budget: int, copy_bytes: int, planes: int) ->
     return max(BLOCK, rows // BLOCK * BLOCK)
 
 
-def chunk_sums(card: Card, rows: Rows, planes: int, first_row: int) -> Sums:
-    xp, n, d = card.xp, rows.n, rows.d
-    stacked, q_sums, steps, anchor, tile_sums, squares = cut(card, rows, planes, first_row)
+def chunk_sums(card: Card, rows: Rows, planes: int, first_row: int, mask: Array = None) -> Sums:
+    xp, n, d, defines = card.xp, rows.n, rows.d, _defines(rows, planes)
+    stacked, q_sums, anchor, ranges, kept = cut(card, rows, planes, first_row, mask)
     tiles, width, tile_rows = stacked.shape
     with card.stage("products"):
         products = xp.empty((tiles, width, width), np.int32)
-        lower_products(xp, stacked, products, card.tuning.panel_columns, by_column=True)
+        lower_products(xp, stacked, products, card.panel_columns(width, n * d), by_column=True)
         del stacked
     with card.stage("merge"):
-        counts = xp.minimum(n - tile_rows * xp.arange(tiles, dtype=np.float64), tile_rows)[:, None]
-        offset = tile_sums.sum(axis=0) / n
-        gaps = (tile_sums / counts - offset) * xp.sqrt(counts)
-        diagonal = None if squares is None else squares - n * offset * offset
-        scatter = xp.empty((d, d), np.float64)
-        card.kernel("sliced.cu", "combine", _defines(rows, planes))(
-            *square_grid(d),
-            (products, q_sums, steps, gaps, diagonal, n, d, tile_rows, _padded(d), scatter),
+        weight, offset, gaps, scatter = (
+            xp.empty(shape, np.float64) for shape in ((), d, (tiles, d), (d, d))
         )
-    noise = 0.0 if squares is None else ONE_PLANE_NOISE
-    return Sums(n, xp.full((), n, np.float64), anchor, offset, scatter, noise)
+        diagonal = None if ranges.squares is None else xp.empty(d, np.float64)
+        given = ranges.tile_sums, q_sums, ranges.squares, kept.counts
+        sizes = ceil_div(tile_rows, card.tuning.segment_rows), n, d, tile_rows
+        card.kernel("sliced.cu", "means", defines)(
+            (ceil_div(d, THREADS),),
+            (THREADS,),
+            (*given, *sizes, weight, anchor, offset, gaps, diagonal),
+        )
+        terms = products, q_sums, ranges.steps, gaps, diagonal
+        few_rows = kept.counts, kept.listed, anchor, offset
+        card.kernel("sliced.cu", "combine", defines)(
+            *square_grid(d), (*rows.arguments, tile_rows, _padded(d), *terms, *few_rows, scatter)
+        )
+    return Sums(n, weight, anchor, offset, scatter, 0.0 if diagonal is None else ONE_PLANE_NOISE)
 
 
-def cut(card: Card, rows: Rows, planes: int, first_row: int) -> Slices:
+def cut(card: Card, rows: Rows, planes: int, first_row: int, mask: Array = None) -> Slices:
     """Round each tile to integers. `first_row` keeps the dither of different chunks apart."""
-    xp, d = card.xp, rows.d
+    xp, d, defines = card.xp, rows.d, _defines(rows, planes)
     tile_rows = BLOCK * ceil_div(rows.n, BLOCK * ceil_div(rows.n, _tile_limit(card)))
     tiles = ceil_div(rows.n, tile_rows)
-    middles = factors = squares = None
-    if not _is_exact(rows):
-        with card.stage("range pass"):
-            anchor, tile_sums, squares, middles, factors, steps = _measure(
-                card, rows, planes, tiles, tile_rows
+    anchor, kept, ranges = xp.empty(d, np.float64), Kept(), Ranges()
+    q_sums = (xp.zeros if _is_exact(rows) else xp.empty)((tiles, d), np.int32)
+    with card.stage("range pass"):
+        if mask is not None:
+            counts, listed = xp.empty(tiles + 1, np.int64), xp.empty(FEW_ROWS, np.int64)
+            kept = Kept(xp.ascontiguousarray(mask), counts, listed)
+            card.kernel("sliced.cu", "tally", defines)(
+                (tiles + 1,), (THREADS,), (kept.mask, rows.n, tile_rows, counts, listed)
             )
+        if not _is_exact(rows):
+            ranges = _measure(card, rows, planes, tile_rows, kept, anchor, q_sums)
     with card.stage("slicing"):
         stacked = xp.empty((tiles, planes * _padded(d), tile_rows), np.int8)
-        q_sums = xp.zeros((tiles, d), np.int32)
-        card.kernel("sliced.cu", "slice", _defines(rows, planes))(
+        scaling = kept.mask, ranges.middles, ranges.factors
+        card.kernel("sliced.cu", "slice", defines)(
             (ceil_div(d, BLOCK), tile_rows // BLOCK, tiles),
             (32, 8),
-            (*rows.arguments, tile_rows, _padded(d), first_row, middles, factors, stacked, q_sums),
+            (*rows.arguments, tile_rows, _padded(d), first_row, *scaling, stacked, q_sums),
         )
-        if _is_exact(rows):
-            anchor = xp.full(d, 128 if rows.dtype == np.uint8 else 0, np.float64)
-            tile_sums, steps = q_sums.astype(np.float64), xp.full((tiles, d), 1, np.float64)
-    return Slices(stacked, q_sums, steps, anchor, tile_sums, squares)
+    return Slices(stacked, q_sums, anchor, ranges, kept)
 
 
-def _measure(card: Card, rows: Rows, planes: int, tiles: int, tile_rows: int) -> tuple[Array, ...]:
-    xp, d, defines = card.xp, rows.d, _defines(rows, planes)
+def _measure(
+    card: Card, rows: Rows, planes: int, tile_rows: int, kept: Kept, anchor: Array, q_sums: Array
+) -> Ranges:
+    """Also fills `anchor`, and clears `q_sums`."""
+    xp, (tiles, d), defines = card.xp, q_sums.shape, _defines(rows, planes)
     segment_rows = card.tuning.segment_rows
     segments = ceil_div(tile_rows, segment_rows)
-    anchor = xp.empty(d, np.float64)
     lows, highs = (xp.empty((tiles * segments, d), np.int32) for _ in range(2))
     sums = xp.empty((tiles * segments, d), np.float64)
     squares = xp.empty((tiles * segments, d), np.float64) if planes == 1 else None
+    found = anchor, lows, highs, sums, squares
     card.kernel("sliced.cu", "ranges", defines)(
         (ceil_div(d, BLOCK), segments, tiles),
         (32, 8),
-        (*rows.arguments, tile_rows, segment_rows, anchor, lows, highs, sums, squares),
+        (*rows.arguments, tile_rows, segment_rows, kept.mask, kept.listed, *found),
     )
     middles, factors, steps, tile_sums = (xp.empty((tiles, d), np.float64) for _ in range(4))
     card.kernel("sliced.cu", "scales", defines)(
         (ceil_div(d, THREADS), tiles),
         (THREADS,),
-        (lows, highs, sums, segments, d, middles, factors, steps, tile_sums),
+        (lows, highs, sums, segments, d, middles, factors, steps, tile_sums, q_sums),
     )
-    if squares is not None:
-        # In two steps, since CuPy sums a tall array's columns with very few threads.
-        squares = squares.reshape(tiles, segments, d).sum(axis=1).sum(axis=0)
-    return anchor, tile_sums, squares, middles, factors, steps
+    return Ranges(middles, factors, steps, tile_sums, squares)
 
 
 def _is_exact(rows: Rows) -> bool:

@@ -5,14 +5,15 @@ While the card works on one block, the next crosses the bus and the one after is
 
 import importlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends.cpu import threads
-from gpupca.dtypes import Array, DType, result_dtype
+from gpupca.backends.cuda.card import Card
+from gpupca.dtypes import Array, DType
 from gpupca.inputs import Matrix
 from gpupca.ranges import ceil_div, slices
 
@@ -20,16 +21,11 @@ COPY_THREADS = 8  # one core copies memory several times slower than the bus car
 MIN_THREAD_BYTES = 1 << 20
 
 
-def device_dtype(dtype: DType) -> DType:
-    """The dtype itself, unless a GPU lacks it: a foreign byte order, or long double."""
-    return result_dtype(dtype) if dtype.itemsize > 8 else dtype.newbyteorder("=")
-
-
 @contextmanager
-def uploads(cupy: Any, matrix: Matrix, block_rows: int) -> Iterator[Iterator[tuple[slice, Array]]]:
+def uploads(card: Card, matrix: Matrix, block_rows: int) -> Iterator[Iterator[tuple[slice, Array]]]:
     """Blocks on the device, in order. Each may be used on the current stream until the next."""
-    n, d = matrix.shape
-    shape, dtype = (min(block_rows, n), d), device_dtype(matrix.dtype)
+    cupy, (n, d) = card.xp, matrix.shape
+    shape, dtype = (min(block_rows, n), d), card.device_dtype(matrix.dtype)
     slots = range(min(2, ceil_div(n, block_rows)))
     pinned = [_empty_pinned(shape, dtype) for _ in slots]
     landed = [cupy.empty(shape, dtype) for _ in slots]
@@ -39,14 +35,19 @@ def uploads(cupy: Any, matrix: Matrix, block_rows: int) -> Iterator[Iterator[tup
         # Pooled memory may still be in use by work queued earlier.
         consumed = [_mark(cupy, compute) for _ in slots]
         copied: list[Any] = [None for _ in slots]
-        for index, rows in enumerate(slices(n, block_rows)):
+        spans = list(slices(n, block_rows))
+        reading = _start_reading(pool, matrix, spans[0], pinned[0])
+        for index, rows in enumerate(spans):
             slot, count = index % 2, rows.stop - rows.start
-            if copied[slot] is not None:
-                copied[slot].synchronize()
-            _read(pool, matrix, rows, pinned[slot][:count])
+            for part in reading:
+                part.result()
             copy.wait_event(consumed[slot])
             landed[slot][:count].set(pinned[slot][:count], stream=copy)
             copied[slot] = _mark(cupy, copy)
+            if index + 1 < len(spans):
+                if copied[1 - slot] is not None:
+                    copied[1 - slot].synchronize()
+                reading = _start_reading(pool, matrix, spans[index + 1], pinned[1 - slot])
             compute.wait_event(copied[slot])
             yield rows, landed[slot][:count]
             consumed[slot] = _mark(cupy, compute)
@@ -61,10 +62,10 @@ def uploads(cupy: Any, matrix: Matrix, block_rows: int) -> Iterator[Iterator[tup
 class Downloads:
     """Writes device blocks into a matrix held elsewhere, one block behind the device."""
 
-    def __init__(self, cupy: Any, out: Matrix, block_rows: int) -> None:
-        self._cupy, self._out = cupy, out
+    def __init__(self, card: Card, out: Matrix, block_rows: int) -> None:
+        self._cupy, self._out = card.xp, out
         shape = (min(block_rows, out.shape[0]), out.shape[1])
-        self._pinned = [_empty_pinned(shape, device_dtype(out.dtype)) for _ in range(2)]
+        self._pinned = [_empty_pinned(shape, card.device_dtype(out.dtype)) for _ in range(2)]
         self._pending: list[tuple[slice, Array, Any]] = []
 
     def send(self, rows: slice, block: Array) -> None:
@@ -78,19 +79,19 @@ class Downloads:
         while len(self._pending) > keep:
             rows, buffer, arrived = self._pending.pop(0)
             arrived.synchronize()
-            self._out.write(rows, buffer)
+            self._out.write(rows, buffer.astype(self._out.dtype, copy=False))
 
 
-def _read(pool: ThreadPoolExecutor, matrix: Matrix, rows: slice, into: Array) -> None:
-    def read_part(part: slice) -> None:
+def _start_reading(
+    pool: ThreadPoolExecutor, matrix: Matrix, rows: slice, into: Array
+) -> list[Future[None]]:
+    def read(part: slice) -> None:
         source = matrix.host(slice(rows.start + part.start, rows.start + part.stop))
         np.copyto(into[part], source, casting="unsafe")
 
-    workers = min(COPY_THREADS, threads.available(), into.nbytes // MIN_THREAD_BYTES)
-    if workers <= 1:
-        read_part(slice(0, len(into)))
-    else:
-        list(pool.map(read_part, slices(len(into), ceil_div(len(into), workers))))
+    count = rows.stop - rows.start
+    workers = min(COPY_THREADS, threads.available(), into[:count].nbytes // MIN_THREAD_BYTES)
+    return [pool.submit(read, part) for part in slices(count, ceil_div(count, max(workers, 1)))]
 
 
 def _mark(cupy: Any, stream: Any) -> Any:

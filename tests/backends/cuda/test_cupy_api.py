@@ -20,10 +20,17 @@ from tests.support.simulator import api
 needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
 
 
+OUTPUTS = [(), ("OUTPUT_FLOAT64",)]
+
+
 def variants():
+    yield "merge.cu", ()
+    yield from itertools.product(["finish.cu", "lowest.cu"], OUTPUTS)
     for dtype, aligned in itertools.product(map(named, KERNEL_DTYPES), ([], ["ALIGNED"])):
         defines = (f"INPUT_{dtype.name.upper()}", *aligned)
         yield "double.cu", defines
+        if not aligned:
+            yield from (("codes.cu", (*defines, *out)) for out in OUTPUTS)
         yield "centre.cu", defines
         yield "centre.cu", (*defines, "OUTPUT_FLOAT64")
         if dtype.itemsize == 1:
@@ -114,7 +121,7 @@ def test_kernels_under_address_sanitizer():
         pytest.skip("the compiler has no AddressSanitizer")
     tests = [os.path.join(os.path.dirname(__file__), "test_kernels.py"), "-q", "-m", "not cuda"]
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", *tests, "-k", "f4 or float32 or u1 or uint8 or sums_from"],
+        [sys.executable, "-m", "pytest", *tests, "-k", "not (f2 or float16)"],
         env=os.environ
         | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "GPUPCA_SANITIZE": "1"},
         capture_output=True,

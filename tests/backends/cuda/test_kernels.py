@@ -1,11 +1,17 @@
 """The kernels themselves, bit for bit."""
 
+import copy
+
 import ml_dtypes
 import numpy as np
 import pytest
 
-from gpupca.backends.cuda import double, sliced
+from gpupca import Codec
+from gpupca.backends.cpu.backend import CPU
+from gpupca.backends.cuda import double, lowest, sliced
 from gpupca.backends.cuda.card import KERNEL_DTYPES, Rows
+from gpupca.inputs import Matrix
+from gpupca.sums import ARRAYS
 from tests.support import reference, slicing_model
 from tests.support.simulator.arrays import ndarray
 from tests.support.simulator.machine import Allocation, UnownedMemory
@@ -70,3 +76,49 @@ def test_rows_more_than_two_billion_elements_apart(simulated, rng):
     card, rows = simulated.gpu.card, Rows(simulated.gpu.xp, ndarray(X, borrowed))
     for sums in (double.chunk_sums(card, rows, None), sliced.chunk_sums(card, rows, 1, 0)):
         assert reference.error(sums.scatter.get() / 5, reference.covariance(X)) <= 1e-12
+
+
+@pytest.mark.parametrize("weights", [(1, 3), (3, 1), (0, 2), (2, 0), (0, 0), (None, 1)], ids=str)
+@pytest.mark.parametrize("bad", [False, True])
+def test_merge_is_the_cpus(card, rng, weights, bad):
+    def sums(weight):
+        rows = Matrix(1e5 + rng.random((9, 300)))
+        return CPU.sums(rows, Matrix(np.full(9, weight)), "auto", None, 0)
+
+    first, second = (None if weight is None else sums(weight) for weight in weights)
+    second.scatter[299, 299] += np.inf if bad else 0
+    expected, _ = CPU.add_if_finite(first, second)
+    skipped, sides = card.put(np.array(5)), [s and s.map(card.put) for s in (first, second)]
+    found, good = card.gpu.add_if_finite(*sides, skipped)
+    assert (bool(good), int(skipped), found.count) == (not bad, 5 + bad, expected.count)
+    np.testing.assert_allclose(found.mean.get(), expected.mean, rtol=1e-15)
+    for name in {*ARRAYS} - {"anchor", "offset"}:
+        np.testing.assert_allclose(getattr(found, name).get(), getattr(expected, name), atol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("width", "k"), [(1, 1), (7, 7), (600, 10), (601, 10), (5000, 70)])
+def test_lowest_is_a_stable_sort(card, rng, monkeypatch, width, k, dtype):
+    monkeypatch.setattr(lowest, "SEGMENT", 600)
+    costs = rng.integers(-50, 50, (3, width)).astype(dtype)
+    costs[0] = np.sort(costs[0])[::-1]
+    if width > k:
+        costs[1, 0], costs[2, -1] = np.nan, np.inf
+    kept, places = card.gpu.lowest(card.put(costs), k)
+    expected = costs.argsort(axis=1, kind="stable")[:, :k]
+    np.testing.assert_array_equal(places.get(), expected)
+    np.testing.assert_array_equal(kept.get(), np.take_along_axis(costs, expected, 1))
+
+
+@pytest.mark.parametrize("metric", ["cosine", "ip", "l2"])
+@pytest.mark.parametrize("size", [1, 5, 37, 70])
+def test_codes_are_the_cpus(card, rng, metric, size):
+    X = rng.standard_normal((203, 70)) * np.geomspace(300, 1, 70) + 10
+    X[7] *= 50  # beyond the grid
+    on_cpu = Codec.fit(X, size, metric, device="cpu")
+    on_card, codes = copy.copy(on_cpu), on_cpu.encode(X)
+    on_card._device = "auto"
+    np.testing.assert_array_equal(on_card.encode(card.put(X)).get(), codes)
+    decoded = on_cpu.decode(codes)
+    found = on_card.decode(card.put(np.tile(codes, 2))[:, size:]).get()
+    np.testing.assert_allclose(found, decoded, atol=1e-6 * np.abs(decoded).max())

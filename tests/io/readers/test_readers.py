@@ -1,5 +1,6 @@
 import pickle
 import sys
+import threading
 
 import h5py
 import ml_dtypes
@@ -239,3 +240,15 @@ def test_bad_parquet_row(tmp_path, row, good, bad, message):
     column = [bad if i == row else good for i in range(40)]
     with pytest.raises(ValueError, match=rf"row {row} of .*a\.parquet, column 'v', {message}"):
         read(parquet(tmp_path, v=column))
+
+
+def test_the_next_batch_is_read_ahead_and_no_thread_is_left(tmp_path, monkeypatch):
+    for name in "abc":
+        np.save(tmp_path / name, np.eye(2))
+    opened, memmap, threads = threading.Semaphore(0), np.memmap, threading.active_count()
+    monkeypatch.setattr(np, "memmap", lambda *given: opened.release() or memmap(*given))
+    batches = iter(gpupca.open(tmp_path))
+    next(batches)
+    assert [opened.acquire(timeout=5), opened.acquire(timeout=5)] == [True, True]
+    del batches
+    assert (opened.acquire(blocking=False), threading.active_count()) == (False, threads)

@@ -14,10 +14,13 @@ from tests.support.simulator import api, machine
 
 
 @contextmanager
-def installed():
+def installed(version=machine.State.version):
     """Make `import cupy` find the stand-in, with two cards. Yields the state of the machine."""
-    cupy, cupyx = api.modules()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine.State, "version", version)
+        if version < "14":
+            patch.delattr(machine.Stream, "from_external")
+        cupy, cupyx = api.modules()
         patch.setitem(sys.modules, "cupy", cupy)
         patch.setitem(sys.modules, "cupyx", cupyx)
         patch.setattr(probe, "count_cards", lambda: 2)

@@ -18,19 +18,23 @@ def empty(shape, dtype=float):
 
 
 def zeros(shape, dtype=float):
-    return store(np.zeros(shape, dtype))
+    return compute(np.zeros, shape, dtype)
 
 
 def full(shape, fill_value, dtype=None):
-    return store(np.full(shape, fill_value, dtype))
+    return compute(np.full, shape, fill_value, dtype)
 
 
 def arange(start, stop=None, step=1, dtype=None):
-    return store(np.arange(start, stop, step, dtype))
+    return compute(np.arange, start, stop, step, dtype)
 
 
 def asarray(a, *, blocking=False):
-    return a if isinstance(a, ndarray) else store(a)
+    if isinstance(a, ndarray):
+        return a
+    state.uploaded.append(np.asarray(a).dtype)
+    state.waits += blocking
+    return store(a)
 
 
 def ascontiguousarray(a):
@@ -51,6 +55,7 @@ def searchsorted(a, v):
 
 def from_dlpack(array):
     values = array.simulated_values()
+    assert values.dtype.name != "bfloat16" or state.version >= "14", "CuPy 13 has no bfloat16"
     low, high = np.lib.array_utils.byte_bounds(values)
     return ndarray(values, Allocation(high - low, UnownedMemory(low, high - low, array)))
 
@@ -128,6 +133,7 @@ def modules():
     cuda = _module(
         "cuda",
         *(machine.Device, machine.Stream, machine.Event, UnownedMemory, machine.MemoryPointer),
+        machine.ExternalStream,
         *(machine.using_allocator, get_current_stream, get_cublas_handle, get_elapsed_time),
         runtime=_module("runtime", getDevice, getDeviceProperties),
         cublas=_module("cublas", cublas.gemmStridedBatchedEx, cublas.CUBLASError),
@@ -140,6 +146,6 @@ def modules():
         **{name: _ufunc(name) for name in UFUNCS},
         cuda=cuda,
         linalg=_module("linalg", eigh),
-        __version__="simulated",
+        __version__=state.version,
     )
     return cupy, _module("cupyx", errstate, empty_pinned)

@@ -14,6 +14,7 @@ def allocate(shape, dtype, order="C"):
     dtype = np.dtype(dtype)
     assert dtype.isnative
     assert dtype.itemsize <= 8
+    assert dtype.name != "bfloat16" or state.version >= "14", "CuPy 13 has no bfloat16"
     block = Allocation(int(np.prod(shape)) * dtype.itemsize)
     return ndarray(block.bytes.view(dtype).reshape(shape, order=order), block)
 
@@ -37,6 +38,7 @@ def unwrap(value):
 
 
 def compute(function, *args, **kwargs):
+    state.launched.append(function.__name__)
     with np.errstate(all="ignore"):
         return store(function(*unwrap(args), **kwargs))
 
@@ -78,6 +80,7 @@ class ndarray(NDArrayOperatorsMixin):
         caller = sys._getframe(1).f_globals["__name__"]  # for an operator, NumPy's mixin
         assert not caller.startswith("gpupca"), f"numpy.{ufunc.__name__} was given a device array"
         inputs = unwrap(inputs)
+        state.launched.append(ufunc.__name__)
         if ufunc is np.matmul and os.environ.get("CUPY_TF32"):
             inputs = [_as_tf32(value) for value in inputs]
         with np.errstate(all="ignore"):
@@ -91,6 +94,7 @@ class ndarray(NDArrayOperatorsMixin):
         return self._derived(self._values[*parts, ...])
 
     def __setitem__(self, index, value):
+        state.launched.append("copy")
         self._use()[unwrap(index)] = unwrap(value)
 
     def __bool__(self):
@@ -143,6 +147,7 @@ class ndarray(NDArrayOperatorsMixin):
         return compute(np.argmax, self, axis=axis)
 
     def argpartition(self, kth, axis=-1):
+        state.wait(state.stream)  # it sorts by Thrust, which waits
         return compute(np.argpartition, self, kth, axis=axis)
 
     def take(self, indices, axis=None):

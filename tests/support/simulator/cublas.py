@@ -45,6 +45,7 @@ def gemmStridedBatchedEx(
     handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
     beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
 ):  # fmt: skip
+    state.launched.append("gemm")
     assert (handle, algo) == (HANDLE, -1)
     assert all(0 < size < 2**31 for size in (m, n, k, lda, ldb, ldc, batchCount))
     assert (_scalar(alpha, Ctype), _scalar(beta, Ctype)) == (1, 0)

@@ -14,8 +14,9 @@ from tests.support.simulator.machine import state
 
 HERE = Path(__file__).parent
 CACHE = ROOT / ".pytest_cache/kernels"
-ARGUMENTS = 12
-POINTEES = {"double": "float64", "int": "int32", "long long": "int64", "signed char": "int8"}
+ARGUMENTS = 16
+POINTEES = {"double": "float64", "int": "int32", "long long": "int64", "bool": "bool"}
+POINTEES |= {"signed char": "int8", "unsigned char": "uint8"}
 SANITIZE = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
@@ -50,7 +51,7 @@ def _kernel(code, name):
     signature, body = re.search(rf"KERNEL {name}\((.*?)\) {{(.*?)\n}}", code, re.S).groups()
     parameters = re.sub(r"//.*", "", signature).split(",")
     pointees = POINTEES | {
-        "Stored": re.search(r"#define INPUT_(\w+)", code)[1].lower(),
+        "Stored": [*re.findall(r"#define INPUT_(\w+)", code), "float32"][0].lower(),
         "Real": "float64" if "#define OUTPUT_FLOAT64" in code else "float32",
     }
 
@@ -58,7 +59,8 @@ def _kernel(code, name):
         if "*" not in parameter:
             assert type(value) is int, f"{parameter} was given {value!r}"
             return value
-        if value is None:
+        assert value is not None, "CuPy 13 takes None for a garbage pointer"
+        if type(value) is int and value == 0:
             return 0
         pointee = re.match(r"\s*(?:const )?(.*?)\*", parameter)[1]
         assert isinstance(value, ndarray), f"{parameter} was given a {type(value)}"
@@ -78,7 +80,7 @@ def _kernel(code, name):
                 getattr(library, name),
                 (ctypes.c_uint * 6)(*grid, *block),
                 (ctypes.c_longlong * ARGUMENTS)(*words),
-                ctypes.c_bool("__syncthreads" in body),
+                ctypes.c_bool("__syncthreads" in body or "row_total" in body),
             )
         assert converged, f"{name}: some threads skipped a barrier"
 

@@ -26,6 +26,8 @@ class _Current(threading.local):
 
 
 class State:
+    version = "14.2.0"  # of CuPy
+
     def reset(self):
         self.lock = threading.RLock()
         self.current = _Current()
@@ -37,7 +39,7 @@ class State:
         self.limit = math.inf
         self.peak = self.waits = 0
         self.launched, self.uploaded, self.streams_used = [], [], set()
-        self.raise_linalg = False
+        self.raise_linalg = self.capturing = False
 
     @property
     def stream(self):
@@ -129,6 +131,9 @@ class Stream:
     def __exit__(self, *error):
         state.current.streams.pop()
 
+    def is_capturing(self):
+        return state.capturing
+
     def record(self):
         event = Event()
         event.record(self)
@@ -142,6 +147,10 @@ class Stream:
 
     def synchronize(self):
         state.wait(self)
+
+
+def ExternalStream(ptr, device_id=-1):
+    return Stream._at(ptr)
 
 
 class Event:

@@ -1,0 +1,104 @@
+"""Codes by array operations, for a backend that has no kernels for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends.protocol import GRID_CELLS, Affine, Backend, Packing, Step, Unpacking
+from gpupca.dtypes import FLOAT32, Array, DType
+
+LEAST_SQUARED_LENGTH = 1e-30  # below it, float32 squares have lost digits
+
+
+def squared_lengths(backend: Backend, block: Array) -> Array:
+    """NaN for a row too short to have a direction."""
+    squares = backend.squared_lengths(block)
+    least = LEAST_SQUARED_LENGTH if block.dtype == FLOAT32 else 1e-290
+    return backend.xp.where(squares >= least, squares, np.nan)
+
+
+def lowest(xp: Any, costs: Array, k: int) -> tuple[Array, Array]:
+    places = costs.argpartition(k - 1, axis=1)[:, :k].copy()
+    return xp.take_along_axis(costs, places, axis=1), places
+
+
+def encoder(backend: Backend, packing: Packing, dtype: DType) -> Step:
+    xp, cosine, m = backend.xp, packing.is_cosine, len(packing.bits)
+    project, pack = backend.projector(packing.grid, dtype), _packer(backend, packing)
+    nearest = backend.to_device(packing.nearest.astype(np.float32))
+    centres = backend.to_device(packing.bits.astype(np.float32) * GRID_CELLS + GRID_CELLS / 2)
+    lead_edges = backend.to_device(packing.lead_edges.astype(dtype))
+
+    def encode(block: Array, into: Array) -> Array:
+        if cosine and block.dtype != dtype:
+            block = backend.widen(block, dtype)
+        cells = project(block, xp.empty((len(block), m), dtype))
+        if cosine:  # normalising after the product touches fewer values
+            witness = squared_lengths(backend, block)
+            lengths = xp.sqrt(witness)
+            lead = -cells[:, 0] / lengths
+            cells *= (1 / (lengths * xp.sqrt(xp.fmax(1 - lead * lead, 1e-12))))[:, None]
+        else:
+            witness = lead = cells[:, 0].copy() if m else backend.widen(block, dtype)
+        # These drop NaN, so that a bad row cannot index outside the table.
+        xp.fmax(xp.fmin(cells, GRID_CELLS / 2 - 1, out=cells), -GRID_CELLS / 2, out=cells)
+        cells += centres
+        fields = nearest.take(cells.astype(np.intp))
+        if len(lead_edges):
+            fields[:, 0] = xp.searchsorted(lead_edges, lead)
+        pack(fields, into)
+        return witness
+
+    return encode
+
+
+def unpacker(backend: Backend, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
+    xp, bits = backend.xp, unpacking.bits.astype(np.int32)
+    starts = np.cumsum(bits) - bits
+    low_byte, high_byte, shifts, masks, first_level = map(
+        backend.to_device,
+        (
+            starts // 8,
+            (starts + bits - 1) // 8,
+            (starts % 8).astype(np.uint16),
+            ((1 << bits) - 1).astype(np.uint16),
+            (1 << bits).astype(np.uint16),
+        ),
+    )
+    levels, spreads, along, across = (
+        None if table is None else backend.to_device(table.astype(dtype))
+        for table in (unpacking.levels, unpacking.spreads, unpacking.along, unpacking.across)
+    )
+
+    def decode(codes: Array) -> Array:
+        codes = codes.astype(np.uint16)
+        words = codes.take(low_byte, axis=1) | (codes.take(high_byte, axis=1) << 8)
+        fields = (words >> shifts) & masks
+        values = xp.take(levels, fields + first_level)
+        values *= spreads
+        if across is not None:
+            values[:, 0] = 0
+            lengths = xp.sqrt(xp.fmax(backend.squared_lengths(values), LEAST_SQUARED_LENGTH))
+            values *= (across.take(fields[:, 0]) / lengths)[:, None]
+        if along is not None:
+            values[:, 0] = along.take(fields[:, 0])
+        return values
+
+    return decode
+
+
+def _packer(backend: Backend, packing: Packing) -> Callable[[Array, Array], None]:
+    """Packing as an exact float32 product: each field is shifted into the byte where it starts."""
+    bits = packing.bits.astype(np.intp)
+    starts = np.cumsum(bits) - bits
+    places = np.zeros((len(bits), packing.size))
+    places[np.arange(len(bits)), starts // 8] = 1 << (starts % 8)
+    multiply = backend.projector(Affine(np.zeros(len(bits)), places), FLOAT32)
+
+    def pack(fields: Array, into: Array) -> None:
+        words = multiply(fields, backend.xp.empty(into.shape, np.float32)).astype(np.uint16)
+        words[:, 1:] |= words[:, :-1] >> 8
+        into[...] = words.astype(np.uint8)
+
+    return pack

@@ -1,0 +1,246 @@
+"""What a card meets in a real program: other CuPys, forks, graphs, masks and other GPU arrays."""
+
+import gc
+import multiprocessing
+import pickle
+import sys
+import weakref
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import torch
+
+from gpupca import PCA, Codec, Moments, cli
+from gpupca.backends.cuda import probe
+from gpupca.torch import PCALayer
+from tests.support import reference, simulator
+from tests.support.reference import assert_same_fit, correlated, error
+from tests.support.simulator import tensors
+from tests.support.simulator.machine import state
+
+
+@pytest.fixture
+def X(rng):
+    return correlated(rng, 600, 12, np.float32)
+
+
+def test_cupy_13_has_no_bfloat16_or_stream_protocol(X, monkeypatch):
+    X, halves = X.astype(ml_dtypes.bfloat16), torch.from_numpy(X).bfloat16()
+    expected = PCA(3, device="cpu").fit(X)
+    tensors.pretend_cuda(monkeypatch)
+    with simulator.installed("13.6.0"):
+        tensor, out = (t.as_subclass(tensors.CardTensor) for t in (halves, halves[:, :3].clone()))
+        for rows in (X, tensor):
+            pca = PCA(3, device="cuda").fit(rows)
+            assert_same_fit(pca, expected, 1e-5)
+        state.streams_used.clear()
+        pca.transform(tensor, out=out)
+        assert tensors.STREAM in state.streams_used
+    np.testing.assert_allclose(out.cpu().float(), expected.transform(X), rtol=2**-7, atol=1e-4)
+
+
+def test_older_cupy_is_refused_before_any_launch(X):
+    with simulator.installed("13.5.1"):
+        with pytest.raises(RuntimeError, match=r"CuPy 13\.5\.1 is older than 13\.6"):
+            PCA(device="cuda").fit(X)
+        assert (state.launched, state.uploaded) == ([], [])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_after_a_fork(card, X, monkeypatch):
+    if card.kind == "simulated":  # whose cards are not counted by a driver
+        monkeypatch.setattr(probe, "_started_by", None)
+        probe._note_start()
+    pca, codec = PCA(3).fit(X), Codec.fit(X, 6)
+    scores, codes, (ours, theirs) = pca.transform(X), codec.encode(X), multiprocessing.Pipe()
+
+    def child():
+        with pytest.raises(RuntimeError, match=r"forked.*before the fork") as refusal:
+            pickle.dumps(pca)
+        monkeypatch.delenv("GPUPCA_DEVICE")
+        fit = PCA(3).fit(X).device_
+        monkeypatch.setenv("GPUPCA_DEVICE", "cuda")
+        theirs.send((pca.transform(X[:99]), codec.encode(X[:99]), fit, str(refusal.value)))
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+    found = ours.recv()
+    np.testing.assert_allclose(found[0], scores[:99], atol=1e-5)
+    assert ((found[1] == codes[:99]).mean() > 0.99, found[2]) == (True, "cpu")
+
+
+def test_capturing_a_graph_is_refused(simulated, X, monkeypatch):
+    rows, tensor, pca = simulated.put(X), simulated.put_tensor(torch.from_numpy(X)), PCA(2).fit(X)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    state.capturing, state.launched = True, []
+    for call in (Moments().update, pca.transform):
+        with pytest.raises(RuntimeError, match="CUDA graph is being captured"):
+            call(rows)
+    with pytest.raises(RuntimeError, match="CUDA graph is being captured"):
+        PCALayer(12, 2).update(tensor)
+    assert state.launched == []
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("card", ["cuda"], indirect=True)
+def test_a_real_capture_is_refused_and_survives(card, X):
+    x, graph = torch.from_numpy(X).cuda(), torch.cuda.CUDAGraph()
+    layer = PCALayer(12, 2).cuda().fit([x])
+    expected = layer(x)
+    with torch.cuda.graph(graph):
+        y = layer(x)
+        with pytest.raises(RuntimeError, match="being captured"):
+            layer.update(x)
+    graph.replay()
+    torch.testing.assert_close(y, expected)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fast"])
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+@pytest.mark.parametrize("kept", [np.s_[1::2], np.s_[700:1100], np.s_[-3:], np.s_[5::7]], ids=str)
+def test_masked_rows_may_lie_anywhere(card, rng, kept, dtype, precision):
+    card.always_slice()
+    card.tune(sliced_tile_rows=256, segment_rows=100)
+    X, mask = np.full((1500, 19), 255 if dtype == np.uint8 else 1e30, dtype), np.zeros(1500, bool)
+    mask[kept], X[kept] = True, 100 + 5 * correlated(rng, len(X[kept]), 19, offset=0)
+    m = Moments(precision=precision).update(card.put(X), card.put(mask))
+    m.update(card.put(X), np.zeros(1500))
+    is_exact = dtype == np.uint8 or mask.sum() < 256  # so few rows are not rounded
+    allowed = 1e-12 if is_exact else reference.LIMITS[precision]
+    assert error(m.covariance(), reference.covariance(X[kept])) <= allowed
+    np.testing.assert_allclose(m.mean, X[kept].mean(axis=0, dtype=np.float64), rtol=1e-12)
+    assert (m.count, m.weight) == (3000, mask.sum())
+
+
+def test_a_masked_nan_is_named_as_on_the_cpu(backend, X):
+    if backend.kind != "numpy":
+        backend.always_slice()
+    X[77, 3] = np.nan
+    with pytest.raises(ValueError, match="row 77 holds NaN"):
+        Moments().update(backend.put(X), backend.put(np.arange(600) > 500))
+
+
+def test_edits_to_a_model_reach_the_card(backend, X):
+    pca, rows = PCA(3, whiten=True).fit(X), backend.put(X)
+    scores = backend.get(pca.transform(rows))
+    restored = backend.get(pca.inverse_transform(backend.put(scores)))
+    pca.components_[1] *= -1
+    np.testing.assert_allclose(backend.get(pca.transform(rows)), scores * [1, -1, 1], atol=1e-6)
+    pca.explained_variance_[2] *= 4
+    pca.components_ = -pca.components_
+    np.testing.assert_allclose(backend.get(pca.transform(rows)), scores * [-1, 1, -0.5], atol=1e-6)
+    pca.mean_[:] += 1
+    again = pca.inverse_transform(backend.put(np.float32(scores * [-1, 1, -0.5])))
+    np.testing.assert_allclose(backend.get(again), restored + 1, atol=1e-5)
+
+
+def test_tables_leave_the_card_with_their_model(simulated, X):
+    pca, codec = PCA(3).fit(X), Codec.fit(X, 6)
+    pca.transform(X), codec.search(X[:2], codec.encode(X)), codec.decode(codec.encode(X))
+    alive = weakref.ref(pca)
+    assert state.live > 0
+    del pca, codec
+    gc.collect()
+    assert (alive(), state.live) == (None, 0)
+
+
+def sparse_on_card(card, matrix, kind):
+    if card.kind == "cuda":
+        import cupyx.scipy.sparse
+
+        return getattr(cupyx.scipy.sparse, f"{kind}_matrix")(matrix.asformat(kind))
+
+    class Sparse:
+        def __init__(self, matrix):
+            self._matrix, self.shape, self.dtype = matrix, matrix.shape, matrix.dtype
+            self.data = card.put(matrix.data)
+
+        def tocsr(self):
+            return Sparse(self._matrix.tocsr())
+
+        def __getitem__(self, index):
+            return Sparse(self._matrix[index])
+
+        def toarray(self, order=None):
+            return card.put(self._matrix.toarray(order))
+
+    module = SimpleNamespace(issparse=lambda value: isinstance(value, Sparse))
+    card.patch.setitem(sys.modules, "cupyx.scipy.sparse", module)
+    return Sparse(matrix.asformat(kind))
+
+
+@pytest.mark.parametrize("kind", ["csr", "csc", "coo"])
+def test_sparse_matrices_stay_on_the_card(card, rng, X, kind):
+    card.tune(scratch_bytes=40_000, map_bytes=10_000)
+    X *= rng.random(X.shape) < 0.2
+    sparse = sparse_on_card(card, scipy.sparse.csr_matrix(X), kind)
+    card.patch.delenv("GPUPCA_DEVICE")
+    pca = PCA(3).fit(sparse)
+    assert pca.device_ == "cuda:0"
+    assert error(pca.moments_.covariance(), reference.covariance(X)) <= 5e-5
+    np.testing.assert_allclose(pca.transform(sparse).get(), pca.transform(X), atol=1e-5)
+
+
+@pytest.fixture
+def cudf(card, monkeypatch):
+    """As much of cuDF as gpupca uses, by its documentation, around pandas."""
+
+    class Frame:
+        def __init__(self, *arguments):
+            self._pandas = getattr(pd, type(self).__name__)(*arguments)
+
+        def __getattr__(self, name):
+            if name not in ("ndim", "columns", "dtypes", "dtype", "name"):
+                raise AttributeError(name)
+            return getattr(self._pandas, name)
+
+        def __array__(self, dtype=None, copy=None):
+            raise TypeError("Implicit conversion to a host NumPy array is not allowed")
+
+        def __getitem__(self, name):
+            return Series(self._pandas[name])
+
+        def astype(self, dtype):
+            return type(self)(self._pandas.astype(dtype))
+
+        def to_cupy(self, dtype=None, copy=False, na_value=None):
+            assert na_value is not None or not self._pandas.isna().any(axis=None)
+            return card.put(np.asfortranarray(self._pandas.to_numpy()))
+
+    Series = type("Series", (Frame,), {"null_count": property(lambda s: s._pandas.isna().sum())})
+    module = SimpleNamespace(Series=Series, DataFrame=type("DataFrame", (Frame,), {}))
+    monkeypatch.setitem(sys.modules, "cudf", module)
+    monkeypatch.delenv("GPUPCA_DEVICE")
+    return module
+
+
+def test_cudf_frames_stay_on_the_card(cudf, rng, X):
+    frame, weights = cudf.DataFrame(dict(zip("abcd", X.T, strict=False))), rng.random(600)
+    pca = PCA(2).fit(frame, sample_weight=cudf.Series(weights))
+    assert (pca.device_, list(pca.feature_names_in_)) == ("cuda:0", [*"abcd"])
+    assert_same_fit(pca, PCA(2).fit(X[:, :4], sample_weight=weights), 1e-12)
+    np.testing.assert_allclose(pca.transform(frame).get(), pca.transform(X[:, :4]), atol=1e-5)
+    with pytest.raises(ValueError, match="row 1 holds NaN"):
+        PCA().fit(cudf.DataFrame({"a": [1, None, 3], "b": [1, 2, 4]}))
+    with pytest.raises(ValueError, match="column 'b' does not hold real numbers"):
+        PCA().fit(cudf.DataFrame({"a": [1, 2], "b": ["x", "y"]}))
+
+
+def test_doctor_checks_tensors_where_pytorch_has_a_gpu(simulated, monkeypatch, capsys):
+    monkeypatch.setattr("gpupca.cli.doctor.CHECK_SHAPE", (600, 20))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch, "from_numpy", lambda X: SimpleNamespace(to=lambda _: put(torch.tensor(X)))
+    )
+    put = simulated.put_tensor
+    assert cli.run(["doctor"]) == 0
+    assert "check on cuda:0 from a CUDA tensor, auto" in capsys.readouterr().out
+    monkeypatch.setattr(torch, "tensor", lambda X: 2 * torch.as_tensor(X))  # a faulty copy
+    assert cli.run(["doctor"]) == 1
