@@ -22,7 +22,7 @@ case ${2:-} in
   --sanitize)
     for tool in memcheck racecheck; do
       timeout -s INT -k 5 170 compute-sanitizer --tool $tool --error-exitcode 1 --report-api-errors no \
-        --kernel-name 'regex=^(shifted_sums|mean_offset|add_tiles|centre|tally|ranges|scales|slice|means|combine|merge|finish|pack|unpack|lowest)$' \
+        --kernel-name 'regex=^(shifted_sums|mean_offset|add_tiles|centre|tally|ranges|scales|slice|means|combine|merge|finish|pack|unpack|lowest|densify)$' \
         "${pytest[@]}" tests/backends/cuda/test_{kernels,surroundings}.py -k "kernels or masked" >"$out/$tool.log" 2>&1 || status=1
       tail -n 5 "$out/$tool.log"
     done

@@ -73,7 +73,7 @@ class Accumulator:
             may_pool = weights is None and backend is trial.backend and (is_stream or not last)
             if not (may_pool and trial._pooled(batch)):
                 before = trial._total_on(backend, batch)
-                with backend.scope(batch):
+                with backend.handover(trial._like, batch), backend.scope(batch):
                     part = backend.sums(batch, weights, self.precision, before, expected_rows)
                     part = self._stamped(part, batch.dtype)
                     trial._keep(

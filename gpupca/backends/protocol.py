@@ -4,13 +4,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from gpupca.dtypes import FLOAT64, Array, DType, Floats, Precision
 from gpupca.inputs import ALL, Matrix
 from gpupca.sums import Sums
+
+Result = TypeVar("Result")
 
 GRID_CELLS = 4096  # the nearest level is looked up on a grid, seven cells to the finest step
 
@@ -77,13 +79,19 @@ class Unpacking:
 
 
 class Backend(Protocol):
-    """All but `scope`, `memory`, `block_values` and `pools` are to be called inside `scope`."""
+    """All but `scope`, `handover`, `memory`, `block_values` and `pools` belong inside `scope`."""
 
     name: str  # "cpu" or "cuda:N"
     xp: Any  # numpy or cupy
 
     def scope(self, rows: Matrix | None = None) -> AbstractContextManager[object]:
         """Make current the device, and the stream that `rows` are being used on."""
+
+    def handover(self, previous: Matrix | None, rows: Matrix) -> AbstractContextManager[object]:
+        """Around a scope for `rows` that reads and frees arrays made in one for `previous`."""
+
+    def shrinking(self, attempt: Callable[[int], Result]) -> Result:
+        """`attempt(1)`; and while memory runs out, again with a larger divisor of its blocks."""
 
     def memory(self) -> float:
         """The device's size in bytes."""

@@ -1,5 +1,6 @@
 """The nearest codes to each query."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,8 @@ def search(design: Design, queries: Matrix, codes: Matrix, k: int, device: str) 
     for span in slices(count if k else 0, scan.QUERY_ROWS):
         points = _points(design, queries.section(span))
         with backend.scope(placed):
-            costs, found = _nearest(design, backend, points, codes, k, dtype)
+            nearest = partial(_nearest, design, backend, points, codes, k, dtype)
+            costs, found = backend.shrinking(nearest)
             values = scan.scores_from_costs(design, points, costs).astype(dtype)
         if not np.isfinite(values).all():
             raise ValueError(f"the scores overflow {dtype}; pass float64 queries")
@@ -45,11 +47,19 @@ def _points(design: Design, queries: Matrix) -> Floats:
 
 
 def _nearest(
-    design: Design, backend: Backend, points: Floats, codes: Matrix, k: int, dtype: DType
+    design: Design,
+    backend: Backend,
+    points: Floats,
+    codes: Matrix,
+    k: int,
+    dtype: DType,
+    shrink: int,
 ) -> tuple[Array, Array]:
     if not 1e-15 < design.spreads[design.rest].max(initial=0) < 1e15:
         dtype = FLOAT64  # or their squares would leave float32's range
     score, best = scan.code_scorer(design, backend, points, dtype), scan.Best(backend, k)
-    for rows in slices(codes.shape[0], scan.block_rows(backend, len(points), len(design.axes))):
+    for rows in slices(
+        codes.shape[0], scan.block_rows(backend, len(points), len(design.axes)) // shrink
+    ):
         best.add(score(backend.fetch(codes, rows)), rows.start)
     return best.in_order()

@@ -26,17 +26,18 @@ class CupyMatrix(Matrix):
         with self._device:
             # Kept, because the CPU backend reads from threads with other current streams.
             self._stream = self._cupy.cuda.get_current_stream()
+        self.stream_id = self._stream.ptr
 
     def host(self, rows: slice, columns: slice = ALL) -> Array:
         with self._cupy.cuda.Device(self.gpu), self._stream:
-            return self._dense(rows, columns).get()
+            return self._part(rows, columns).get()
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Matrix:
         with self._device:
             return CupyMatrix(self._cupy.empty(shape, dtype))
 
-    def address(self) -> int:
-        return int(self.data.data.ptr)
+    def layout(self) -> tuple[int, tuple[int, ...]] | None:
+        return self.data.data.ptr, self.data.strides
 
     def write(self, rows: slice, block: Array) -> None:
         with self._cupy.cuda.Device(self.gpu), self._stream:
@@ -52,7 +53,7 @@ class CupyMatrix(Matrix):
         current = self._cupy.cuda.get_current_stream()
         if current.ptr != self._stream.ptr:  # as when it holds the weights for a tensor
             current.wait_event(self._stream.record())
-        return self._dense(rows, columns)
+        return self._part(rows, columns) if self.is_dense else self.data
 
     def is_being_captured(self) -> bool:
         with self._device:
@@ -62,12 +63,9 @@ class CupyMatrix(Matrix):
         with self.on_own_stream(self._cupy):
             super().assign(rows, other)
 
-    def _dense(self, rows: slice, columns: slice) -> Array:
-        return self._part(rows, columns)
-
 
 class CupySparseMatrix(CupyMatrix):
-    """cupyx's sparse formats, made dense on the card a block at a time."""
+    """cupyx's sparse formats, as CSR. `on_gpu` gives that whole, for the backend to make dense."""
 
     is_dense = False
 
@@ -75,11 +73,11 @@ class CupySparseMatrix(CupyMatrix):
         with data.data.device:
             super().__init__(data.tocsr(), data.data.device)
 
-    def address(self) -> int:
-        return int(self.data.data.data.ptr)
+    def host(self, rows: slice, columns: slice = ALL) -> Array:
+        return super().host(rows, columns).toarray()
 
-    def _dense(self, rows: slice, columns: slice) -> Array:
-        return self._part(rows, columns).toarray(order="C")
+    def layout(self) -> None:
+        return None
 
 
 def is_cupy_sparse(value: object) -> bool:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ class Matrix:
     """A NumPy array, or by subclass another kind. Weights are the one 1-D use."""
 
     gpu: int | None = None  # the CUDA device that holds the data
+    stream_id: int | None = None  # of the stream that it is being used on there
     is_dense = True  # if not, each part has to be built
     names: tuple[str, ...] | None = None  # of the columns
     source: str | None = None  # for error messages: the file, and where in it this starts
@@ -47,15 +49,13 @@ class Matrix:
         """A NumPy view to write into, if there is such a thing."""
         return self.data[rows] if isinstance(self.data, np.ndarray) else None
 
-    def address(self) -> int | None:
-        """For data on a GPU: where it starts."""
+    def layout(self) -> tuple[int, tuple[int, ...]] | None:
+        """For an array on a GPU: its address, and its strides in bytes."""
         return None
 
-    def shares_memory(self, other: "Matrix") -> bool:
-        mine, theirs = self.window(ALL), other.window(ALL)
-        if mine is not None and theirs is not None:
-            return np.shares_memory(mine, theirs)
-        return bool(self.address()) and self.address() == other.address()
+    def shares_memory(self, other: Self) -> bool:
+        mine, theirs = self._outline(), other._outline()
+        return mine is not None and theirs is not None and np.shares_memory(mine, theirs)
 
     def write(self, rows: slice, block: Array) -> None:
         """Store a NumPy block of this dtype."""
@@ -80,6 +80,15 @@ class Matrix:
     def is_being_captured(self) -> bool:
         """Whether its stream is recording a CUDA graph."""
         return False
+
+    def _outline(self) -> Array | None:
+        """A NumPy array at the same addresses. If those are a GPU's, it must never be read."""
+        layout = self.layout()
+        if layout is None or not layout[0]:
+            return self.window(ALL)
+        interface = {"version": 3, "shape": self.shape, "typestr": f"|V{self.dtype.itemsize}"}
+        interface |= {"data": (layout[0], True), "strides": layout[1]}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
     def _part(self, rows: slice, columns: slice) -> Any:
         return self.data[rows] if columns == ALL else self.data[rows, columns]

@@ -19,6 +19,7 @@ class TensorMatrix(Matrix):
         if tensor.is_cuda:
             self.gpu = tensor.get_device()
             self._stream = torch.cuda.current_stream(self.gpu)
+            self.stream_id = self._stream.cuda_stream
 
     def host(self, rows: slice, columns: slice = ALL) -> Array:
         with self._current():
@@ -30,8 +31,8 @@ class TensorMatrix(Matrix):
     def window(self, rows: slice) -> Array | None:
         return self._as_numpy(self.data[rows]) if self.data.is_cpu else None
 
-    def address(self) -> int:
-        return int(self.data.data_ptr())
+    def layout(self) -> tuple[int, tuple[int, ...]] | None:
+        return self.data.data_ptr(), tuple(s * self.dtype.itemsize for s in self.data.stride())
 
     def write(self, rows: slice, block: Array) -> None:
         raw = torch.from_numpy(block.view(np.uint8))
@@ -49,10 +50,8 @@ class TensorMatrix(Matrix):
         cuda = cupy.cuda
 
         def allocate(size: int) -> Any:
-            try:
+            with _as_memory_error():
                 owner = self.data.new_empty(size, dtype=torch.uint8)
-            except torch.OutOfMemoryError as error:
-                raise MemoryError(f"PyTorch could not allocate {size:,} bytes") from error
             memory = cuda.UnownedMemory(owner.data_ptr(), size, owner, self.gpu)
             return cuda.MemoryPointer(memory, 0)
 
@@ -64,7 +63,7 @@ class TensorMatrix(Matrix):
             yield
 
     def on_gpu(self, cupy: Any, rows: slice, columns: slice, dtype: DType) -> Array:
-        with torch.cuda.device(self.gpu):  # PyTorch exports only from its current device
+        with torch.cuda.device(self.gpu), _as_memory_error():  # it exports only from its device
             return cupy.from_dlpack(self._part(rows, columns).to(getattr(torch, dtype.name)))
 
     def is_being_captured(self) -> bool:
@@ -80,6 +79,15 @@ class TensorMatrix(Matrix):
         if is_bfloat16(self.dtype):
             return tensor.view(torch.int16).numpy().view(self.dtype)
         return tensor.numpy()
+
+
+@contextmanager
+def _as_memory_error() -> Iterator[None]:
+    """So that the backend goes on with smaller blocks."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(f"PyTorch has no room for gpupca's scratch: {error}") from error
 
 
 class _StreamHandle:

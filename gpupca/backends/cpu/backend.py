@@ -12,7 +12,7 @@ import numpy as np
 from gpupca.backends import portable
 from gpupca.backends.cpu import blas_sums, compiled_sums, threads
 from gpupca.backends.cpu.convert import subtract_into
-from gpupca.backends.protocol import Affine, Backend, Packing, Step, Unpacking
+from gpupca.backends.protocol import Affine, Backend, Packing, Result, Step, Unpacking
 from gpupca.dtypes import Array, DType, Floats, Precision, is_float
 from gpupca.inputs import ALL, Matrix
 from gpupca.ranges import ceil_div, slices
@@ -34,6 +34,12 @@ class CpuBackend:
 
     def scope(self, rows: Matrix | None = None) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")  # bad values are found in the results, and named
+
+    def handover(self, previous: Matrix | None, rows: Matrix) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def shrinking(self, attempt: Callable[[int], Result]) -> Result:
+        return attempt(1)
 
     def memory(self) -> float:
         if not hasattr(os, "sysconf"):

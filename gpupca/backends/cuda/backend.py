@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,18 +14,17 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.cuda import codes, double, lowest, sliced
 from gpupca.backends.cuda.blas import multiply
 from gpupca.backends.cuda.card import Card, Rows
+from gpupca.backends.cuda.densify import dense_part
 from gpupca.backends.cuda.errors import memory_errors
 from gpupca.backends.cuda.merge import merged
 from gpupca.backends.cuda.paths import DOUBLE, Paths
 from gpupca.backends.cuda.projection import CheckedStep, Projection, finish
 from gpupca.backends.cuda.transfer import Downloads, uploads
-from gpupca.backends.protocol import Affine, Packing, Step, Unpacking
+from gpupca.backends.protocol import Affine, Packing, Result, Step, Unpacking
 from gpupca.dtypes import Array, DType, Floats, Precision, is_float
 from gpupca.inputs import ALL, Matrix
 from gpupca.ranges import slices
 from gpupca.sums import Sums
-
-Result = TypeVar("Result")
 
 MAX_SHRINK = 1 << 12
 IN_PLACE_ROWS = 1 << 20  # for one product, where no scratch bounds it
@@ -55,6 +54,21 @@ class CudaBackend:
                 stack.enter_context(rows.on_own_stream(self.xp))
             yield
 
+    @contextmanager
+    def handover(self, previous: Matrix | None, rows: Matrix) -> Iterator[None]:
+        if (previous and previous.stream_id) == rows.stream_id:
+            yield
+            return
+        with self.scope(previous):
+            old = self.xp.cuda.get_current_stream()
+        with self.scope(rows):
+            new = self.xp.cuda.get_current_stream()
+            new.wait_event(old.record())
+            try:
+                yield
+            finally:  # the old sums go back to the old stream's pool, while the new may read them
+                old.wait_event(new.record())
+
     def memory(self) -> float:
         return self.card.memory
 
@@ -74,6 +88,8 @@ class CudaBackend:
         dtype = self.card.device_dtype(matrix.dtype)
         if not self._holds(matrix):
             return self.xp.asarray(np.ascontiguousarray(matrix.host(rows, columns), dtype))
+        if not matrix.is_dense:
+            return dense_part(self.card, matrix.on_gpu(self.xp, ALL, ALL, dtype), rows, columns)
         return matrix.on_gpu(self.xp, rows, columns, dtype)
 
     def sums(
@@ -96,7 +112,7 @@ class CudaBackend:
                 self.paths.distrust(f"cuBLAS refused it ({error})")
             return self._sums(rows, weights, DOUBLE, shrink)
 
-        return self._shrinking(attempt)
+        return self.shrinking(attempt)
 
     def add_if_finite(
         self, before: Sums | None, part: Sums, skipped: Array = None
@@ -141,12 +157,15 @@ class CudaBackend:
         return codes.unpacker(self.card, unpacking, dtype)
 
     def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
-        if k > lowest.MAX_K:
-            return portable.lowest(self.xp, costs, k)
-        return lowest.lowest(self.card, costs, k)
+        if k <= lowest.MAX_K:
+            return lowest.lowest(self.card, costs, k)
+        groups = slices(len(costs), lowest.SORTED_VALUES // costs.shape[1])
+        found = zip(*(portable.lowest(self.xp, costs[rows], k) for rows in groups), strict=True)
+        kept, places = (self.xp.concatenate(parts) for parts in found)
+        return kept, places
 
     def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType) -> bool:
-        return self._shrinking(lambda shrink: self._map(step, rows, out, dtype, shrink))
+        return self.shrinking(lambda shrink: self._map(step, rows, out, dtype, shrink))
 
     def _sums(self, rows: Matrix, weights: Matrix | None, planes: int, shrink: int) -> Sums:
         card, d = self.card, rows.shape[1]
@@ -235,8 +254,7 @@ class CudaBackend:
     def _holds(self, matrix: Matrix) -> bool:
         return matrix.gpu == self.card.index
 
-    def _shrinking(self, attempt: Callable[[int], Result]) -> Result:
-        """Run `attempt`, dividing its blocks further each time that memory runs out."""
+    def shrinking(self, attempt: Callable[[int], Result]) -> Result:
         shrink = 1
         while True:
             try:

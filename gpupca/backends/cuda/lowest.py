@@ -8,6 +8,7 @@ from gpupca.ranges import ceil_div
 
 SEGMENT = 64 * THREADS  # for one thread block
 MAX_K = 512  # the kernel takes one round for each, so beyond this a sort is better
+SORTED_VALUES = 1 << 23  # for one such sort, which needs some 40 bytes for each
 
 
 def lowest(card: Card, costs: Array, k: int) -> tuple[Array, Array]:

@@ -88,6 +88,7 @@ def _open(index: int) -> CudaBackend | str:
     try:
         backend = CudaBackend(cupy, index)
         with memory_errors(), backend.scope():
+            cupy.full((), True).get()  # CuPy 13 finds out only here that it lacks the headers
             rows = Rows(cupy, cupy.asarray(np.array([[1.0, 2.0], [3.0, 6.0]])))
             scatter = double.chunk_sums(backend.card, rows, None).scatter.get()
     except MemoryError:

@@ -25,6 +25,8 @@ OUTPUTS = [(), ("OUTPUT_FLOAT64",)]
 
 def variants():
     yield "merge.cu", ()
+    for stored, index in itertools.product(["FLOAT32", "FLOAT64", "UINT8"], ["int", "long long"]):
+        yield "densify.cu", (f"INPUT_{stored}", f"INDEX {index}")
     yield from itertools.product(["finish.cu", "lowest.cu"], OUTPUTS)
     for dtype, aligned in itertools.product(map(named, KERNEL_DTYPES), ([], ["ALIGNED"])):
         defines = (f"INPUT_{dtype.name.upper()}", *aligned)

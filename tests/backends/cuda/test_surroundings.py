@@ -1,6 +1,8 @@
 """What a card meets in a real program: other CuPys, forks, graphs, masks and other GPU arrays."""
 
+import ctypes
 import gc
+import importlib
 import multiprocessing
 import pickle
 import sys
@@ -16,10 +18,11 @@ import torch
 
 from gpupca import PCA, Codec, Moments, cli
 from gpupca.backends.cuda import probe
+from gpupca.backends.cuda.densify import dense_part
 from gpupca.torch import PCALayer
 from tests.support import reference, simulator
 from tests.support.reference import assert_same_fit, correlated, error
-from tests.support.simulator import tensors
+from tests.support.simulator import machine, tensors
 from tests.support.simulator.machine import state
 
 
@@ -151,16 +154,29 @@ def test_tables_leave_the_card_with_their_model(simulated, X):
     assert (alive(), state.live) == (None, 0)
 
 
+def has_cusparse():
+    try:
+        importlib.import_module("cupyx.cusparse")  # which loads it
+        library, major = ctypes.CDLL("libcusparse.so.12"), ctypes.c_int()
+        return library.cusparseGetProperty(0, ctypes.byref(major)) == 0
+    except (ImportError, OSError, AttributeError):
+        return False
+
+
 def sparse_on_card(card, matrix, kind):
     if card.kind == "cuda":
         import cupyx.scipy.sparse
 
+        if not has_cusparse():
+            pytest.skip("cupyx's sparse matrices need cuSPARSE, which the test extra lacks")
         return getattr(cupyx.scipy.sparse, f"{kind}_matrix")(matrix.asformat(kind))
 
     class Sparse:
         def __init__(self, matrix):
             self._matrix, self.shape, self.dtype = matrix, matrix.shape, matrix.dtype
             self.data = card.put(matrix.data)
+            if matrix.format == "csr":
+                self.indptr, self.indices = card.put(matrix.indptr), card.put(matrix.indices)
 
         def tocsr(self):
             return Sparse(self._matrix.tocsr())
@@ -168,8 +184,8 @@ def sparse_on_card(card, matrix, kind):
         def __getitem__(self, index):
             return Sparse(self._matrix[index])
 
-        def toarray(self, order=None):
-            return card.put(self._matrix.toarray(order))
+        def get(self):
+            return self._matrix
 
     module = SimpleNamespace(issparse=lambda value: isinstance(value, Sparse))
     card.patch.setitem(sys.modules, "cupyx.scipy.sparse", module)
@@ -186,6 +202,80 @@ def test_sparse_matrices_stay_on_the_card(card, rng, X, kind):
     assert pca.device_ == "cuda:0"
     assert error(pca.moments_.covariance(), reference.covariance(X)) <= 5e-5
     np.testing.assert_allclose(pca.transform(sparse).get(), pca.transform(X), atol=1e-5)
+    X[321, 5] = np.nan
+    with pytest.raises(ValueError, match="row 321 holds NaN"):
+        PCA().fit(sparse_on_card(card, scipy.sparse.csr_matrix(X), kind))
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float32, np.float64])
+@pytest.mark.parametrize("index", [np.int32, np.int64])
+def test_part_of_a_sparse_matrix_with_entries_given_twice(card, rng, dtype, index):
+    parts = (3 * rng.random(900)).astype(dtype), rng.integers(0, 9, 900), np.arange(0, 901, 3)
+    expected = scipy.sparse.csr_array(parts).toarray()[5:290, 2:7]
+    csr = SimpleNamespace(shape=(300, 9), dtype=np.dtype(dtype), data=card.put(parts[0]))
+    csr.indices, csr.indptr = (card.put(part.astype(index)) for part in parts[1:])
+    found = dense_part(card.gpu.card, csr, slice(5, 290), slice(2, 7))
+    np.testing.assert_array_equal(found.get(), expected)
+
+
+def test_a_layer_orders_two_streams_without_waiting(simulated, X, monkeypatch):
+    x, layer, waits = simulated.put_tensor(torch.from_numpy(X)), PCALayer(12, 2), []
+    layer.update(x)
+    monkeypatch.setattr(
+        machine.Stream, "wait_event", lambda s, event: waits.append((s.ptr, event._stream.ptr))
+    )
+    state.waits = 0
+    layer.update(x)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=7))
+    layer.update(x)
+    assert (waits, state.waits) == ([(7, tensors.STREAM), (tensors.STREAM, 7)], 0)
+
+
+def test_out_may_lie_beside_the_rows_but_not_on_them(card, X):
+    pca, both = PCA(4).fit(X[:, :8]), card.put(X)
+    for whole in (both, card.put_tensor(torch.from_numpy(X.copy()))):
+        for rows, out in [(whole[:, :8], whole[:, 7:11]), (whole[:-1, :8], whole[1:, :4])]:
+            with pytest.raises(ValueError, match="overlaps"):
+                pca.transform(rows, out=out)
+    pca.transform(both[:, :8], out=both[:, 8:])
+    np.testing.assert_allclose(both[:, 8:].get(), pca.transform(X[:, :8]), atol=1e-5)
+
+
+@pytest.mark.parametrize("k", [5, 550])
+def test_search_short_of_memory_takes_smaller_blocks(simulated, X, monkeypatch, k):
+    monkeypatch.setattr("gpupca.backends.cuda.lowest.SORTED_VALUES", 3000)
+    codec = Codec.fit(X, 12, "ip")
+    codes = codec.encode(np.tile(X, (8, 1)) * np.linspace(1, 2, 4800)[:, None])
+    expected = np.sort(X[:3] @ codec.decode(codes).T)[:, : -k - 1 : -1]
+    np.testing.assert_allclose(codec.search(X[:3], codes, k)[0], expected, rtol=1e-5)
+    simulated.tune(scan_values=4800 * 48)
+    state.limit = state.live + 250_000
+    with pytest.warns(RuntimeWarning, match="smaller blocks"):
+        np.testing.assert_allclose(codec.search(X[:3], codes, k)[0], expected, rtol=1e-5)
+
+
+def test_a_cupy_that_cannot_compile_its_own_kernels_is_not_chosen(X, monkeypatch):
+    def fail(*_):
+        raise RuntimeError('cannot open source file "cuda_fp16.h"')
+
+    with simulator.installed("13.6.0"):
+        monkeypatch.setattr(sys.modules["cupy"], "full", fail)
+        with pytest.raises(RuntimeError, match=r"needs a working GPU.*cuda_fp16"):
+            PCA(device="cuda").fit(X)
+
+
+def test_pytorch_short_of_memory_while_widening(X, monkeypatch):
+    tensors.pretend_cuda(monkeypatch)
+    x, failures = torch.from_numpy(X).bfloat16(), [torch.OutOfMemoryError("no room")]
+
+    def to(tensor, dtype):
+        if failures:
+            raise failures.pop()
+        return torch.Tensor.to(tensor, dtype)
+
+    monkeypatch.setattr(tensors.CardTensor, "to", to)
+    with simulator.installed("13.6.0"), pytest.warns(RuntimeWarning, match="smaller blocks"):
+        assert_same_fit(PCA().fit(x.as_subclass(tensors.CardTensor)), PCA().fit(x), 1e-5)
 
 
 @pytest.fixture

@@ -52,6 +52,7 @@ def _kernel(code, name):
     parameters = re.sub(r"//.*", "", signature).split(",")
     pointees = POINTEES | {
         "Stored": [*re.findall(r"#define INPUT_(\w+)", code), "float32"][0].lower(),
+        "INDEX": "int32" if "#define INDEX int" in code else "int64",
         "Real": "float64" if "#define OUTPUT_FLOAT64" in code else "float32",
     }
 
