@@ -14,6 +14,7 @@ setup(
                 "-std=gnu11",
                 "-O3",
                 "-g0",
+                "-fvisibility=hidden",
                 "-ffp-contract=off",  # so that every compiler and kernel gives the same bits
                 "-fno-math-errno",  # these two let loops with roots and choices be vectorised
                 "-fno-trapping-math",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,17 +38,28 @@ def glosses() -> Path:
     def embed() -> NDArray[np.float32]:
         from sentence_transformers import SentenceTransformer
 
-        if not WORDNET.exists():
-            raise SystemExit("the glosses come from WordNet: apt-get install wordnet-base")
-        texts = [
-            line.partition("|")[2].strip()
-            for part in ("noun", "verb", "adj", "adv")
-            for line in (WORDNET / f"data.{part}").read_text("utf-8").splitlines()
-            if not line.startswith(" ")  # the licence header is indented
-        ]
-        return SentenceTransformer(MINILM, device="cpu").encode(texts[::3], batch_size=128)
+        return SentenceTransformer(MINILM, device="cpu").encode(_gloss_texts()[::3], batch_size=128)
 
     return _cached("glosses", embed)
+
+
+def tf_idf(words: int) -> Any:
+    """Every WordNet gloss, by its `words` commonest words."""
+    import scipy.sparse
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    return scipy.sparse.csr_array(TfidfVectorizer(max_features=words).fit_transform(_gloss_texts()))
+
+
+def _gloss_texts() -> list[str]:
+    if not WORDNET.exists():
+        raise SystemExit("the glosses come from WordNet: apt-get install wordnet-base")
+    return [
+        line.partition("|")[2].strip()
+        for part in ("noun", "verb", "adj", "adv")
+        for line in (WORDNET / f"data.{part}").read_text("utf-8").splitlines()
+        if not line.startswith(" ")  # the licence header is indented
+    ]
 
 
 def _cached(name: str, build: Callable[[], NDArray[np.float32]]) -> Path:

@@ -26,8 +26,6 @@ from gpupca.inputs import Columns, Matrix
 from gpupca.pool import Pool
 from gpupca.sums import Sums, add, divisor
 
-SQUARES_HELD = 6  # d × d float64 arrays alive at once, counting the eigensolver's
-
 
 class Accumulator:
     """The sums of the rows so far, on whichever device took the last of them."""
@@ -112,6 +110,8 @@ class Accumulator:
         theirs = other._total_on(result.backend, result._like)
         assert theirs is not None
         with result.scope():
+            if result._sums is not None:  # which may be written over
+                theirs = replace(theirs, scatter=theirs.scatter.copy())
             result._sums, good = result.backend.add_if_finite(result._sums, theirs)
             if not good:
                 raise ValueError("the sum of these moments overflows float64")
@@ -150,7 +150,7 @@ class Accumulator:
         if self._with_pool is None:
             with self.scope():
                 part = self.backend.sums(pool.rows(), None, self.precision, self._sums, 0)
-                self._with_pool = add(self._sums, self._stamped(part, pool.source))
+                self._with_pool = add(self._sums, self._stamped(part, pool.source), spend=True)
         return self._with_pool
 
     def empty_pool(self) -> None:
@@ -183,10 +183,12 @@ class Accumulator:
         products = max(expected_rows, self.count + n) * d * d
         backend = dispatch.for_fitting(self.device, batch, products, self.backend)
         if self.columns is None or backend is not self.backend:
-            needed = SQUARES_HELD * 8 * d * d
+            needed = backend.squares_held * 8 * d * d
             if needed > backend.memory() and dispatch.is_optional(self.device, batch):
                 backend = CPU
-            dispatch.check_memory(needed, backend, f"a {d:,} × {d:,} covariance")
+            dispatch.check_memory(
+                backend.squares_held * 8 * d * d, backend, f"a {d:,} × {d:,} covariance"
+            )
         return backend
 
     def _total_on(self, backend: Backend, like: Matrix | None) -> Sums | None:

@@ -47,6 +47,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         Where the work is done. "auto" uses a GPU for rows on one, and for large jobs.
     precision : "auto", "double" or "fast"
         How near to float64 the covariance must be.
+    moments : bool
+        Keep the covariance, where it fits in memory. If false, the model cannot go on learning,
+        and wide rows are read many times instead of being summed into d × d.
 
     Attributes
     ----------
@@ -75,6 +78,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     """
 
     _fitted: Fitted | None = None
+    moments = True  # for a model that was pickled before there was a choice
 
     def __init__(
         self,
@@ -93,6 +97,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         n_oversamples: int = 10,
         power_iteration_normalizer: str = "auto",
         random_state: Any = None,
+        moments: bool = True,
     ) -> None:
         self.n_components = n_components
         self.whiten = whiten
@@ -108,25 +113,29 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         self.n_oversamples = n_oversamples
         self.power_iteration_normalizer = power_iteration_normalizer
         self.random_state = random_state
+        self.moments = moments
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit to an array, a Dask array, or an iterable of batches, which is read once."""
+        """Fit to an array, a Dask array, or an iterable of batches."""
         options, rows = self._options(), inputs.as_rows(X)
         if isinstance(rows, Matrix) and not rows.shape[1]:
             raise ValueError(
                 f"X has 0 feature(s) (shape={rows.shape}) while a minimum of 1 is required."
             )
         moments = gathered = None
-        if solve.needs_moments(rows):
+        route = solve.route_for(rows, options, self.moments, self.device)
+        if route is solve.Route.MOMENTS:
             moments = self._gather(Moments(), rows, sample_weight, options, last=True)
             gathered = accumulator_of(moments)
-        problem = solve.Problem(options, gathered, rows, sample_weight, self.device)
+        problem = solve.Problem(options, gathered, rows, sample_weight, self.device, route)
         solver = solve.choose(problem)
         return self._keep(solver.solve(problem), options, moments)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add rows to those already seen. The solve waits until a result is read."""
         options, fitted = self._options(), self._fitted
+        if not self.moments:
+            raise ValueError("partial_fit needs the moments; with moments=False, use fit")
         moments = Moments() if fitted is None else fitted.moments_to("learn from more rows")
         moments = self._gather(moments, X, sample_weight, options, last=False)
         gathered = accumulator_of(moments)
@@ -272,7 +281,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
 
     @property
     def moments_(self) -> Moments | None:
-        """A copy of the moments; None after a wide fit, or if the file did not hold them."""
+        """A copy of the moments; None if they were not kept, or the rows were too wide for them."""
         return copy.copy(self._state.moments)
 
     @property
@@ -318,6 +327,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         options = solve.Options.checked(
             self.n_components, self.whiten, self.center, self.standardize, self.ddof
         )
+        if not isinstance(self.moments, bool | np.bool_):
+            raise ValueError(f"moments must be True or False, not {self.moments!r}")
         dispatch.check_device(self.device)
         check_precision(self.precision)
         return options
@@ -344,7 +355,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         return moments
 
     def _keep(self, found: solve.Solution, options: solve.Options, moments: Moments | None) -> Self:
-        self._fitted = Fitted(found.columns, options, found.device, moments, found.basis)
+        self._fitted = Fitted(
+            found.columns, options, found.device, moments if self.moments else None, found.basis
+        )
         return self
 
     def _load(self, file: container.Contents) -> Self:

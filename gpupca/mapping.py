@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class RowMap(ABC):
     width: int
     owner: str  # for error messages
     device: str
+    takes_sparse: ClassVar[bool] = False
 
     @abstractmethod
     def step(self, backend: Backend, source: DType) -> Step:
@@ -63,7 +64,7 @@ class RowMap(ABC):
         with backend.scope(rows):
             out = out or result_like(rows, (n, self.width), result)
             step = self.step(backend, rows.dtype)
-            if n and self.width and not backend.map(step, rows, out, working):
+            if n and self.width and not backend.map(step, rows, out, working, self.takes_sparse):
                 too_large = f"the results overflow {out.dtype}; pass a wider dtype or rescale"
                 raise self.find_fault(rows) or ValueError(too_large)
         return out
@@ -96,6 +97,8 @@ class RowMap(ABC):
 
 class AffineMap(RowMap):
     """Rows to scores, or back. `normalize` scales each result to length 1, unless it is 0."""
+
+    takes_sparse = True
 
     def __init__(
         self,

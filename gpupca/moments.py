@@ -143,6 +143,6 @@ def accumulator_of(moments: Moments) -> Accumulator:
 
 def no_moments_to(purpose: str) -> ValueError:
     return ValueError(
-        f"this model cannot {purpose}: it has no moments, since it was saved without them or "
-        "fitted on fewer rows than columns"
+        f"this model cannot {purpose}: it has no moments, since it was fitted or saved without "
+        "them, or on rows too wide for them"
     )

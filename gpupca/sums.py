@@ -7,7 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from gpupca.dtypes import Array
+from gpupca.ranges import slices
 
+OUTER_VALUES = 1 << 17
 ARRAYS = ("weight", "anchor", "offset", "scatter")
 
 
@@ -25,7 +27,7 @@ class Sums:
     weight: Array  # (), Σ wᵢ
     anchor: Array  # (d,)
     offset: Array  # (d,)
-    scatter: Array  # (d, d), Σ wᵢ (xᵢ−μ)(xᵢ−μ)ᵀ
+    scatter: Array  # (d, d), Σ wᵢ (xᵢ−μ)(xᵢ−μ)ᵀ; or (d,), its diagonal, where that is all there is
     arithmetic_noise: float = 0.0  # τ: relative error of the products
     input_roundoff: float = 0.0  # u: relative rounding of the rows as they were stored
 
@@ -35,16 +37,17 @@ class Sums:
 
     def finite(self, xp: Any) -> Array:
         """A 0-d flag. Any NaN, infinity or negative weight among the rows ends up here."""
-        return xp.isfinite(self.offset + self.scatter.diagonal() + self.weight).all()
+        squares = self.scatter if self.scatter.ndim == 1 else self.scatter.diagonal()
+        return xp.isfinite(self.offset + squares + self.weight).all()
 
     def map(self, function: Callable[[Array], Array]) -> Self:
         return replace(self, **{name: function(getattr(self, name)) for name in ARRAYS})
 
 
-def add(first: Sums | None, second: Sums, xp: Any = np) -> Sums:
+def add(first: Sums | None, second: Sums, xp: Any = np, *, spend: bool = False) -> Sums:
     """Chan's pairwise formula: S = S₁ + S₂ + (w₁w₂/w) δδᵀ, with δ = μ₂ − μ₁.
 
-    None is the sum of nothing.
+    None is the sum of nothing. If `spend`, nothing else holds `second`, so its memory is used.
     """
     if first is None:
         return second
@@ -52,10 +55,9 @@ def add(first: Sums | None, second: Sums, xp: Any = np) -> Sums:
     divisor = weight + (weight == 0)
     gap = (second.anchor - first.anchor) + (second.offset - first.offset)
 
-    scaled_gap = gap * xp.sqrt(first.weight / divisor * second.weight)
-    scatter = scaled_gap[:, None] * scaled_gap
+    scatter = second.scatter if spend else second.scatter.copy()
     scatter += first.scatter
-    scatter += second.scatter
+    add_outer(scatter, gap * xp.sqrt(first.weight / divisor * second.weight))
 
     # Step from the heavier mean: a side with no weight has no mean to speak of.
     heavier = first.weight >= second.weight
@@ -67,6 +69,21 @@ def add(first: Sums | None, second: Sums, xp: Any = np) -> Sums:
     )
     anchor = start + step
     return with_arrays(first, second, weight, anchor, (start - anchor) + step, scatter)
+
+
+def add_fresh(first: Sums | None, second: Sums) -> Sums:
+    """For `reduce` over parts that were just made on the host."""
+    return add(first, second, spend=True)
+
+
+def add_outer(scatter: Array, vector: Array, sign: int = 1) -> None:
+    """scatter += sign · vvᵀ, some rows at a time, so that no other d × d array is needed."""
+    signed = sign * vector
+    if scatter.ndim == 1:
+        scatter += signed * vector
+        return
+    for rows in slices(len(vector), OUTER_VALUES // len(vector)):
+        scatter[rows] += signed[rows, None] * vector
 
 
 def with_arrays(

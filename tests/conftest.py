@@ -62,6 +62,7 @@ class Place:
 
     kind: str
     patch: pytest.MonkeyPatch
+    skipped: bool = False
 
     @property
     def device(self):
@@ -73,6 +74,9 @@ class Place:
 
     def put(self, array):
         if self.kind != "numpy":
+            if np.asarray(array).dtype.name == "bfloat16" and not self.gpu.card.has_bfloat16:
+                self.skipped = True
+                pytest.skip("CuPy 13 has no bfloat16 arrays")
             return sys.modules["cupy"].asarray(array)
         view = array.view()
         view.flags.writeable = False
@@ -104,7 +108,7 @@ def _must_slice(place):
     calls, chunk_sums = [], sliced.chunk_sums
     place.patch.setattr(sliced, "chunk_sums", lambda *given: calls.append(1) or chunk_sums(*given))
     yield
-    assert calls, "this case never reached the sliced kernel"
+    assert calls or place.skipped, "this case never reached the sliced kernel"
 
 
 def _place(name, patch):

@@ -80,7 +80,9 @@ def test_one_pass_and_a_lazy_transform(in_this_thread, X):
 
 def test_a_task_gives_sums_and_no_rows(X, monkeypatch):
     results, of_rows = [], cluster._of_rows
-    monkeypatch.setattr(cluster, "_of_rows", lambda *a: results.append(of_rows(*a)) or results[-1])
+    monkeypatch.setattr(
+        cluster, "_of_rows", lambda *a, **k: results.append(of_rows(*a, **k)) or results[-1]
+    )
     with dask.config.set(scheduler="synchronous"):
         gpupca.dask.moments(da.from_array(X, (1000, 6)))
     # A worker holds each result until it is merged, so a pickle's size alone would not show this.

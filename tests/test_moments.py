@@ -226,7 +226,9 @@ def test_concurrent_fits_leave_blas_threads_alone(rng):
 
 
 def test_impossible_width_is_refused_with_its_size(backend):
-    with pytest.raises(MemoryError, match=r"48,000\.0 GB"):
+    with pytest.raises(
+        MemoryError, match=r"24,000\.0 GB" if backend.kind == "numpy" else r"48,000\.0 GB"
+    ):
         Moments().update(np.zeros((1, 1_000_000), np.float32))
 
 

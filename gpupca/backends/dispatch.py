@@ -82,8 +82,9 @@ def _refuse_capture(rows: Matrix | None) -> None:
 def _automatic(rows: Matrix | None, products: int, current: Backend) -> Backend:
     if rows is not None and rows.gpu is not None:
         return _gpu_or_cpu(rows.gpu)
-    wide_enough = rows is None or rows.shape[1] >= MIN_GPU_WIDTH
-    if current is CPU and wide_enough and products >= MIN_GPU_PRODUCTS:
+    # A card would be sent thin sparse rows with all their zeros.
+    gains = rows is None or (rows.shape[1] >= MIN_GPU_WIDTH and not rows.is_thin)
+    if current is CPU and gains and products >= MIN_GPU_PRODUCTS:
         return _gpu_or_cpu(None)
     return current
 
@@ -108,5 +109,6 @@ def check_memory(needed: int, backend: Backend, job: str) -> None:
     if needed > backend.memory():
         raise MemoryError(
             f"{job} would need {needed / 1e9:,.1f} GB, but {backend.name} has "
-            f"{backend.memory() / 1e9:,.1f} GB; use fewer columns"
+            f"{backend.memory() / 1e9:,.1f} GB; use fewer columns, or fit a small number of "
+            "components to rows that can be read again"
         )

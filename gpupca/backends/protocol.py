@@ -83,6 +83,7 @@ class Backend(Protocol):
 
     name: str  # "cpu" or "cuda:N"
     xp: Any  # numpy or cupy
+    squares_held: int  # the d × d float64 arrays that a fit has alive at once
 
     def scope(self, rows: Matrix | None = None) -> AbstractContextManager[object]:
         """Make current the device, and the stream that `rows` are being used on."""
@@ -127,7 +128,7 @@ class Backend(Protocol):
         self, before: Sums | None, part: Sums, skipped: Array = None
     ) -> tuple[Sums, Array]:
         """Their sum, and a flag that it is finite. If not, `part` adds no weight, and 1 is added
-        to the int64 `skipped`. This does not wait for the device."""
+        to the int64 `skipped`. This does not wait for the device, and may write over `part`."""
 
     def widen(self, block: Array, dtype: DType) -> Array:
         """A C-ordered copy in float32 or float64."""
@@ -137,8 +138,11 @@ class Backend(Protocol):
     def inner(self, a: Array, b: Array) -> Array:
         """a @ bᵀ, at the full precision of their dtype whatever the environment says."""
 
-    def eigh(self, matrix: Array, k: int) -> tuple[Floats, Floats]:
-        """The k largest eigenvalues, descending, and their vectors as rows, on the host."""
+    def eigh(self, matrix: Array, k: int, *, spend: bool = False) -> tuple[Floats, Floats]:
+        """The k largest eigenvalues, descending, and their vectors as rows, on the host.
+
+        If `spend`, the matrix may be written over.
+        """
 
     def projector(self, affine: Affine, dtype: DType) -> Step:
         """A step that applies `affine` in `dtype`, to fill C-ordered blocks of that dtype."""
@@ -152,5 +156,8 @@ class Backend(Protocol):
     def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
         """The k lowest of each row, in any order, and their places."""
 
-    def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType) -> bool:
-        """Fill `out` by blocks, which `step` writes as `dtype`. False if any was not finite."""
+    def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType, takes_sparse: bool) -> bool:
+        """Fill `out` by blocks, which `step` writes as `dtype`. False if any was not finite.
+
+        If `takes_sparse`, the step hands its block straight to this backend's `projector`.
+        """

@@ -30,7 +30,7 @@ def made_up(n: int, d: int, offset: float = 0.0, dtype: DTypeLike = np.float32) 
 def first_rows(source: inputs.Source, most: int, dtype: DType | None) -> Array:
     """Up to `most` rows of some files, in memory."""
     blocks, count = [], 0
-    for batch in inputs.batches(source):
+    for batch in inputs.dense_batches(source):
         wanted = batch.section(slice(0, most - count))
         if fault := inputs.find_fault(wanted):
             raise fault

@@ -91,6 +91,10 @@ class _Watched(Source):
     def shape(self) -> tuple[int | None, int]:
         return self._data.shape
 
+    @property
+    def is_thin(self) -> bool:
+        return self._data.is_thin
+
     def batches(self) -> Iterator[Matrix]:
         self._bar.reset(self._task)
         for batch in self._data.batches():

@@ -39,14 +39,14 @@ def fit(
         bool, typer.Option("--standardize", help="Give each column variance 1 first.")
     ] = False,
     moments: Annotated[
-        bool, typer.Option(help="Store the covariance, which merge, info and compress need.")
+        bool, typer.Option(help="Keep the covariance, which merge, info and compress need.")
     ] = True,
     precision: Annotated[
         Literal["auto", "double", "fast"], typer.Option(case_sensitive=False, help="Of the sums.")
     ] = "auto",
     device: Device = "auto",
 ) -> None:
-    """Fit a model in one pass over the rows."""
+    """Fit a model to the rows."""
     pca = gpupca.PCA(
         _parse_components(components),
         whiten=whiten,
@@ -54,6 +54,7 @@ def fit(
         standardize=standardize,
         device=device,
         precision=precision,
+        moments=moments,
     )
     with progress(open_inputs(inputs, key, output), "fitting") as rows:
         pca.fit(rows)

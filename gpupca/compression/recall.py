@@ -88,7 +88,9 @@ def evaluate(
 def _marked(source: inputs.Source, chosen: Array, metric: Metric) -> Iterator[tuple[Matrix, Array]]:
     """Each block, with a mask of its rows that are in `chosen`."""
     first = 0
-    for batch in unit_rows.unit_batches(source) if metric == "cosine" else source.batches():
+    for batch in (
+        unit_rows.unit_batches(source) if metric == "cosine" else inputs.dense_batches(source)
+    ):
         if metric != "cosine" and (fault := inputs.find_fault(batch)):  # while its file is known
             raise fault
         marked = np.zeros(batch.shape[0], bool)

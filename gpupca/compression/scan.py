@@ -10,7 +10,8 @@ from gpupca.compression.design import Design
 from gpupca.dtypes import Array, DType, Floats
 
 QUERY_ROWS = 2048
-MOST_PIECES = 16  # of the best of a block, before they are cut down to one
+# The best of this many blocks are cut down to one set. CuPy would upload a table to join more.
+MOST_PIECES = 8
 
 
 def block_rows(backend: Backend, queries: int, width: int) -> int:

@@ -1,5 +1,6 @@
 """Any array, frame or stream as batches of rows; and the words for a bad row."""
 
+from gpupca.inputs.chunks import is_dask, reduce_chunks, whole_rows
 from gpupca.inputs.columns import Columns
 from gpupca.inputs.faults import explain_sums, find_fault, name_row
 from gpupca.inputs.kinds import adapt, result_like, writable
@@ -9,12 +10,10 @@ from gpupca.inputs.streams import (
     as_matrix,
     as_rows,
     batches,
-    is_dask,
+    dense_batches,
     is_stream,
     known_rows,
-    row_chunks,
     weighted_batches,
-    whole_rows,
 )
 
 __all__ = [
@@ -26,14 +25,15 @@ __all__ = [
     "as_matrix",
     "as_rows",
     "batches",
+    "dense_batches",
     "explain_sums",
     "find_fault",
     "is_dask",
     "is_stream",
     "known_rows",
     "name_row",
+    "reduce_chunks",
     "result_like",
-    "row_chunks",
     "weighted_batches",
     "whole_rows",
     "writable",

@@ -22,6 +22,8 @@ def find_fault(rows: Matrix, weights: Matrix | None = None) -> ValueError | None
                     f"{name_row(rows, span.start + index)} has the weight {values[index]}; "
                     "sample_weight must be finite and not negative"
                 )
+        if rows.is_thin and np.isfinite(rows.data[span].data).all():
+            continue
         block = rows.host(span)
         with np.errstate(invalid="ignore"):
             if (index := first_true(~np.isfinite(block).all(axis=1))) is not None:

@@ -1,6 +1,7 @@
 """One way to read and write blocks of every kind of array that users bring."""
 
 import copy
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
@@ -11,6 +12,11 @@ import numpy as np
 from gpupca.dtypes import FLOAT64, Array, DType
 
 ALL = slice(None)
+THIN_SHARE = 0.1  # with more entries than this, a dense product is quicker
+
+
+def is_thin(entries: int, shape: tuple[int, ...]) -> bool:
+    return entries <= THIN_SHARE * math.prod(shape)
 
 
 class Matrix:
@@ -19,6 +25,7 @@ class Matrix:
     gpu: int | None = None  # the CUDA device that holds the data
     stream_id: int | None = None  # of the stream that it is being used on there
     is_dense = True  # if not, each part has to be built
+    is_thin = False  # whether it is SciPy's CSR, with so few entries that only they should be read
     names: tuple[str, ...] | None = None  # of the columns
     source: str | None = None  # for error messages: the file, and where in it this starts
     first_row: int = 0
@@ -108,6 +115,7 @@ class SparseMatrix(Matrix):
 
     def __init__(self, data: Any) -> None:
         super().__init__(data.tocsr())
+        self.is_thin = is_thin(self.data.nnz, self.shape)
 
     def host(self, rows: slice, columns: slice = ALL) -> Array:
         return self._part(rows, columns).toarray()

@@ -7,8 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.inputs.kinds import adapt, is_array, is_instance
-from gpupca.inputs.matrix import Matrix
+from gpupca.inputs.chunks import is_dask, row_chunks
+from gpupca.inputs.kinds import adapt, is_array
+from gpupca.inputs.matrix import Matrix, is_thin
+from gpupca.ranges import slices
+
+DENSE_VALUES = 1 << 22
+BACKED_ENTRIES = 1 << 22
 
 
 class Source(ABC):
@@ -21,17 +26,44 @@ class Source(ABC):
     @abstractmethod
     def shape(self) -> tuple[int | None, int]: ...
 
+    @property
+    def is_thin(self) -> bool:
+        """Whether its batches are mostly as `Matrix.is_thin`."""
+        return False
+
     def __gpupca_source__(self) -> Self:
         """A public object, such as `gpupca.open` gives, stands for its source by this method."""
         return self
 
 
+class _Backed(Source):
+    """The sparse `X` of an AnnData that was opened with `backed="r"`."""
+
+    def __init__(self, stored: Any) -> None:
+        self._stored, self._entries = stored, len(stored.group["data"])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return int(self._stored.shape[0]), int(self._stored.shape[1])
+
+    @property
+    def is_thin(self) -> bool:
+        return is_thin(self._entries, self.shape)
+
+    def batches(self) -> Iterator[Matrix]:
+        n = self.shape[0]
+        # AnnData reads all of a CSC matrix for any of its rows.
+        size = n * BACKED_ENTRIES // max(self._entries, 1) if self._stored.format == "csr" else n
+        for rows in slices(n, size):
+            batch = adapt(self._stored[rows])
+            batch.first_row = rows.start
+            yield batch
+
+
 def _source_of(X: Any) -> Source | None:
-    return X.__gpupca_source__() if hasattr(type(X), "__gpupca_source__") else None
-
-
-def is_dask(X: object) -> bool:
-    return is_instance(X, "dask.array", "Array")
+    if hasattr(type(X), "__gpupca_source__"):
+        return X.__gpupca_source__()  # type: ignore[no-any-return]
+    return _Backed(X) if hasattr(type(X), "to_memory") and hasattr(X, "format") else None
 
 
 def is_stream(X: Any) -> bool:
@@ -96,15 +128,16 @@ def batches(X: Any) -> Iterator[Matrix]:
             yield batch
 
 
-def row_chunks(array: Any) -> list[Any]:
-    """A Dask array as delayed blocks of whole rows."""
-    return list(whole_rows(array).to_delayed().ravel())
-
-
-def whole_rows(array: Any) -> Any:
-    if array.ndim != 2:
-        raise ValueError(f"expected a 2-D array of rows, not shape {array.shape}")
-    return array if array.numblocks[1] == 1 else array.rechunk({1: -1})
+def dense_batches(X: Any) -> Iterator[Matrix]:
+    """As NumPy arrays of bounded size, for a source whose batches may be sparse."""
+    for batch in batches(X):
+        for rows in slices(
+            batch.shape[0], batch.shape[0] if batch.is_dense else DENSE_VALUES // batch.shape[1]
+        ):
+            dense = Matrix(batch.host(rows))
+            dense.names, dense.source = batch.names, batch.source
+            dense.first_row = batch.first_row + rows.start
+            yield dense
 
 
 def known_rows(X: Any) -> int:

@@ -9,7 +9,9 @@ from gpupca.io.files import Files, open_files
 
 
 class Dataset:
-    """The rows of some files, in order. Iterating gives NumPy batches, as often as you like.
+    """The rows of some files, in order. Iterating gives batches, as often as you like.
+
+    They are NumPy arrays, or SciPy's CSR from a sparse file.
 
     Attributes
     ----------

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from gpupca.dtypes import DType, result_dtype
-from gpupca.inputs import Columns, Matrix, Source
+from gpupca.inputs import Columns, Matrix, Source, adapt
+from gpupca.inputs.matrix import is_thin
 from gpupca.io.atomic import PathLike
 from gpupca.io.readers import READERS
 from gpupca.io.readers.shard import BadFile, Shard, listed
@@ -43,6 +44,12 @@ class Files(Source):
         counts = [shard.rows for _, shard in self._shards]
         return None if None in counts else sum(filter(None, counts)), self._columns.width
 
+    @property
+    def is_thin(self) -> bool:
+        counts = [shard.entries for _, shard in self._shards]
+        shape = self.shape[0] or 0, self.shape[1]
+        return None not in counts and is_thin(sum(filter(None, counts)), shape)
+
     def result_dtype(self) -> DType:
         return np.result_type(np.float32, *{result_dtype(s.dtype) for _, s in self._shards})
 
@@ -64,9 +71,9 @@ class Files(Source):
             first_row = 0
             with _naming(path):
                 for block in shard.read():
-                    batch = Matrix(block)
+                    batch = adapt(block)
                     batch.names, batch.source, batch.first_row = shard.names, str(path), first_row
-                    first_row += len(block)
+                    first_row += block.shape[0]
                     yield batch
 
 
@@ -92,6 +99,11 @@ def _expand(text: str) -> list[Path]:
         raise FileNotFoundError(f"there is no file {text}")
     # A broken link stays, and fails when it is opened: to pass over it would lose a shard.
     files = [file for file in found if file.suffix.lower() in READERS and not file.is_dir()]
+    # A folder of other shards opened before AnnData's files were read, and must still.
+    others = [file for file in files if file.suffix.lower() != ".h5ad"]
+    if 0 < len(others) < len(files):
+        warnings.warn(f"{text}: its .h5ad files were passed over", UserWarning, stacklevel=2)
+        files = others
     if not files:
         raise ValueError(f"{text} has no files of a known format: {', '.join(READERS)}")
     suffixes = sorted({file.suffix.lower() for file in files})

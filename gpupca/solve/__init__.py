@@ -1,27 +1,27 @@
 """Cv = λv: one method a file, and the choice among them."""
 
-from typing import Any
-
-from gpupca.solve import dense, gram
+from gpupca.solve import dense, from_rows, gram, top_k
 from gpupca.solve.options import Options, gathering_precision, is_count
-from gpupca.solve.problem import Problem, Solution, Solver
+from gpupca.solve.problem import Problem, Route, Solution, Solver
+from gpupca.solve.routes import route_for
 
 __all__ = [
     "Options",
     "Problem",
+    "Route",
     "Solution",
     "choose",
     "gathering_precision",
     "is_count",
-    "needs_moments",
+    "route_for",
 ]
 
-SOLVERS: tuple[Solver, ...] = (gram, dense)  # the first that suits a problem takes it
-
-
-def needs_moments(rows: Any) -> bool:
-    """False where a solver does better from the rows themselves."""
-    return not gram.is_wide(rows)
+SOLVERS: tuple[Solver, ...] = (
+    gram,
+    from_rows,
+    top_k,
+    dense,
+)  # the first that suits a problem takes it
 
 
 def choose(problem: Problem) -> Solver:

@@ -2,6 +2,7 @@
 
 from gpupca.solve.assemble import Summary, assemble
 from gpupca.solve.problem import Problem, Solution
+from gpupca.sums import add_outer
 
 
 def suits(problem: Problem) -> bool:
@@ -11,29 +12,20 @@ def suits(problem: Problem) -> bool:
 def solve(problem: Problem) -> Solution:
     gathered, options = problem.gathered, problem.options
     assert gathered is not None
-    divisor = gathered.divisor(options.ddof)
-    sums, backend, columns = gathered.total(), gathered.backend, gathered.columns
+    summary, sums, backend = Summary.of(gathered, options), gathered.total(), gathered.backend
     assert sums is not None
-    assert columns is not None
-    summary = Summary(
-        gathered.count,
-        gathered.weight,
-        divisor,
-        gathered.read(lambda sums: sums.mean),
-        gathered.read(lambda sums: sums.scatter.diagonal() / divisor),
-        sums.arithmetic_noise,
-        sums.input_roundoff,
-    )
+    assert gathered.columns is not None
     k = summary.pairs_needed(options)
+    summary.total_variance(options)  # which raises if the matrix would overflow
     with gathered.scope():
-        matrix = sums.scatter / divisor
+        matrix = sums.scatter / summary.divisor
         if not options.center:
-            matrix += sums.mean[:, None] * sums.mean * (summary.weight / divisor)
-            if not backend.xp.isfinite(matrix.diagonal()).all():
-                raise ValueError("the squares of the mean overflow float64; scale the values down")
+            add_outer(matrix, sums.mean * (summary.weight / summary.divisor) ** 0.5)
         if options.standardize:
             scale = backend.to_device(summary.scale(options))
             matrix /= scale
             matrix /= scale[:, None]
-        variances, components = backend.eigh(matrix, k)
-    return Solution(assemble(summary, options, variances, components), columns, backend.name)
+        variances, components = backend.eigh(matrix, k, spend=True)
+        del matrix
+    basis = assemble(summary, options, variances, components)
+    return Solution(basis, gathered.columns, backend.name)

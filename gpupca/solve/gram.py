@@ -1,68 +1,93 @@
 """Fewer rows than columns: solve the n × n Gram matrix, and never form a d × d one."""
 
+import tempfile
 from collections.abc import Iterator
-from typing import Any
+from contextlib import ExitStack
+from typing import IO, Any
 
 import numpy as np
 
 from gpupca import inputs
-from gpupca.accumulate import SQUARES_HELD
 from gpupca.backends import dispatch
-from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
 from gpupca.basis import Basis
-from gpupca.dtypes import DOUBLE_NOISE, FLOAT64, Array, roundoff
-from gpupca.inputs import ALL, Columns, Matrix, Source
+from gpupca.dtypes import DOUBLE_NOISE, FLOAT64, Array, DType, result_dtype, roundoff
+from gpupca.inputs import ALL, Columns, Matrix
 from gpupca.ranges import slices
 from gpupca.solve.assemble import Summary, assemble
 from gpupca.solve.options import Options
-from gpupca.solve.problem import Problem, Solution
+from gpupca.solve.problem import Problem, Route, Solution
 from gpupca.sums import divisor
 
 MIN_COLUMNS = 4097
 BLOCK_VALUES = 1 << 22
+SQUARES_HELD = 6  # of n × n
 
 
-def is_wide(rows: Any) -> bool:
-    if not isinstance(rows, Matrix | Source):
-        return False
-    d = rows.shape[1]
-    return 0 < (rows.shape[0] or 0) < d and d >= MIN_COLUMNS
+def is_wide(n: int | None, d: int) -> bool:
+    return 0 < (n or 0) < d and d >= MIN_COLUMNS
+
+
+def bytes_needed(n: int, d: int, options: Options) -> int:
+    kept = options.n_components if isinstance(options.n_components, int) else n
+    return 8 * (SQUARES_HELD * n * n + 3 * kept * d)
 
 
 def suits(problem: Problem) -> bool:
-    return problem.gathered is None and is_wide(problem.rows)
+    return problem.route is Route.GRAM
 
 
 def solve(problem: Problem) -> Solution:
-    rows = problem.rows if isinstance(problem.rows, Matrix) else _read_whole(problem.rows)
-    [(_, weights)] = inputs.weighted_batches(rows, problem.sample_weight)
-    backend = dispatch.for_fitting(problem.device, rows, rows.shape[0] ** 2 * rows.shape[1])
-    return Solution(_basis(rows, weights, problem.options, backend), Columns.of(rows), backend.name)
+    with ExitStack() as stack:
+        rows = problem.rows
+        if not isinstance(rows, Matrix):
+            rows = _spooled(rows, stack.enter_context(tempfile.TemporaryFile()))
+        [(_, weights)] = inputs.weighted_batches(rows, problem.sample_weight)
+        backend = dispatch.for_fitting(problem.device, rows, rows.shape[0] ** 2 * rows.shape[1])
+        basis = _basis(rows, weights, problem.options, backend)
+    return Solution(basis, Columns.of(rows), backend.name)
 
 
-def _read_whole(source: Source) -> Matrix:
-    """Wide files as one matrix, which is about the size of the components that they give."""
-    n, d = inputs.known_rows(source), source.shape[1]
-    dispatch.check_memory(16 * n * d, CPU, f"a fit of {n:,} × {d:,}")
-    batches = list(source.batches())
-    for batch in batches:
+class _Spool(Matrix):
+    """Batches, of any dtypes, one after another in a file. They are read by ranges of columns."""
+
+    def __init__(self, file: IO[bytes], parts: list[tuple[int, int, DType]], d: int) -> None:
+        self._file, self._parts = file, parts  # each part's place, rows and dtype
+        self.shape = sum(n for _, n, _ in parts), d
+        dtypes = {dtype for *_, dtype in parts}
+        self.dtype = (
+            dtypes.pop() if len(dtypes) == 1 else np.result_type(*map(result_dtype, dtypes))
+        )
+
+    def host(self, rows: slice, columns: slice = ALL) -> Array:
+        d = self.shape[1]
+        first, stop, _ = columns.indices(d)
+        starts = [(at + row * d * t.itemsize, t) for at, n, t in self._parts for row in range(n)]
+        block = np.empty((len(starts[rows]), stop - first), self.dtype)
+        for line, (start, dtype) in zip(block, starts[rows], strict=True):
+            self._file.seek(start + first * dtype.itemsize)
+            line[:] = np.frombuffer(self._file.read(len(line) * dtype.itemsize), dtype)
+        return block
+
+
+def _spooled(stream: Any, file: IO[bytes]) -> Matrix:
+    """A stream gives whole rows, but the Gram matrix is summed over columns."""
+    parts = []
+    for batch in inputs.dense_batches(stream):
         if fault := inputs.find_fault(batch):  # while its file is known
             raise fault
-    if len(batches) == 1:
-        return batches[0]
-    whole = Matrix(np.concatenate([batch.data for batch in batches]))
-    whole.names = batches[0].names
-    return whole
+        parts.append((file.tell(), batch.shape[0], batch.dtype))
+        file.write(np.ascontiguousarray(batch.data).view(np.uint8).data)
+    spool = _Spool(file, parts, batch.shape[1])
+    spool.names = batch.names
+    return spool
 
 
 def _basis(rows: Matrix, weights: Matrix | None, options: Options, backend: Backend) -> Basis:
     """If YYᵀu = λu then YᵀY(Yᵀu) = λ(Yᵀu): two passes over the columns, in float64."""
     n, d = rows.shape
     options.check_rank(n, f"min(n_samples, n_features)={n}")
-    kept = options.n_components if isinstance(options.n_components, int) else n
-    needed = 8 * (SQUARES_HELD * n * n + 3 * kept * d)
-    dispatch.check_memory(needed, backend, f"a fit of {n:,} × {d:,}")
+    dispatch.check_memory(bytes_needed(n, d, options), backend, f"a fit of {n:,} × {d:,}")
     w = np.ones(n) if weights is None else weights.host(ALL).astype(np.float64)
     if not (np.isfinite(w) & (w >= 0)).all():
         raise inputs.explain_sums(rows, weights)

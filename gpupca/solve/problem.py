@@ -1,12 +1,21 @@
 """What every solver is given, and what it gives back."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from gpupca.accumulate import Accumulator
 from gpupca.basis import Basis
 from gpupca.inputs import Columns
 from gpupca.solve.options import Options
+
+
+class Route(Enum):
+    """How the rows are to be read."""
+
+    MOMENTS = auto()  # once, into a covariance
+    GRAM = auto()  # by ranges of columns
+    PASSES = auto()  # again for each product
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,7 @@ class Problem:
     rows: Any = None
     sample_weight: Any = None
     device: str = "auto"
+    route: Route = Route.MOMENTS
 
 
 class Solution(NamedTuple):

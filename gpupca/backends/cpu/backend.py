@@ -5,12 +5,13 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends import portable
-from gpupca.backends.cpu import blas_sums, compiled_sums, threads
+from gpupca.backends.cpu import blas_sums, compiled_sums, sparse, threads
 from gpupca.backends.cpu.convert import subtract_into
 from gpupca.backends.protocol import Affine, Backend, Packing, Result, Step, Unpacking
 from gpupca.dtypes import Array, DType, Floats, Precision, is_float
@@ -25,12 +26,14 @@ SCAN_VALUES = 1 << 23
 MAP_BLOCK_VALUES = 1 << 19  # a block and its centred copy stay in cache
 MAP_BLOCK_ROWS = 128  # fewer would leave BLAS mostly packing the other operand
 MAP_TASK_BLOCKS = 16
+LEAN_SOLVE_COLUMNS = 2048
 ONE_THREAD_SOLVES = range(32, 200)  # LAPACK would wake its threads, and lose by it
 
 
 class CpuBackend:
     name = "cpu"
     xp: Any = np
+    squares_held = 3
 
     def scope(self, rows: Matrix | None = None) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")  # bad values are found in the results, and named
@@ -73,6 +76,8 @@ class CpuBackend:
         before: Sums | None,
         expected_rows: int,
     ) -> Sums:
+        if rows.is_thin:
+            return sparse.row_sums(rows, weights)
         if weights is None and compiled_sums.can_sum(rows, precision):
             return compiled_sums.row_sums(rows, before, expected_rows)
         return blas_sums.row_sums(rows, weights, precision)
@@ -80,12 +85,12 @@ class CpuBackend:
     def add_if_finite(
         self, before: Sums | None, part: Sums, skipped: Array = None
     ) -> tuple[Sums, Array]:
-        total = add(before, part)
+        total = add(before, part, spend=True)
         if total.finite(np):
             return total, True
         if skipped is not None:
             skipped += 1
-        return add(before, part.map(np.zeros_like)), False
+        return add(before, part.map(np.zeros_like), spend=True), False
 
     def widen(self, block: Array, dtype: DType) -> Array:
         return subtract_into(np.empty(block.shape, dtype), block, None)
@@ -96,19 +101,21 @@ class CpuBackend:
     def inner(self, a: Array, b: Array) -> Array:
         return a @ b.T
 
-    def eigh(self, matrix: Array, k: int) -> tuple[Floats, Floats]:
+    def eigh(self, matrix: Array, k: int, *, spend: bool = False) -> tuple[Floats, Floats]:
         d = len(matrix)
-        values = vectors = np.empty(0)
-        if d >= 1024 and 0 < k <= d // 8:
-            import scipy.linalg
-
-            values, vectors = scipy.linalg.eigh(
-                matrix, subset_by_index=(d - k, d - 1), check_finite=False
-            )
-        if len(values) != k or k == 0:  # the subset solver can lose pairs inside a cluster
+        if d < 1024 or (d < LEAN_SOLVE_COLUMNS and not 0 < k <= d // 8):
             with threads.single_threaded_blas() if d in ONE_THREAD_SOLVES else nullcontext():
                 values, vectors = np.linalg.eigh(matrix)
-        return values[::-1][:k].copy(), np.ascontiguousarray(vectors.T[::-1][:k])
+        else:
+            values, vectors = _lean_eigh(matrix if spend else matrix.copy(), k)
+        # Turned round in place, since a copy of all the vectors would be one more d × d array.
+        values, vectors = values[::-1][:k].copy(), vectors.T
+        if k < len(vectors) or not vectors.flags.c_contiguous:
+            return values, np.ascontiguousarray(vectors[::-1][:k])
+        for top in slices(len(vectors) // 2, 64):
+            bottom = slice(len(vectors) - top.stop, len(vectors) - top.start)
+            vectors[top], vectors[bottom] = vectors[bottom][::-1].copy(), vectors[top][::-1].copy()
+        return values, vectors
 
     def projector(self, affine: Affine, dtype: DType) -> Step:
         shift, remainder = affine.split_shift(dtype)
@@ -119,7 +126,15 @@ class CpuBackend:
         shifts, biased = shift.any(), bias.any()
         scratch = threading.local()  # fresh memory for each block would be paged in each time
 
+        @cache
+        def by_row() -> Floats:
+            return np.ascontiguousarray(affine.matrix)
+
         def project(block: Array, into: Array) -> Array:
+            if not isinstance(block, np.ndarray):
+                scores = sparse.project(block, affine.before, by_row(), affine.foldable)
+                into[...] = scores if affine.after is None else scores + affine.after
+                return into
             if shifts or block.dtype != dtype or not block.flags.c_contiguous:
                 if len(getattr(scratch, "buffer", ())) < len(block):
                     scratch.buffer = np.empty(block.shape, dtype)
@@ -142,14 +157,16 @@ class CpuBackend:
     def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
         return portable.lowest(np, costs, k)
 
-    def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType) -> bool:
-        width = max(rows.shape[1], out.shape[1])
+    def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType, takes_sparse: bool) -> bool:
+        read, width = rows.host, max(rows.shape[1], out.shape[1])
+        if takes_sparse and rows.is_thin:
+            read, width = rows.data.__getitem__, max(rows.data.nnz // rows.shape[0], out.shape[1])
         least = max(1, min(MAP_BLOCK_ROWS, 8 * MAP_BLOCK_VALUES // width))
         block_rows = max(least, MAP_BLOCK_VALUES // width)
 
         def fill(task: slice) -> bool:
             blocks = slices(task.stop, block_rows, task.start)
-            return all(_fill_block(step, rows, out, dtype, block) for block in blocks)
+            return all(_fill_block(step, read, out, dtype, block) for block in blocks)
 
         n = rows.shape[0]
         workers = max(1, min(threads.available(), threads.MAX_WORKERS, n // (2 * block_rows)))
@@ -158,12 +175,30 @@ class CpuBackend:
         return all(list(results))
 
 
-def _fill_block(step: Step, rows: Matrix, out: Matrix, dtype: DType, block: slice) -> bool:
+def _lean_eigh(matrix: Array, k: int) -> tuple[Array, Array]:
+    """At least the k largest pairs, ascending, by a solver that needs no d × d workspace."""
+    import scipy.linalg
+
+    d, diagonal = len(matrix), matrix.diagonal().copy()
+    # LAPACK is column-major. It ruins the triangle that it is given, and leaves the other.
+    solve = partial(scipy.linalg.eigh, matrix.T, overwrite_a=True, check_finite=False)
+    if not 0 < k <= d // 8:
+        return solve(lower=False)  # type: ignore[no-any-return]
+    values, vectors = solve(lower=False, subset_by_index=(d - k, d - 1))
+    if len(values) != k:  # the subset solver can lose pairs inside a cluster
+        np.fill_diagonal(matrix, diagonal)
+        values, vectors = solve(lower=True)
+    return values, vectors
+
+
+def _fill_block(
+    step: Step, read: Callable[[slice], Array], out: Matrix, dtype: DType, block: slice
+) -> bool:
     window = out.window(block)
     if window is not None and window.dtype == dtype and window.flags.c_contiguous:
-        return bool(np.isfinite(step(rows.host(block), window)).all())
+        return bool(np.isfinite(step(read(block), window)).all())
     result = np.empty((block.stop - block.start, out.shape[1]), dtype)
-    finite = np.isfinite(step(rows.host(block), result)).all()
+    finite = np.isfinite(step(read(block), result)).all()
     if out.dtype != dtype:
         result = result.astype(out.dtype)
         finite &= not is_float(out.dtype) or np.isfinite(result).all()

@@ -9,7 +9,7 @@ from gpupca.backends.cpu.convert import subtract_into
 from gpupca.dtypes import FLOAT64, Array, DType, Floats, Precision, working_dtype
 from gpupca.inputs import Matrix
 from gpupca.ranges import ceil_div, slices
-from gpupca.sums import Sums, add
+from gpupca.sums import Sums, add_fresh
 
 SCRATCH_BYTES = 176 << 20
 BLOCK_BYTES = 32 << 20
@@ -32,7 +32,8 @@ def row_sums(rows: Matrix, weights: Matrix | None, precision: Precision) -> Sums
     dtype = FLOAT64 if d <= 3 or weights is not None else working_dtype(rows.dtype, precision)
     block_rows = _block_rows(d, dtype)
     workers = _workers(n, d, block_rows * d * dtype.itemsize)
-    rounds = ceil_div(n, workers * SPAN_BLOCKS * block_rows)
+    # Wide rows get longer spans, since each one more would need another d × d array.
+    rounds = ceil_div(n, workers * max(SPAN_BLOCKS, d // 4) * block_rows)
 
     def span_sums(span: slice) -> Sums:
         length = span.stop - span.start
@@ -40,14 +41,14 @@ def row_sums(rows: Matrix, weights: Matrix | None, precision: Precision) -> Sums
         blocks = slices(span.stop, size, span.start)
         if weights is not None:
             parts = (_weighted_sums(rows.host(block), weights.host(block)) for block in blocks)
-            return reduce(add, parts)
+            return reduce(add_fresh, parts)
         running = _BlockSums(size, d, dtype)
         for block in blocks:
             running.add(rows.host(block))
         return running.finish()
 
     spans = slices(n, ceil_div(n, workers * rounds))
-    return reduce(add, threads.ordered(span_sums, spans, workers))
+    return reduce(add_fresh, threads.ordered(span_sums, spans, workers))
 
 
 def _block_rows(d: int, dtype: DType) -> int:

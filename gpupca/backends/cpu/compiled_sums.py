@@ -6,7 +6,7 @@ from gpupca.backends.cpu import kernels, threads
 from gpupca.dtypes import FLOAT32, Array, DType, Floats, Precision, working_dtype
 from gpupca.inputs import Matrix
 from gpupca.ranges import ceil_div, slices
-from gpupca.sums import Sums, add
+from gpupca.sums import Sums, add_fresh
 
 TILE_ROWS, MIN_COLUMNS = 256, 16  # as in c/covariance.h
 FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "uint8": 3, "bool": 3, "int8": 4}
@@ -46,7 +46,7 @@ def row_sums(rows: Matrix, before: Sums | None, expected_rows: int) -> Sums:
             runs,
             [_blocks(span, d) for span in spans for _ in range(parts)],
         )
-        total = add(total, _joined(runs[::parts], triangles))
+        total = add_fresh(total, _joined(runs[::parts], triangles))
     assert total is not None
     return total
 

@@ -25,3 +25,9 @@ def add_rows(
     """Returns the number of rows that were rounded."""
 
 def unfold(kernel: str, d: int, triangle: Floats, gaps: Floats, scatter: Floats, /) -> None: ...
+def sparse_scatter(*arguments: Array | int) -> None:
+    """The three arrays of CSR, and of CSC; the first column and the step to the next; a line of
+    scratch; and the scatter, whose lower triangle is added to."""
+
+def sparse_product(*arguments: Array) -> None:
+    """The three arrays of CSR; weights, vectors and centre; and `out` and `total`, to add to."""

@@ -35,6 +35,8 @@ FORKED = (
 
 
 class CudaBackend:
+    squares_held = 6  # counting cuSOLVER's
+
     def __init__(self, cupy: Any, index: int) -> None:
         self.name = f"cuda:{index}"
         self.xp = cupy
@@ -133,7 +135,7 @@ class CudaBackend:
         multiply(self.xp, a[None], b[None], out[None], flip_b=True)
         return out
 
-    def eigh(self, matrix: Array, k: int) -> tuple[Floats, Floats]:
+    def eigh(self, matrix: Array, k: int, *, spend: bool = False) -> tuple[Floats, Floats]:
         try:
             with self.card.stage("eigensolve"), _cupyx().errstate(linalg="raise"):
                 values, vectors = self.xp.linalg.eigh(matrix)
@@ -145,7 +147,7 @@ class CudaBackend:
             fault = str(error)
         message = f"cuSOLVER failed ({fault}); solving on the CPU"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return CPU.eigh(matrix.get(), k)
+        return CPU.eigh(matrix.get(), k, spend=True)
 
     def projector(self, affine: Affine, dtype: DType) -> Step:
         return Projection(self.card, affine, dtype)
@@ -159,12 +161,12 @@ class CudaBackend:
     def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
         if k <= lowest.MAX_K:
             return lowest.lowest(self.card, costs, k)
-        groups = slices(len(costs), lowest.SORTED_VALUES // costs.shape[1])
-        found = zip(*(portable.lowest(self.xp, costs[rows], k) for rows in groups), strict=True)
-        kept, places = (self.xp.concatenate(parts) for parts in found)
+        kept, places = (self.xp.empty((len(costs), k), t) for t in (costs.dtype, np.int64))
+        for rows in slices(len(costs), lowest.SORTED_VALUES // costs.shape[1]):
+            kept[rows], places[rows] = portable.lowest(self.xp, costs[rows], k)
         return kept, places
 
-    def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType) -> bool:
+    def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType, takes_sparse: bool) -> bool:
         return self.shrinking(lambda shrink: self._map(step, rows, out, dtype, shrink))
 
     def _sums(self, rows: Matrix, weights: Matrix | None, planes: int, shrink: int) -> Sums:

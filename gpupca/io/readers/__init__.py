@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from gpupca.io.readers import binary, delimited, hdf5, npy, parquet, tensors
+from gpupca.io.readers import anndata, binary, delimited, npy, parquet, tensors
 from gpupca.io.readers.shard import Shard
 
 READERS: dict[str, Callable[[Path, str | None], Shard]] = {
@@ -11,7 +11,7 @@ READERS: dict[str, Callable[[Path, str | None], Shard]] = {
     ".npz": npy.read_npz,
     ".safetensors": tensors.read,
     **dict.fromkeys((".parquet", ".pq"), parquet.read),
-    **dict.fromkeys((".h5", ".hdf5"), hdf5.read),
+    **dict.fromkeys((".h5", ".hdf5", ".h5ad"), anndata.read),
     **dict.fromkeys(binary.VECS_DTYPES, binary.read_vecs),
     **dict.fromkeys(binary.BIN_DTYPES, binary.read_bin),
     **dict.fromkeys((".csv", ".tsv"), delimited.read),

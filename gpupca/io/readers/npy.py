@@ -1,17 +1,22 @@
 """NumPy's .npy and .npz."""
 
+import math
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from gpupca.dtypes import Array, DType, is_real
+from gpupca.io.readers import sparse
 from gpupca.io.readers.shard import DECODED_VALUES, Shard, check_array, check_length, mapped, pick
 from gpupca.ranges import slices
+
+SPARSE_MEMBERS = {"format.npy", "shape.npy", "data.npy"}
 
 
 def read_npy(path: Path, key: str | None) -> Shard:
@@ -26,6 +31,8 @@ def read_npy(path: Path, key: str | None) -> Shard:
 def read_npz(path: Path, key: str | None) -> Shard:
     tables = {}
     with zipfile.ZipFile(path) as archive:
+        if key is None and set(archive.namelist()) >= SPARSE_MEMBERS:
+            return _read_sparse(path, archive)
         for member in archive.infolist():
             if member.filename.endswith(".npy"):
                 with archive.open(member) as file:
@@ -50,6 +57,42 @@ def read_npz(path: Path, key: str | None) -> Shard:
                 yield np.frombuffer(file.read(count * d * dtype.itemsize), dtype).reshape(count, d)
 
     return Shard(n, d, dtype, read)
+
+
+def _read_sparse(path: Path, archive: zipfile.ZipFile) -> Shard:
+    """What `scipy.sparse.save_npz` wrote."""
+    with ExitStack() as stack:
+        layout, shape, values = (
+            _Member(archive, name, stack) for name in ("format", "shape", "data")
+        )
+        name, sizes = layout[0:1].astype(str)[0], shape[0:3]
+
+    @contextmanager
+    def opened() -> Iterator[dict[str, "_Member"]]:
+        with zipfile.ZipFile(path) as again, ExitStack() as stack:
+            names = ("data", "row", "col") if name == "coo" else ("data", "indices", "indptr")
+            yield {name: _Member(again, name, stack) for name in names}
+
+    return sparse.shard(path, str(name), sizes, values.dtype, values.size, opened)
+
+
+class _Member:
+    """A 1-D array in an archive, which is unpacked as far as it is sliced."""
+
+    def __init__(self, archive: zipfile.ZipFile, name: str, stack: ExitStack) -> None:
+        self._file = stack.enter_context(archive.open(f"{name}.npy"))
+        shape, _, self.dtype = _header(self._file)
+        self.size, self._start = math.prod(shape), self._file.tell()
+        if (
+            self.size * self.dtype.itemsize
+            != archive.getinfo(f"{name}.npy").file_size - self._start
+        ):
+            raise ValueError(f"its {name} is not of the size that its header claims")
+
+    def __getitem__(self, span: slice) -> Array:
+        self._file.seek(self._start + span.start * self.dtype.itemsize)
+        count = min(span.stop, self.size) - span.start
+        return np.frombuffer(self._file.read(count * self.dtype.itemsize), self.dtype)
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, DType]:

@@ -29,6 +29,7 @@ class Shard:
     read: Callable[[], Iterator[Array]]
     names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()  # what the user should know, such as the columns left out
+    entries: int | None = None  # if its batches are SciPy's CSR
 
 
 EMPTY = Shard(0, 0, FLOAT32, lambda: iter(()))

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -259,7 +258,7 @@ def test_under_the_sanitizers(tmp_path):
         for name in ("libasan.so", "libstdc++.so")
     ]
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qxs", Path(__file__).relative_to(ROOT), "-k", "model"],
+        [sys.executable, "-m", "pytest", "-qxs", "tests/backends/cpu", "-k", "model"],
         cwd=tmp_path,
         env=os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"},
         capture_output=True,

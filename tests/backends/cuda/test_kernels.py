@@ -87,9 +87,9 @@ def test_merge_is_the_cpus(card, rng, weights, bad):
 
     first, second = (None if weight is None else sums(weight) for weight in weights)
     second.scatter[299, 299] += np.inf if bad else 0
-    expected, _ = CPU.add_if_finite(first, second)
     skipped, sides = card.put(np.array(5)), [s and s.map(card.put) for s in (first, second)]
     found, good = card.gpu.add_if_finite(*sides, skipped)
+    expected, _ = CPU.add_if_finite(first, second)
     assert (bool(good), int(skipped), found.count) == (not bad, 5 + bad, expected.count)
     np.testing.assert_allclose(found.mean.get(), expected.mean, rtol=1e-15)
     for name in {*ARRAYS} - {"anchor", "offset"}:

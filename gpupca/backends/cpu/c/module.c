@@ -1,9 +1,7 @@
 // The Python module: it finds the kernels that this processor can run, checks every size that
 // they rely on, and calls them with the interpreter lock released. extension.pyi has the signatures.
 
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
-
+#include "arguments.h"
 #include "covariance.h"
 
 #ifdef HAS_KERNELS
@@ -39,11 +37,6 @@ static unsigned set_float_mode(unsigned mode) {
 }
 enum { STANDARD_FLOAT_MODE = 0x1f80 };
 
-static int require(int condition, const char* message) {
-    if (!condition) PyErr_SetString(PyExc_ValueError, message);
-    return condition;
-}
-
 static int to_kernel(PyObject* name, void* kernel) {
     for (Py_ssize_t k = 0; k < kernel_count && PyUnicode_Check(name); ++k)
         if (!PyUnicode_CompareWithASCIIString(name, kernels[k]->name)) {
@@ -55,11 +48,6 @@ static int to_kernel(PyObject* name, void* kernel) {
 
 static int check_width(Py_ssize_t d) {
     return require(d >= MIN_COLUMNS && d <= 1 << 24, "the width is out of range");
-}
-
-static int holds_doubles(const Py_buffer* view, Py_ssize_t count) {
-    return require(view->len == count * 8 && (uintptr_t)view->buf % 8 == 0,
-                   "an array of doubles has the wrong size or alignment");
 }
 
 static int check_rows(const Py_buffer* view, int format) {
@@ -147,6 +135,8 @@ static PyMethodDef methods[] = {
     {"sizes", sizes, METH_VARARGS, NULL},
     {"add_rows", add_rows, METH_VARARGS, NULL},
     {"unfold", unfold, METH_VARARGS, NULL},
+    {"sparse_scatter", sparse_scatter, METH_VARARGS, NULL},
+    {"sparse_product", sparse_product, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
