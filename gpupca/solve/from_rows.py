@@ -1,7 +1,10 @@
 """A few eigenpairs with no covariance at all: each product with it is a pass over the rows."""
 
+from contextlib import nullcontext
+
 from gpupca import inputs
 from gpupca.backends import dispatch
+from gpupca.backends.cpu import threads
 from gpupca.backends.cpu.backend import CPU
 from gpupca.dtypes import DOUBLE_NOISE
 from gpupca.passes import Passes
@@ -36,7 +39,8 @@ def solve(problem: Problem) -> Solution:
     # A wider block takes fewer passes but more arithmetic, which is all that sparse rows cost.
     block = 8 if isinstance(problem.rows, inputs.Matrix) and problem.rows.is_thin else 32
     dispatch.check_memory(16 * d * krylov.basis_size(k, block), CPU, f"a fit of {k:,} × {d:,}")
-    with CPU.scope():
+    # On threads, the small products between passes would leave BLAS spinning during the next.
+    with CPU.scope(), threads.single_threaded_blas() if block == 8 else nullcontext():
         multiply, unit = scaled_operator(CPU, passes.times_scatter(sums), summary, options)
         pairs = krylov.top_pairs(CPU, multiply, d, k, block, MOST_PASSES * block)
     if pairs is None:

@@ -77,6 +77,13 @@ def test_model_of_the_product(rng):
             sparse.centred_product(piece, mean, vectors)
 
 
+def test_model_of_the_product_over_many_strips_and_groups(rng):
+    X = scipy.sparse.random_array((9000, 20_000), density=1e-3, format="csr", random_state=rng)
+    vectors = rng.random((3, 20_000))
+    found = sparse.centred_product(sparse.Piece(X, np.ones(9000)), np.zeros(20_000), vectors)
+    np.testing.assert_allclose(found, (X.T @ (X @ vectors.T)).T, 1e-12)
+
+
 def test_scores_keep_their_digits_beside_a_large_mean(rng):
     X = hard_columns(rng, 3000)[:, :149]
     pca = PCA(5, whiten=True, standardize=True).fit(X)

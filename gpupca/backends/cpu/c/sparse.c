@@ -82,27 +82,66 @@ PyObject* sparse_scatter(PyObject* Py_UNUSED(module), PyObject* arguments) {
     return outcome(valid, in_range);
 }
 
-enum { WIDTH = 8 };  // the vectors taken at once: a cache line for each column
+// Vectors are taken eight at once: a cache line for each column. Columns are taken in strips whose
+// lines stay in the second-level cache, and rows in groups that each use a strip many times.
+enum { WIDTH = 8, STRIP_COLUMNS = 6144, GROUP_ROWS = 8192, LEAST_VISIT = 4, AHEAD = 4 };
 
-// For each row x: t = w (xV − centre), then out += xᵀt and total += t. The row is read once for both.
-static int add_product(const Compressed* rows, const double* weights, Py_ssize_t d,
-                       const double* restrict vectors, const double* centre, double* restrict out,
-                       double* restrict total) {
-    const int32_t *starts = rows->starts.buf, *column_of = rows->indices.buf;
+// Two doubles are a vector on every 64-bit processor.
+typedef double Pair __attribute__((vector_size(16), aligned(8), may_alias));
+typedef struct {
+    Pair pairs[WIDTH / 2];
+} Line;
+
+typedef struct {
+    Line scores[GROUP_ROWS];
+    int32_t next[GROUP_ROWS];  // each row's first entry beyond the strips so far
+} Group;
+
+// scores += x · lines for each of `n` rows; or if `spreads`, lines += xᵀ · scores.
+static inline __attribute__((always_inline)) int sweep(
+    const Compressed* rows, Py_ssize_t first, Py_ssize_t n, Py_ssize_t d, Py_ssize_t strip,
+    Line* restrict lines, Group* restrict group, int spreads) {
+    const int32_t* starts = (const int32_t*)rows->starts.buf + first;
+    const uint32_t* column_of = rows->indices.buf;
     const double* values = rows->values.buf;
-    for (Py_ssize_t row = 0; row < line_count(rows); ++row) {
-        double t[WIDTH] = {0};
-        for (Py_ssize_t e = starts[row]; e < starts[row + 1]; ++e) {
-            const Py_ssize_t j = (uint32_t)column_of[e];
-            if (j >= d) return 0;
-            __builtin_prefetch(out + j * WIDTH, 1, 2);
-            for (int v = 0; v < WIDTH; ++v) t[v] += values[e] * vectors[j * WIDTH + v];
+    memcpy(group->next, starts, (size_t)n * sizeof *starts);
+    for (Py_ssize_t left = 0; left < d; left += strip) {
+        const Py_ssize_t right = left + strip < d ? left + strip : d;
+        for (Py_ssize_t row = 0; row < n; ++row) {
+            const Py_ssize_t later = group->next[row + AHEAD < n ? row + AHEAD : row];
+            __builtin_prefetch(column_of + later);
+            __builtin_prefetch(values + later);
+            Line score = group->scores[row];
+            Py_ssize_t e = group->next[row];
+            for (const Py_ssize_t stop = starts[row + 1]; e < stop && column_of[e] < right; ++e) {
+                Pair* line = lines[column_of[e]].pairs;
+                const double value = values[e];
+                for (int v = 0; v < WIDTH / 2; ++v)
+                    if (spreads) line[v] += value * score.pairs[v];
+                    else score.pairs[v] += value * line[v];
+            }
+            group->next[row] = (int32_t)e;
+            if (!spreads) group->scores[row] = score;
         }
-        for (int v = 0; v < WIDTH; ++v) total[v] += t[v] = (t[v] - centre[v]) * weights[row];
-        for (Py_ssize_t e = starts[row]; e < starts[row + 1]; ++e) {
-            double* restrict line = out + (Py_ssize_t)column_of[e] * WIDTH;
-            for (int v = 0; v < WIDTH; ++v) line[v] += values[e] * t[v];
-        }
+    }
+    return !memcmp(group->next, starts + 1, (size_t)n * sizeof *starts);  // or an index was beyond d
+}
+
+// For each row x: t = w (xV − centre), then out += xᵀt and total += t.
+static int add_product(const Compressed* rows, const double* weights, Py_ssize_t d, Line* vectors,
+                       const Line* centre, Line* out, Line* total, Group* group) {
+    const Py_ssize_t n = line_count(rows), most = rows->indices.len / 4 / (LEAST_VISIT * n + 1);
+    const Py_ssize_t strips = 1 + (d / STRIP_COLUMNS < most ? d / STRIP_COLUMNS : most);
+    for (Py_ssize_t first = 0; first < n; first += GROUP_ROWS) {
+        const Py_ssize_t count = n - first < GROUP_ROWS ? n - first : GROUP_ROWS;
+        memset(group->scores, 0, (size_t)count * sizeof(Line));
+        if (!sweep(rows, first, count, d, d / strips + 1, vectors, group, 0)) return 0;
+        for (Py_ssize_t row = 0; row < count; ++row)
+            for (int v = 0; v < WIDTH / 2; ++v) {
+                Pair* score = group->scores[row].pairs + v;
+                total->pairs[v] += *score = (*score - centre->pairs[v]) * weights[first + row];
+            }
+        sweep(rows, first, count, d, d / strips + 1, out, group, 1);
     }
     return 1;
 }
@@ -117,11 +156,13 @@ PyObject* sparse_product(PyObject* Py_UNUSED(module), PyObject* arguments) {
     const int valid = is_sound(&rows) && holds_doubles(&weights, line_count(&rows)) &&
                       holds_doubles(&vectors, d * WIDTH) && holds_doubles(&centre, WIDTH) &&
                       holds_doubles(&out, d * WIDTH) && holds_doubles(&total, WIDTH);
+    Group* group = valid ? PyMem_Malloc(sizeof *group) : NULL;
     int in_range = 0;
-    if (valid) {
+    if (group) {
         PyThreadState* thread = PyEval_SaveThread();
-        in_range = add_product(&rows, weights.buf, d, vectors.buf, centre.buf, out.buf, total.buf);
+        in_range = add_product(&rows, weights.buf, d, vectors.buf, centre.buf, out.buf, total.buf, group);
         PyEval_RestoreThread(thread);
+        PyMem_Free(group);
     }
     release(&rows);
     PyBuffer_Release(&weights);
@@ -129,5 +170,5 @@ PyObject* sparse_product(PyObject* Py_UNUSED(module), PyObject* arguments) {
     PyBuffer_Release(&centre);
     PyBuffer_Release(&out);
     PyBuffer_Release(&total);
-    return outcome(valid, in_range);
+    return valid && !group ? PyErr_NoMemory() : outcome(valid, in_range);
 }
