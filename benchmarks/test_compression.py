@@ -6,19 +6,20 @@ import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import faiss
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import gpupca
 from benchmarks import datasets
-from gpupca.bench.rows import made_up
+from gpupca.bench.rows import repeated
 
 SETS = {
     "glosses": datasets.glosses,
-    "token table": lambda: datasets.token_table("distilbert/distilgpt2"),
+    "tokens": lambda: datasets.token_table("distilbert/distilgpt2"),
 }
 
 
@@ -38,8 +39,9 @@ def split(name):
 
 
 def recall(found, truth):
+    """In %: of the top 10, and after re-ranking all that were found."""
     hits = (found[:, :, None] == truth[:, None]).any(axis=2)
-    return f"{100 * hits[:, :10].mean():.1f} ({100 * hits.sum() / truth.size:.1f})"
+    return round(100 * hits[:, :10].mean(), 1), round(100 * hits.sum() / truth.size, 1)
 
 
 @pytest.mark.parametrize("size", [32, 48, 64, 96, 128, 192])
@@ -57,35 +59,122 @@ def test_recall(race, report, name, size):
         output_bytes=rows.nbytes,
     )
     row = {"data": name, "bytes": size}
-    row["gpupca"] = recall(codec.search(queries, results["encode"], 100)[1], truth)
+    row["gpupca"], row["gpupca, re-ranked"] = recall(
+        codec.search(queries, results["encode"], 100)[1], truth
+    )
     # "np" leaves out PQ's polysemous training, which is slow and does not change its recall.
     for label, factory in {"PCAR,SQ4": f"PCAR{2 * size},SQ4", "PQ": f"PQ{size}np"}.items():
         index, start = faiss.index_factory(rows.shape[1], factory), time.perf_counter()
         index.train(rows)
         seconds[label] = time.perf_counter() - start
         decoded = unit(index.sa_decode(index.sa_encode(rows)))  # scored as the codec is
-        row[label] = recall(top(queries @ decoded.T, 100), truth)
+        row[label], row[f"{label}, re-ranked"] = recall(top(queries @ decoded.T, 100), truth)
     row["fit, s"] = f"{seconds['fit']:.2f}"
     row["PQ's training over it"] = f"{seconds['PQ'] / seconds['fit']:.0f}×"
     row["encode over project"] = f"{seconds['encode'] / seconds['project']:.1f}×"
-    report("Recall@10 in % (after re-ranking the top 100)", row)
+    report("Recall@10 in %", row)
 
 
-@pytest.mark.parametrize("gigabytes", [1, 10])
-def test_compress_memory(report, tmp_path, gigabytes):
-    shards = tmp_path / "shards"
-    shards.mkdir()
-    np.save(shards / "0.npy", made_up(651_042, 768, 1, np.float16))  # 1 GB
-    for index in range(1, gigabytes):
-        os.link(shards / "0.npy", shards / f"{index}.npy")
+def by_faiss(factory, queries, rows):
+    index = faiss.index_factory(rows.shape[1], factory, faiss.METRIC_INNER_PRODUCT)
+    index.train(rows)
+    index.add(rows)
+    return index.sa_code_size(), index.search(queries, 100)[1], index
+
+
+@pytest.mark.parametrize(
+    "factory", ["OPQ48,PQ48np", "RR,RaBitQ", "RR,RaBitQ2", "RR,EDEN", "RR,EDEN2", "RR,EDEN4"]
+)
+def test_recall_of_the_strongest(report, factory):
+    """At each peer's own size, and by the better of its own search and its decoded rows."""
+    queries, rows, truth = split("glosses")
+    size, searched, index = by_faiss(factory, queries, rows)
+    decoded = unit(index.sa_decode(index.sa_encode(rows)))
+    theirs = max(recall(found, truth) for found in (searched, top(queries @ decoded.T, 100)))
+    codec = gpupca.Codec.fit(rows, size, device="cpu")
+    ours = recall(codec.search(queries, codec.encode(rows), 100)[1], truth)
+    row = {"peer": factory, "bytes": size, "gpupca": ours[0], "peer's recall": theirs[0]}
+    report("Recall@10 in % on the glosses, at equal bytes", row)
+
+
+@pytest.mark.parametrize("metric", ["ip", "l2"])
+@pytest.mark.parametrize(("sigma", "size"), [(1, 384), (1, 96), (0, 96)])
+def test_uneven_lengths(report, monkeypatch, metric, sigma, size):
+    queries, rows, _ = split("glosses")
+    lengths = np.random.default_rng(0).lognormal(0, sigma, (len(rows) + len(queries), 1))
+    queries, rows = np.split((np.r_[queries, rows] * lengths).astype(np.float32), [len(queries)])
+
+    def nearest(stored):
+        stored = stored.astype(np.float64)
+        return top(queries @ stored.T - (metric == "l2") * (stored**2).sum(axis=1) / 2, 100)
+
+    def ours():
+        codec = gpupca.Codec.fit(rows, size, metric, device="cpu")
+        return recall(codec.search(queries, codec.encode(rows), 100)[1], truth)[0]
+
+    truth = nearest(rows)[:, :10]
+    row = {"metric": metric, "σ": sigma, "bytes": size, "gpupca": ours()}
+    monkeypatch.setattr("gpupca.compression.design.MIN_GAIN_BYTES", 10**6)
+    row["without the length"] = ours()
+    if size == rows.shape[1]:
+        index = by_faiss("SQ8", queries[:1], rows)[2]
+        row["SQ8"] = recall(nearest(index.sa_decode(index.sa_encode(rows))), truth)[0]
+    report("Recall@10 in % on the glosses, times log-normal lengths", row)
+
+
+@functools.cache
+def searchers():
+    """Of 500,000 rows: the glosses over and over, with a little noise so that no two tie."""
+    queries, glosses, _ = split("glosses")
+    rows = repeated(glosses, 500_000)
+    rows = unit(rows + 0.01 * np.random.default_rng(0).standard_normal(rows.shape, np.float32))
+    codec = gpupca.Codec.fit(rows, 96, device="cpu")
+    found = {"gpupca": functools.partial(codec.search, codes=codec.encode(rows))}
+    for factory in ("Flat", "PQ96np", "PQ192x4fs"):
+        index = faiss.index_factory(rows.shape[1], factory, faiss.METRIC_INNER_PRODUCT)
+        index.train(glosses[:10_000])
+        index.add(rows)
+        found[factory.removesuffix("np")] = index.search
+    return queries, found
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+def test_search_speed(race, report, count):
+    queries, libraries = searchers()
+    jobs = {name: functools.partial(f, queries[:count], k=10) for name, f in libraries.items()}
+    seconds, _ = race(jobs, 21 if count == 1 else 3)
+    truth = libraries["Flat"](queries[:200], k=10)[1]
+    for name, time_taken in seconds.items():
+        row = {"queries": f"{count:,}", "index": name, "seconds": f"{time_taken:.3f}"}
+        row["over gpupca's"] = f"{time_taken / seconds['gpupca']:.2f}"
+        row["recall@10, %"] = recall(libraries[name](queries[:200], k=10)[1], truth)[0]
+        report("Search of 500,000 rows", row)
+
+
+def test_memory_of_the_commands(report, tmp_path):
+    """On 10 GB of Parquet: ten links to one file of ids, text and 768 float32 columns."""
+    (tmp_path / "corpus").mkdir()
+    X = repeated(datasets.real("tokens"), 325_521)
+    columns = {"id": np.arange(len(X)), "text": [f"token {row} " * 10 for row in range(len(X))]}
+    table = pa.table(columns | {"embedding": pa.FixedSizeListArray.from_arrays(X.ravel(), 768)})
+    pq.write_table(table, tmp_path / "corpus/0.parquet", use_dictionary=False, compression="none")
+    np.save(tmp_path / "q.npy", X[:1000])
+    gpupca.PCA(128).fit(X[:50_000]).save(tmp_path / "model")
+    for index in range(1, 10):
+        os.link(tmp_path / "corpus/0.parquet", tmp_path / f"corpus/{index}.parquet")
     # From a small process, since a child's peak starts at its parent's.
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    command = [Path(sys.executable).with_name("gpupca"), "compress", shards, "-o", tmp_path / "out"]
-    start = time.perf_counter()
-    peak = int(subprocess.check_output([sys.executable, "-c", measure, *command]).split()[-1])
-    row = {"input": f"{gigabytes} GB", "seconds": f"{time.perf_counter() - start:.0f}"}
-    report("`gpupca compress` of 768 float16 columns to 96 bytes", row | {"peak MB": peak // 1000})
+    for line in [
+        "compress corpus --bytes 96 --keep id -o week1",
+        "compress corpus/0.parquet --codec week1 --keep id -o week2",
+        "search week1 week2 --queries q.npy --rerank corpus corpus/0.parquet -o hits.parquet",
+        "transform model corpus --keep id,text -o reduced.parquet",
+        "evaluate corpus --recall 0.95 --max-rows 30000",
+    ]:
+        command = [sys.executable, "-c", measure, sys.executable, "-m", "gpupca", *line.split()]
+        peak = int(subprocess.check_output(command, cwd=tmp_path).split()[-1])
+        report("Commands on 10 GB", {"command": f"`{line}`", "peak MB": peak // 1000})
     shutil.rmtree(tmp_path)

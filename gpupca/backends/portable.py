@@ -27,8 +27,11 @@ def encoder(backend: Backend, packing: Packing, dtype: DType) -> Step:
     xp, cosine, m = backend.xp, packing.is_cosine, len(packing.bits)
     project, pack = backend.projector(packing.grid, dtype), _packer(backend, packing)
     nearest = backend.to_device(packing.nearest.astype(np.float32))
-    centres = backend.to_device(packing.bits.astype(np.float32) * GRID_CELLS + GRID_CELLS / 2)
+    centres = backend.to_device(
+        packing.bits.clip(0, 8).astype(np.float32) * GRID_CELLS + GRID_CELLS / 2
+    )
     lead_edges = backend.to_device(packing.lead_edges.astype(dtype))
+    gain = [backend.to_device(table.astype(dtype)) for table in packing.gain or ()]
 
     def encode(block: Array, into: Array) -> Array:
         if cosine and block.dtype != dtype:
@@ -41,12 +44,17 @@ def encoder(backend: Backend, packing: Packing, dtype: DType) -> Step:
             cells *= (1 / (lengths * xp.sqrt(xp.fmax(1 - lead * lead, 1e-12))))[:, None]
         else:
             witness = lead = cells[:, 0].copy() if m else backend.widen(block, dtype)
+        if gain:
+            lengths = xp.sqrt(backend.squared_lengths(cells * gain[0]))
+            cells /= xp.fmax(lengths, gain[1][0])[:, None]
         # These drop NaN, so that a bad row cannot index outside the table.
         xp.fmax(xp.fmin(cells, GRID_CELLS / 2 - 1, out=cells), -GRID_CELLS / 2, out=cells)
         cells += centres
         fields = nearest.take(cells.astype(np.intp))
         if len(lead_edges):
             fields[:, 0] = xp.searchsorted(lead_edges, lead)
+        if gain:
+            fields[:, 1] = xp.searchsorted(gain[1], lengths)
         pack(fields, into)
         return witness
 
@@ -54,7 +62,7 @@ def encoder(backend: Backend, packing: Packing, dtype: DType) -> Step:
 
 
 def unpacker(backend: Backend, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
-    xp, bits = backend.xp, unpacking.bits.astype(np.int32)
+    xp, bits, head = backend.xp, unpacking.bits.astype(np.int32), unpacking.head
     starts = np.cumsum(bits) - bits
     low_byte, high_byte, shifts, masks, first_level = map(
         backend.to_device,
@@ -75,12 +83,14 @@ def unpacker(backend: Backend, unpacking: Unpacking, dtype: DType) -> Callable[[
         codes = codes.astype(np.uint16)
         words = codes.take(low_byte, axis=1) | (codes.take(high_byte, axis=1) << 8)
         fields = (words >> shifts) & masks
-        values = xp.take(levels, fields + first_level)
+        places = fields + first_level
+        places[:, :head] = 0
+        values = xp.take(levels, places)
         values *= spreads
+        values[:, :head] = 0
         if across is not None:
-            values[:, 0] = 0
             lengths = xp.sqrt(xp.fmax(backend.squared_lengths(values), LEAST_SQUARED_LENGTH))
-            values *= (across.take(fields[:, 0]) / lengths)[:, None]
+            values *= (across.take(fields[:, head - 1]) / lengths)[:, None]
         if along is not None:
             values[:, 0] = along.take(fields[:, 0])
         return values

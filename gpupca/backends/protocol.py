@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,9 @@ Result = TypeVar("Result")
 
 GRID_CELLS = 4096  # the nearest level is looked up on a grid, seven cells to the finest step
 
+# Queries along the axes, whether the metric is l2, codes, a host mask or None, and k; to at least
+# the k lowest of −q·c or ‖q − c‖², and their rows.
+Scanner: TypeAlias = Callable[[Floats, bool, Matrix, Array, int], tuple[Array, Array]]
 # Fills its second argument from a block of rows. Returns an array that is finite if all is well.
 Step: TypeAlias = Callable[[Array, Array], Array]
 
@@ -55,6 +58,13 @@ class Affine:
         return bool(extreme.any() or np.abs(self.before).max(initial=0.0) > 1e37)
 
 
+class Gain(NamedTuple):
+    """How the second field holds the length of the later ones, which are then divided by it."""
+
+    weights: Floats  # (m,): that length is ‖cells · weights‖
+    edges: Floats  # between its levels
+
+
 @dataclass(frozen=True, eq=False)
 class Packing:
     """Rows to codes: a field of `bits[j]` bits for each coordinate, from the low bit of a byte."""
@@ -65,6 +75,7 @@ class Packing:
     nearest: Array  # uint8: for each width in turn, the level nearest to each of GRID_CELLS
     lead_edges: Floats  # between the first field's own levels; empty if it has none
     is_cosine: bool  # if so, the lead is −cos of the angle to the first axis
+    gain: Gain | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,8 +85,9 @@ class Unpacking:
     bits: Array  # (m,)
     levels: Floats
     spreads: Floats  # (m,)
+    head: int  # the number of first fields that are read by the tables below instead
     along: Floats | None  # the first coordinate, by the first field, if it has levels of its own
-    across: Floats | None  # for cosine: the length of the others, by the first field
+    across: Floats | None  # the length of the other coordinates, by the head's last field
 
 
 class Backend(Protocol):
@@ -152,6 +164,9 @@ class Backend(Protocol):
 
     def unpacker(self, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
         """A function from a block of codes to their coordinates."""
+
+    def scanner(self, unpacking: Unpacking, size: int) -> Scanner | None:
+        """A quicker way than unpacking and multiplying, in float32, if there is one."""
 
     def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
         """The k lowest of each row, in any order, and their places."""

@@ -9,12 +9,13 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import gpupca
-from gpupca.cli import bench, compression, demo, doctor, info, models
+from gpupca.cli import bench, compression, demo, doctor, evaluate, info, models, search
+from gpupca.cli.common import printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     *(models.fit, models.transform, models.merge, info.info),
-    *(compression.compress, compression.decompress, compression.evaluate),
+    *(compression.compress, compression.decompress, evaluate.evaluate, search.search),
     *(doctor.doctor, bench.bench, demo.demo),
 ):
     app.command()(command)
@@ -47,7 +48,7 @@ def run(arguments: list[str]) -> int:
         restore.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
         sys.unraisablehook = lambda _: None
         try:
-            return int(app(arguments, prog_name="gpupca", standalone_mode=False) or 0)
+            return int(app(_spelled_out(arguments), prog_name="gpupca", standalone_mode=False) or 0)
         except Exception as error:
             if hasattr(error, "format_message"):  # the parser's; typer does not export their base
                 _say("error", f"{error.format_message()} (see --help)")
@@ -58,10 +59,19 @@ def run(arguments: list[str]) -> int:
             return 1
 
 
+def _spelled_out(arguments: list[str]) -> list[str]:
+    """`--rerank a b`, as a shell's glob gives it, is `--rerank a --rerank b` to the parser."""
+    spelled: list[str] = []
+    for word in arguments:
+        if spelled[-2:-1] == ["--rerank"] and not word.startswith("-"):
+            spelled.append("--rerank")
+        spelled.append(word)
+    return spelled
+
+
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     _say("note", str(message))
 
 
 def _say(kind: str, message: str) -> None:
-    line = "".join(c if c.isprintable() else "?" for c in " ".join(message.split()))
-    print(f"gpupca: {kind}: {line}", file=sys.stderr)
+    print(f"gpupca: {kind}: {printable(message)}", file=sys.stderr)

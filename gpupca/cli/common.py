@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 import gpupca
+from gpupca.compression.folder import Folder
 from gpupca.inputs import Matrix, Source
 from gpupca.io.atomic import check_output
 from gpupca.io.files import Files, open_files
+from gpupca.io.kept import Stored
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -27,15 +29,20 @@ MetricOption = Annotated[
     Literal["cosine", "ip", "l2"],
     typer.Option(case_sensitive=False, help="How the vectors will be searched."),
 ]
+Keep = Annotated[str | None, typer.Option(help="Columns that travel with their rows, as id,text.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Plot = Annotated[Path | None, typer.Option(help="Draw the pictures to this PNG, SVG or PDF file.")]
 
 
 def open_inputs(
-    paths: Sequence[str], key: str | None, output: Path | None, *others: Path | None
+    paths: Sequence[str],
+    key: str | None,
+    output: Path | None,
+    *others: Path | None,
+    keep: str | None = None,
 ) -> Files:
     """Also refuses an output that would replace these inputs or the `others`."""
-    data = open_files(paths, key)
+    data = open_files(paths, key, keep=names_of(keep) or ())
     if output is not None:
         check_output(output, [*data.paths, *filter(None, others)])
     return data
@@ -46,6 +53,45 @@ def load_model(path: Path, device: str = "auto") -> "gpupca.PCA":
     if not isinstance(model, gpupca.PCA):
         raise ValueError(f"{path} is a codec, not a model from `gpupca fit`")
     return model
+
+
+def load_codec(path: Path, device: str = "auto") -> gpupca.Codec:
+    codec = gpupca.load(path, device)
+    if not isinstance(codec, gpupca.Codec):
+        raise ValueError(f"{path} is a model, not a codec")
+    return codec
+
+
+def open_folder(
+    folder: Folder, names: list[str] | None, device: str = "auto"
+) -> tuple[gpupca.Codec, Files, Stored | None]:
+    """Its codec, its codes, and its kept columns: those of `names`, or all that it has."""
+    codec, codes = load_codec(folder.codec, device), open_files(folder.codes, None)
+    if not folder.columns.exists():
+        if names:
+            raise ValueError(f"{folder.path} holds no columns; compress with --keep to store them")
+        return codec, codes, None
+    stored = Stored.open(folder.columns, names)
+    if stored.rows != codes.shape[0]:
+        raise ValueError(f"{folder.columns} has {stored.rows:,} rows, but not one for each code")
+    return codec, codes, stored
+
+
+def names_of(keep: str | None) -> list[str] | None:
+    return None if keep is None else list(dict.fromkeys(name.strip() for name in keep.split(",")))
+
+
+def printable(text: str) -> str:
+    """On one line, with nothing that a terminal would obey."""
+    return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
+
+
+def share_of(text: str) -> float:
+    """From 0.95 or 95%; 0 if it is neither."""
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        return 0
 
 
 def whole_numbers(text: str, flag: str, example: str) -> list[int]:

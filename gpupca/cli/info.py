@@ -1,10 +1,18 @@
 """info: is PCA worth it here, and with how many components?"""
 
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
 import numpy as np
+import typer
 
 import gpupca
 from gpupca.cli import sheet
-from gpupca.cli.common import Model, Plot, load_model
+from gpupca.cli.common import Plot, open_folder, printable, readable_size
+from gpupca.compression.codec import design_of
+from gpupca.compression.folder import Folder
+from gpupca.compression.stored import version_of
 from gpupca.diagnostics import bartlett_sphericity
 from gpupca.io.atomic import check_output
 
@@ -12,12 +20,44 @@ SHARES = (0.90, 0.95, 0.99)
 SIGNIFICANCE = 0.01
 
 
-def info(model: Model, plot: Plot = None) -> None:
-    """Say whether PCA is worth it for a model's data, and how many components it takes."""
+def info(
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="A model, a codec, or a compressed folder.")
+    ],
+    plot: Plot = None,
+) -> None:
+    """Describe a model, and say whether PCA is worth it; or describe a codec or its folder."""
+    sheet.check(plot)
+    codec, codes, stored = open_folder(Folder(model), None) if model.is_dir() else (None,) * 3
+    found = codec or gpupca.load(model)
+    if not isinstance(found, gpupca.Codec):
+        _describe_model(model, found, plot)
+        return
+    if plot:
+        raise ValueError(f"{model} holds no covariance to draw; use gpupca evaluate --plot")
+    design = design_of(found)
+    d, widths = len(design.origin), Counter(design.bits[design.rest].tolist())
+    version = version_of(design)
+    print(f"{model}: {d:,} values in {design.size} bytes, for {design.metric} (format {version})")
+    print(
+        "axes:", ", ".join(f"{count:,} of {bits} bits" for bits, count in widths.items()) or "none"
+    )
+    if design.gains is not None:
+        print("each row's length is stored")
+    if codes is not None:
+        n = codes.shape[0] or 0
+        print(
+            f"{n:,} rows in {readable_size(n * design.size)}, "
+            f"{4 * d / design.size:.3g} times smaller than float32"
+        )
+        names = [f"{field.name} ({field.type})" for field in stored.schema] if stored else ["none"]
+        print("kept columns:", printable(", ".join(names)))
+
+
+def _describe_model(model: Path, pca: "gpupca.PCA", plot: Path | None) -> None:
     from gpupca.estimator import fitted_of
 
-    sheet.check(plot)
-    pca = whole = load_model(model)
+    whole = pca
     if plot:
         check_output(plot, [model])
     if (moments := pca.moments_) is not None:

@@ -10,13 +10,16 @@ import gpupca
 from gpupca.cli.common import (
     Device,
     Inputs,
+    Keep,
     Key,
     Model,
     Output,
     load_model,
     open_inputs,
     progress,
+    share_of,
 )
+from gpupca.compression.unit_rows import UnitRows
 from gpupca.io.atomic import check_output
 from gpupca.io.writers import write_rows
 
@@ -45,6 +48,9 @@ def fit(
         Literal["auto", "double", "fast"], typer.Option(case_sensitive=False, help="Of the sums.")
     ] = "auto",
     device: Device = "auto",
+    normalize: Annotated[
+        bool, typer.Option("--normalize", help="Fit to the rows scaled to length 1, for cosines.")
+    ] = False,
 ) -> None:
     """Fit a model to the rows."""
     pca = gpupca.PCA(
@@ -57,7 +63,7 @@ def fit(
         moments=moments,
     )
     with progress(open_inputs(inputs, key, output), "fitting") as rows:
-        pca.fit(rows)
+        pca.fit(UnitRows(rows) if normalize else rows)
     pca.save(output, moments=moments)
     _report(pca, output)
 
@@ -75,15 +81,18 @@ def transform(
         bool, typer.Option("--normalize", help="Scale each row of scores to length 1.")
     ] = False,
     device: Device = "auto",
+    keep: Keep = None,
 ) -> None:
-    """Project rows to an .npy file of scores, in the same order."""
+    """Project rows to an .npy or Parquet file of scores, in the same order."""
     from gpupca.estimator import projection_of
 
-    pca, data = load_model(model, device), open_inputs(inputs, key, output, model)
+    pca, data = load_model(model, device), open_inputs(inputs, key, output, model, keep=keep)
     result = np.dtype(dtype or data.result_dtype())
     projection = projection_of(pca, dtype=result, normalize=normalize)
     with progress(data, "projecting") as rows:
-        count = write_rows(output, projection.of_batches(rows), projection.width, result)
+        count = write_rows(
+            output, projection.of_batches(rows), projection.width, result, data.kept()
+        )
     print(f"wrote {count:,} × {projection.width:,} {result} to {output}")
 
 
@@ -123,10 +132,7 @@ def _parse_components(text: str | None) -> int | float | str | None:
         return text and "mle"
     if text.isdecimal() and int(text) > 0:
         return int(text)
-    try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        share = 0
+    share = share_of(text)
     if not 0 < share < 1:
         raise ValueError(f"-k takes a count, a share of the variance below 1, or mle; not {text!r}")
     return share

@@ -1,5 +1,6 @@
 """The public face of compression."""
 
+from dataclasses import fields
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, get_args
 
@@ -10,6 +11,7 @@ from gpupca.accumulate import Accumulator
 from gpupca.compression import stored, unit_rows
 from gpupca.compression.design import Design, Metric, Spectrum
 from gpupca.compression.maps import Decoding, Encoding, check_bytes
+from gpupca.compression.rerank import check as check_originals
 from gpupca.compression.search import search
 from gpupca.inputs import Columns, Matrix
 from gpupca.io.atomic import PathLike
@@ -89,17 +91,26 @@ class Codec:
         """The float32 rows that `codes` stand for; of length 1 if the metric is cosine."""
         return decoding_of(self)(codes if inputs.is_stream(codes) else self._as_codes(codes))
 
-    def search(self, queries: Any, codes: Any, k: int = 10) -> tuple[Any, Any]:
+    def search(
+        self, queries: Any, codes: Any, k: int = 10, *, rerank: Any = None, allowed: Any = None
+    ) -> tuple[Any, Any]:
         """The `(scores, indices)` of each query's k nearest decoded rows, nearest first.
 
-        Scores are cosines, inner products or squared distances. With fewer than k codes, there
-        are that many columns.
+        Scores are cosines, inner products or squared distances. `rerank` is the original rows, by
+        which a longer list is then scored exactly. `allowed` is a mask of the rows that may be
+        found. With fewer than k to choose from, there are that many columns.
         """
         if not (isinstance(k, Integral) and k > 0):
             raise ValueError(f"k must be a positive whole number, not {k!r}")
-        queries, codes = inputs.as_matrix(queries), self._as_codes(codes)
+        queries, codes = inputs.as_matrix(queries), inputs.as_rows(codes)
+        if isinstance(codes, inputs.Source) and codes.shape[0] != 0:
+            self._as_codes(next(codes.batches()))
+        elif not isinstance(codes, inputs.Source):
+            codes = self._as_codes(codes)
         self._columns.join(Columns.of(queries), "the codec", "each query")
-        return search(self._design, queries, codes, int(k), self._device)
+        if rerank is not None:
+            check_originals(rerank := inputs.as_rows(rerank), self._columns, codes.shape[0] or 0)
+        return search(self._design, queries, codes, int(k), self._device, rerank, allowed)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `gpupca.load` opens."""
@@ -130,6 +141,16 @@ def codec_from(design: Design, columns: Columns, device: str) -> Codec:
     codec = object.__new__(Codec)
     codec.__dict__.update(_design=design, _columns=columns, _device=device)
     return codec
+
+
+def design_of(codec: Codec) -> Design:
+    return codec._design  # noqa: SLF001
+
+
+def is_same_codec(first: Codec, second: Codec) -> bool:
+    """Whether a code means the same to both."""
+    a, b = design_of(first), design_of(second)
+    return all(np.array_equal(getattr(a, f.name), getattr(b, f.name)) for f in fields(Design))
 
 
 def encoding_of(codec: Codec) -> Encoding:

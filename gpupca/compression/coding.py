@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpupca.backends.protocol import GRID_CELLS, Affine, Packing, Unpacking
+from gpupca.backends.protocol import GRID_CELLS, Affine, Gain, Packing, Unpacking
 from gpupca.compression.design import Design
 from gpupca.compression.levels import MAX_BITS
 from gpupca.dtypes import Array, Floats
@@ -20,7 +20,12 @@ def packing(design: Design) -> Packing:
         grid = Affine(design.origin, (design.axes / units[:, None]).T, foldable=foldable)
         edges = (design.lead[1:] + design.lead[:-1]) / 2
         edges, nearest = -np.cos(edges) if is_cosine else edges, _nearest_levels(design.levels)
-        return Packing(grid, design.bits, design.size, nearest, edges, is_cosine)
+        gain = None
+        if design.gains is not None:
+            usual = np.linalg.norm(design.spreads[design.rest])
+            edges_of_gain = (design.gains[1:] + design.gains[:-1]) / (2 * usual)
+            gain = Gain(np.r_[0, 0, units[design.rest] / usual], edges_of_gain)
+        return Packing(grid, design.bits, design.size, nearest, edges, is_cosine, gain)
 
     return remembered(design, "packing", build)
 
@@ -34,8 +39,15 @@ def unpacking(design: Design, lead_origin: float = 0.0) -> Unpacking:
             # The rest is shortened by the part of it that the code is expected to miss.
             angles = np.arctan2(design.agreement * np.sin(design.lead), np.cos(design.lead))
             along, across = np.cos(angles), np.sin(angles)
+        spreads = design.spreads
+        if (
+            design.gains is not None
+        ):  # they give only a direction, so their squares need not overflow
+            across = design.agreement * design.gains
+            spreads = spreads / np.linalg.norm(spreads[design.rest])
+            spreads[: design.head] = 0
         lead = along - lead_origin if len(along) else None
-        return Unpacking(design.bits, design.levels, design.spreads, lead, across)
+        return Unpacking(design.bits, design.levels, spreads, design.head, lead, across)
 
     return remembered(design, ("unpacking", lead_origin), build)
 

@@ -1,24 +1,29 @@
 """What each size of code costs in search quality, measured on held-out rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from gpupca import inputs
 from gpupca.backends import dispatch
+from gpupca.backends.protocol import Backend
 from gpupca.compression import scan, unit_rows
 from gpupca.compression.codec import check_options, moments_for_codec
-from gpupca.compression.design import Design, Metric, Spectrum
+from gpupca.compression.design import Metric, Spectrum
 from gpupca.compression.maps import Decoding, Encoding
 from gpupca.dtypes import FLOAT64, Array, Floats
 from gpupca.inputs import Columns, Matrix
-from gpupca.moments import Moments, accumulator_of
+from gpupca.moments import accumulator_of
 from gpupca.ranges import slices
+from gpupca.solve import Options, Problem, choose
 
 NEIGHBOURS = 10
 SHORTLIST = 100
 MIN_ROWS = 20
+MOST_QUERIES = 10_000
+SIZES_A_PASS = 3  # while looking for the fewest bytes
 
 
 @dataclass(frozen=True)
@@ -38,51 +43,161 @@ class Evaluation:
     queries: int
     searched_rows: int
     results: list[Quality]
+    dims: list[Quality]  # of plain float32 vectors
+    wanted_recall: float | None
+    fewest_bytes: int | None  # that reach it
 
 
-def evaluate(
-    source: inputs.Source,
-    sizes: Sequence[int],
-    metric: Metric,
-    device: str,
-    most_queries: int,
-    most_rows: int,
-) -> tuple[Evaluation, Moments, Floats]:
-    """One pass to fit on all but the queries, and one to search up to `most_rows` of the rest.
+class Candidate(NamedTuple):
+    """A way to store rows."""
 
-    The moments and the queries come back too.
-    """
-    n, d = source.shape
-    for size in sizes:
-        check_options(size, metric, d or None)
-    if n is None:
-        n = sum(batch.shape[0] for batch in source.batches())
-    if n < MIN_ROWS:
-        raise ValueError(f"measuring recall takes at least {MIN_ROWS} rows, not {n}")
-    count = min(most_queries, n // 10)
-    drawn = np.random.default_rng(0).choice(n, min(n, count + most_rows), replace=False)
-    held_out, searched = np.sort(drawn[:count]), np.sort(drawn[count:])
+    size: int
+    # Given a backend: from a host block, to a function from some of its rows to their costs.
+    scorer: Callable[[Backend], Callable[[Array], Callable[[slice], Array]]]
+    restore: Callable[[Floats], Floats]
 
-    found: list[Array] = []
 
-    def training_rows() -> Iterator[Matrix]:
-        for batch, marked in _marked(source, held_out, metric):
-            found.append(batch.data[marked])
-            rest = Matrix(batch.data[~marked])
-            rest.names = batch.names
-            yield rest
+class Trial:
+    """One pass fits on all but the queries. Each measurement takes one more."""
 
-    moments = moments_for_codec(training_rows(), max(sizes), metric, device)
-    spectrum = Spectrum(accumulator_of(moments), metric)
-    designs = [spectrum.design(size) for size in sizes]
-    queries = np.concatenate(found).astype(np.float64)
-    blocks = (batch.data[marked] for batch, marked in _marked(source, searched, metric))
-    recalls = _recalls(designs, queries, blocks, len(searched), device)
-    results = [
-        Quality(size, size * n, _variance_kept(design, queries, device), *recall)
-        for size, design, recall in zip(sizes, designs, recalls, strict=True)
-    ]
-    return Evaluation(metric, n, d, count, len(searched), results), moments, queries
+    def __init__(
+        self,
+        source: inputs.Source,
+        metric: Metric,
+        device: str,
+        queries: int | inputs.Source,
+        most_rows: int,
+        sizes: Sequence[int],
+        widths: Sequence[int],
+    ) -> None:
+        """`queries` is how many rows to hold out, or real ones."""
+        n, d = source.shape
+        for size in sizes:
+            check_options(size, metric, d or None)
+        if d and not all(0 < width <= d for width in widths):
+            raise ValueError(f"--dims must be from 1 to the {d:,} columns, not {list(widths)}")
+        if n is None:
+            n = sum(batch.shape[0] for batch in source.batches())
+        if n < MIN_ROWS:
+            raise ValueError(f"measuring recall takes at least {MIN_ROWS} rows, not {n}")
+        self._source, self._metric, self._device, self._n = source, metric, device, n
+        self._sizes, self._widths = sizes, widths
+        count = min(queries, n // 10) if isinstance(queries, int) else 0
+        found = [] if isinstance(queries, int) else _given(queries, d, metric)
+        drawn = np.random.default_rng(0).choice(n, min(n, count + most_rows), replace=False)
+        held_out, self._searched = np.sort(drawn[:count]), np.sort(drawn[count:])
+
+        def training_rows() -> Iterator[Matrix]:
+            for batch, marked in _marked(source, held_out, metric):
+                found.append(batch.data[marked])
+                rest = Matrix(batch.data[~marked])
+                rest.names = batch.names
+                yield rest
+
+        self.moments = moments_for_codec(training_rows(), 1, metric, device)
+        self.queries: Floats = np.concatenate(found).astype(np.float64)
+        self._spectrum = Spectrum(accumulator_of(self.moments), metric)
+
+    def evaluate(self, wanted: float | None) -> Evaluation:
+        """With `wanted`, also narrow down the fewest bytes, taking recall to rise with them."""
+        d = self.queries.shape[1]
+        found = self._measure([*map(self._coded, self._sizes), *map(self._plain, self._widths)])
+        results, dims, fewest = found[: len(self._sizes)], found[len(self._sizes) :], None
+        while wanted is not None:
+            fewest = min((r.bytes_per_vector for r in results if r.recall >= wanted), default=None)
+            high = fewest or d + 1
+            low = max((r.bytes_per_vector for r in results if r.bytes_per_vector < high), default=0)
+            between = np.linspace(low, high, SIZES_A_PASS + 2).round().astype(int).tolist()
+            if not (sizes := sorted(set(between) - {low, high})):
+                break
+            results += self._measure(list(map(self._coded, sizes)))
+        results.sort(key=lambda result: result.bytes_per_vector)
+        counts = self._n, d, len(self.queries), len(self._searched)
+        return Evaluation(self._metric, *counts, results, dims, wanted, fewest)
+
+    def _coded(self, size: int) -> Candidate:
+        design = self._spectrum.design(size)
+        encode = Encoding(design, Columns(len(design.origin)), self._device)
+
+        def scorer(backend: Backend) -> Callable[[Array], Callable[[slice], Array]]:
+            score = scan.code_scorer(design, backend, self.queries, FLOAT64)
+
+            def of_block(block: Array) -> Callable[[slice], Array]:
+                codes = encode.of_batch(Matrix(block))
+                return lambda rows: score(backend.fetch(codes, rows))
+
+            return of_block
+
+        return Candidate(size, scorer, lambda rows: Decoding(design, self._device)(encode(rows)))
+
+    def _plain(self, width: int) -> Candidate:
+        """Centring keeps distances, but would change cosines and inner products."""
+        is_l2 = self._metric == "l2"
+        problem = Problem(Options(width, center=is_l2, ddof=0), accumulator_of(self.moments))
+        basis = choose(problem).solve(problem).basis
+
+        def project(rows: Array) -> Floats:
+            scores: Floats = (rows - basis.mean) @ basis.components.T
+            if self._metric == "cosine":
+                scores /= np.linalg.norm(scores, axis=1, keepdims=True).clip(1e-300)
+            return scores
+
+        def scorer(backend: Backend) -> Callable[[Array], Callable[[slice], Array]]:
+            score = scan.Scorer(backend, project(self.queries), is_l2, FLOAT64)
+            return lambda block: lambda rows: score(backend.to_device(project(block[rows])))
+
+        def restore(rows: Floats) -> Floats:
+            return (rows - basis.mean) @ basis.components.T @ basis.components + basis.mean
+
+        return Candidate(4 * width, scorer, restore)
+
+    def _measure(self, candidates: list[Candidate]) -> list[Quality]:
+        """A row counts as found if it is as near as the true tenth, so duplicates do no harm."""
+        if not candidates:
+            return []
+        queries, is_l2 = self.queries, self._metric == "l2"
+        centre = self.moments.mean * is_l2
+        backend = dispatch.for_applying(self._device, None, len(self._searched) * queries.size)
+        with backend.scope():
+            exact = scan.Scorer(backend, queries - centre, is_l2, FLOAT64)
+            scorers = [candidate.scorer(backend) for candidate in candidates]
+            truth = scan.Best(backend, NEIGHBOURS)
+            shortlists = [scan.Best(backend, SHORTLIST) for _ in candidates]
+            for batch, marked in _marked(self._source, self._searched, self._metric):
+                block = batch.data[marked]
+                prepared = [scorer(block) for scorer in scorers]
+                for rows in slices(len(block), scan.block_rows(backend, *queries.shape)):
+                    costs = exact(backend.to_device(block[rows].astype(np.float64) - centre))
+                    truth.add(costs, costs)
+                    for shortlist, score in zip(shortlists, prepared, strict=True):
+                        shortlist.add(score(rows), -costs)
+            nearest = truth.in_order()[0]
+            # Ties in a code's score put the worst row first, so that they never flatter it.
+            true_costs = [-shortlist.in_order()[1] for shortlist in shortlists]
+        k, bar = nearest.shape[1], nearest[:, -1:] + 1e-12 * np.abs(nearest[:, -1:])
+        return [
+            Quality(
+                candidate.size,
+                candidate.size * self._n,
+                _variance_kept(queries, candidate.restore(queries)),
+                float((costs[:, :k] <= bar).mean()),
+                float((costs <= bar).sum(axis=1).clip(0, k).mean() / k),
+            )
+            for candidate, costs in zip(candidates, true_costs, strict=True)
+        ]
+
+
+def _given(queries: inputs.Source, d: int, metric: Metric) -> list[Array]:
+    blocks, count = [], 0
+    for batch, _ in _marked(queries, np.empty(0, int), metric):
+        Columns(d).join(Columns(batch.shape[1]), "the input", batch.source)
+        blocks.append(batch.data)
+        count += batch.shape[0]
+        if count > MOST_QUERIES:
+            break
+    if not 0 < count <= MOST_QUERIES:
+        raise ValueError(f"the file of queries must hold 1 to {MOST_QUERIES:,} rows")
+    return blocks
 
 
 def _marked(source: inputs.Source, chosen: Array, metric: Metric) -> Iterator[tuple[Matrix, Array]]:
@@ -100,41 +215,7 @@ def _marked(source: inputs.Source, chosen: Array, metric: Metric) -> Iterator[tu
         yield batch, marked
 
 
-def _recalls(
-    designs: list[Design], queries: Floats, blocks: Iterator[Array], n: int, device: str
-) -> list[tuple[float, float]]:
-    """A row counts as found if it is as near as the true tenth, so duplicates do no harm."""
-    is_l2 = designs[0].metric == "l2"
-    centre = designs[0].origin * is_l2
-    backend = dispatch.for_applying(device, None, n * queries.size)
-    encodings = [Encoding(design, Columns(queries.shape[1]), device) for design in designs]
-    with backend.scope():
-        exact = scan.Scorer(backend, queries - centre, is_l2, FLOAT64)
-        scorers = [scan.code_scorer(design, backend, queries, FLOAT64) for design in designs]
-        truth = scan.Best(backend, NEIGHBOURS)
-        shortlists = [scan.Best(backend, SHORTLIST) for _ in designs]
-        for block in blocks:
-            codes = [encoding.of_batch(Matrix(block)) for encoding in encodings]
-            for rows in slices(len(block), scan.block_rows(backend, *queries.shape)):
-                costs = exact(backend.to_device(block[rows].astype(np.float64) - centre))
-                truth.add(costs, costs)
-                for shortlist, score, coded in zip(shortlists, scorers, codes, strict=True):
-                    shortlist.add(score(backend.fetch(coded, rows)), -costs)
-        nearest = truth.in_order()[0]
-        # Ties in a code's score put the worst row first, so that they never flatter it.
-        true_costs = [-shortlist.in_order()[1] for shortlist in shortlists]
-    k, bar = nearest.shape[1], nearest[:, -1:] + 1e-12 * np.abs(nearest[:, -1:])
-    return [
-        (
-            float((costs[:, :k] <= bar).mean()),
-            float((costs <= bar).sum(axis=1).clip(0, k).mean() / k),
-        )
-        for costs in true_costs
-    ]
-
-
-def _variance_kept(design: Design, rows: Floats, device: str) -> float:
-    codes = Encoding(design, Columns(rows.shape[1]), device)(rows)
-    lost = ((Decoding(design, device)(codes) - rows) ** 2).sum(axis=1).mean()
+def _variance_kept(rows: Floats, restored: Floats) -> float:
+    lost = ((restored - rows) ** 2).sum(axis=1).mean()
     total = rows.var(axis=0, ddof=len(rows) > 1).sum()
     return float(1 - lost / total) if total else 1.0

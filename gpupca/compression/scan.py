@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpupca.backends.protocol import Backend
+from gpupca.backends.protocol import Backend, Unpacking
 from gpupca.compression import coding
 from gpupca.compression.design import Design
 from gpupca.dtypes import Array, DType, Floats
 
 QUERY_ROWS = 2048
+FEW_QUERIES = 64
 # The best of this many blocks are cut down to one set. CuPy would upload a table to join more.
 MOST_PIECES = 8
 
@@ -41,11 +42,21 @@ def code_scorer(
     design: Design, backend: Backend, queries: Floats, dtype: DType
 ) -> Callable[[Array], Array]:
     """Costs between queries and codes, without building the decoded rows."""
-    is_l2 = design.metric == "l2"
-    reduced = (queries - design.origin if is_l2 else queries) @ design.axes.T
-    score = Scorer(backend, reduced, is_l2, dtype)
-    decode = backend.unpacker(coding.unpacking(design, _lead_origin(design)), dtype)
+    score = Scorer(backend, along_axes(design, queries), design.metric == "l2", dtype)
+    decode = backend.unpacker(unpacking(design), dtype)
     return lambda codes: score(decode(codes))
+
+
+def along_axes(design: Design, queries: Floats) -> Floats:
+    points = queries - design.origin if design.metric == "l2" else queries
+    # For few, not by BLAS, whose threads would then spin beside those that scan.
+    few = len(points) <= FEW_QUERIES
+    reduced: Floats = np.einsum("qj,mj->qm", points, design.axes) if few else points @ design.axes.T
+    return reduced
+
+
+def unpacking(design: Design) -> Unpacking:
+    return coding.unpacking(design, _lead_origin(design))
 
 
 def scores_from_costs(design: Design, queries: Floats, costs: Floats) -> Floats:
@@ -54,7 +65,7 @@ def scores_from_costs(design: Design, queries: Floats, costs: Floats) -> Floats:
         scores: Floats = np.maximum(costs + ((queries - design.origin) ** 2).sum(1)[:, None], 0)
     else:
         origin: Floats = design.origin + _lead_origin(design) * design.axes[0]
-        scores = (queries @ origin)[:, None] - costs
+        scores = np.einsum("qj,j->q", queries, origin)[:, None] - costs
     return scores
 
 

@@ -7,34 +7,61 @@ import numpy as np
 
 from gpupca import inputs
 from gpupca.backends import dispatch
-from gpupca.backends.protocol import Backend
-from gpupca.compression import scan, unit_rows
+from gpupca.backends.protocol import Backend, Scanner
+from gpupca.compression import rerank, scan, unit_rows
 from gpupca.compression.design import Design
-from gpupca.dtypes import FLOAT64, Array, DType, Floats, result_dtype
-from gpupca.inputs import ALL, Matrix, result_like
+from gpupca.compression.maps import check_bytes
+from gpupca.dtypes import FLOAT32, FLOAT64, Array, DType, Floats, result_dtype
+from gpupca.inputs import ALL, Matrix, Source, adapt, result_like
 from gpupca.ranges import slices
 
+SPARE_HITS = 32  # for float64 queries: rows whose scores float32 cannot tell apart
 
-def search(design: Design, queries: Matrix, codes: Matrix, k: int, device: str) -> tuple[Any, Any]:
+
+def search(
+    design: Design,
+    queries: Matrix,
+    codes: Matrix | Source,
+    k: int,
+    device: str,
+    originals: Any = None,
+    allowed: Any = None,
+) -> tuple[Any, Any]:
     """Scores and indices, in the kind and on the device of `queries`."""
-    count, k = queries.shape[0], min(k, codes.shape[0])
-    dtype = result_dtype(queries.dtype)
+    count, n, dtype = queries.shape[0], codes.shape[0] or 0, result_dtype(queries.dtype)
+    mask = None if allowed is None else _mask(allowed, n)
+    available = n if mask is None else int(np.count_nonzero(mask))
+    k = min(k, available)
+    wanted = k if originals is None else min(rerank.shortlist_size(k), available)
     scores = result_like(queries, (count, k), dtype)
     indices = result_like(queries, (count, k), np.dtype(np.int64))
-    placed = queries if codes.gpu is None else codes
-    products = count * codes.shape[0] * queries.shape[1]
-    backend = dispatch.for_applying(device, placed, products)
+    placed = codes if isinstance(codes, Matrix) and codes.gpu is not None else queries
+    backend = dispatch.for_applying(device, placed, count * n * queries.shape[1])
     for span in slices(count if k else 0, scan.QUERY_ROWS):
         points = _points(design, queries.section(span))
         with backend.scope(placed):
-            nearest = partial(_nearest, design, backend, points, codes, k, dtype)
+            nearest = partial(_nearest, design, backend, points, codes, mask, wanted, dtype)
             costs, found = backend.shrinking(nearest)
-            values = scan.scores_from_costs(design, points, costs).astype(dtype)
+        with np.errstate(all="ignore"):
+            values = scan.scores_from_costs(design, points, costs)
+            if originals is not None and np.isfinite(values).all():
+                values, found = rerank.reranked(originals, design.metric, points, found, k)
+            values = values.astype(dtype)
         if not np.isfinite(values).all():
             raise ValueError(f"the scores overflow {dtype}; pass float64 queries")
         scores.write(span, values)
         indices.write(span, found)
     return scores.result(), indices.result()
+
+
+def _mask(allowed: Any, n: int) -> Array:
+    mask = adapt(allowed)
+    if mask.dtype != np.bool_ or mask.shape != (n,):
+        raise ValueError(
+            f"allowed must hold True or False for each of the {n:,} codes, not {mask.dtype} of "
+            f"shape {mask.shape}"
+        )
+    return mask.host(ALL)
 
 
 def _points(design: Design, queries: Matrix) -> Floats:
@@ -50,16 +77,65 @@ def _nearest(
     design: Design,
     backend: Backend,
     points: Floats,
-    codes: Matrix,
+    codes: Matrix | Source,
+    mask: Array,
     k: int,
     dtype: DType,
     shrink: int,
 ) -> tuple[Array, Array]:
-    if not 1e-15 < design.spreads[design.rest].max(initial=0) < 1e15:
-        dtype = FLOAT64  # or their squares would leave float32's range
-    score, best = scan.code_scorer(design, backend, points, dtype), scan.Best(backend, k)
-    for rows in slices(
-        codes.shape[0], scan.block_rows(backend, len(points), len(design.axes)) // shrink
-    ):
-        best.add(score(backend.fetch(codes, rows)), rows.start)
+    # Beyond this, squares would leave float32's range.
+    is_tame = 1e-15 < design.spreads[design.rest].max(initial=0) < 1e15
+    is_tame &= dtype == FLOAT32 or bool(np.all(_is_moderate(np.abs(points).max(axis=1))))
+    scanner = backend.scanner(scan.unpacking(design), design.size) if is_tame else None
+    best, first = scan.Best(backend, k), 0
+    if scanner is None:
+        # ‖c‖² − 2q·c cancels, in float32, for rows that are near each other and far from the mean.
+        working = dtype if is_tame and design.metric != "l2" else FLOAT64
+        score = scan.code_scorer(design, backend, points, working)
+        block_rows = scan.block_rows(backend, len(points), len(design.axes)) // shrink
+    for batch in inputs.batches(codes):
+        check_bytes(batch.dtype)
+        own = None if mask is None else mask[first : first + batch.shape[0]]
+        if scanner is not None and batch.shape[0]:
+            costs, rows = _scanned(design, backend, scanner, points, batch, own, k, dtype)
+            best.add(costs, rows + first)
+        for span in slices(batch.shape[0], block_rows) if scanner is None else ():
+            costs = score(backend.fetch(batch, span))
+            if own is not None:
+                costs += backend.to_device(np.where(own[span], 0, np.inf).astype(costs.dtype))
+            best.add(costs, first + span.start)
+        first += batch.shape[0]
     return best.in_order()
+
+
+def _is_moderate(sizes: Floats) -> Array:
+    return (sizes == 0) | ((sizes > 1e-15) & (sizes < 1e15))
+
+
+def _scanned(
+    design: Design,
+    backend: Backend,
+    scanner: Scanner,
+    points: Floats,
+    codes: Matrix,
+    mask: Array,
+    k: int,
+    dtype: DType,
+) -> tuple[Floats, Array]:
+    """Costs as `scan.Scorer` gives them. The scan is in float32, so float64 queries score a longer
+    list again."""
+    reduced, is_l2 = scan.along_axes(design, points), design.metric == "l2"
+    wanted = min(k if dtype == FLOAT32 else 2 * k + SPARE_HITS, codes.shape[0])
+    found, rows = scanner(reduced, is_l2, codes, mask, wanted)
+    costs = found.astype(np.float64)
+    if dtype == FLOAT64:
+        unpack = backend.unpacker(scan.unpacking(design), FLOAT64)
+        for query, own_costs, own_rows in zip(reduced, costs, rows, strict=True):
+            numbers, places = np.unique(own_rows, return_inverse=True)
+            block = np.concatenate([part for _, part in inputs.picked_rows(codes, numbers)])
+            near = unpack(block)[places]
+            exact = np.vecdot(near - query, near - query) if is_l2 else -np.vecdot(near, query)
+            np.copyto(own_costs, exact, where=np.isfinite(own_costs))
+    order = np.lexsort((rows, costs))[:, :k]  # so that equal costs go by row
+    costs, rows = np.take_along_axis(costs, order, 1), np.take_along_axis(rows, order, 1)
+    return costs - np.vecdot(reduced, reduced)[:, None] if is_l2 else costs, rows

@@ -48,6 +48,18 @@ def unit_batches(X: Any) -> Iterator[Matrix]:
             yield unit_rows(batch.section(rows))
 
 
+class UnitRows(inputs.Source):
+    def __init__(self, source: inputs.Source) -> None:
+        self._source = source
+
+    @property
+    def shape(self) -> tuple[int | None, int]:
+        return self._source.shape
+
+    def batches(self) -> Iterator[Matrix]:
+        return unit_batches(self._source)
+
+
 def find_fault(rows: Matrix) -> ValueError | None:
     """As `inputs.find_fault`, and also a row whose direction cannot be found."""
     if fault := inputs.find_fault(rows):

@@ -13,6 +13,8 @@ from gpupca.inputs.streams import (
     dense_batches,
     is_stream,
     known_rows,
+    picked_from,
+    picked_rows,
     weighted_batches,
 )
 
@@ -32,6 +34,8 @@ __all__ = [
     "is_stream",
     "known_rows",
     "name_row",
+    "picked_from",
+    "picked_rows",
     "reduce_chunks",
     "result_like",
     "weighted_batches",

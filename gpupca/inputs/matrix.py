@@ -40,6 +40,10 @@ class Matrix:
         """A part as a NumPy array: a view where that is possible."""
         return self._part(rows, columns)
 
+    def pick(self, numbers: Array) -> Array:
+        """The rows of these rising numbers, as a NumPy array. No others are read."""
+        return self.host(numbers)
+
     def section(self, rows: slice) -> Self:
         """Some of the rows, as a matrix that still knows where they came from."""
         section = copy.copy(self)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpupca.dtypes import Array
 from gpupca.inputs.chunks import is_dask, row_chunks
 from gpupca.inputs.kinds import adapt, is_array
 from gpupca.inputs.matrix import Matrix, is_thin
@@ -30,6 +31,10 @@ class Source(ABC):
     def is_thin(self) -> bool:
         """Whether its batches are mostly as `Matrix.is_thin`."""
         return False
+
+    def picked(self, numbers: Array) -> Iterator[tuple[Array, Array]]:
+        """As `picked_rows`. A source that can skip rows does better than this."""
+        return picked_from(self.batches(), numbers)
 
     def __gpupca_source__(self) -> Self:
         """A public object, such as `gpupca.open` gives, stands for its source by this method."""
@@ -138,6 +143,22 @@ def dense_batches(X: Any) -> Iterator[Matrix]:
             dense.names, dense.source = batch.names, batch.source
             dense.first_row = batch.first_row + rows.start
             yield dense
+
+
+def picked_rows(rows: Matrix | Source, numbers: Array) -> Iterator[tuple[Array, Array]]:
+    """The rows of these rising numbers, in NumPy blocks, each with its own numbers."""
+    return rows.picked(numbers) if isinstance(rows, Source) else picked_from([rows], numbers)
+
+
+def picked_from(stream: Iterable[Matrix], numbers: Array) -> Iterator[tuple[Array, Array]]:
+    first = 0
+    for batch in stream:
+        start, stop = np.searchsorted(numbers, [first, first + batch.shape[0]])
+        for span in slices(stop, DENSE_VALUES // max(batch.shape[1], 1), start):
+            yield numbers[span], batch.pick(numbers[span] - first)
+        if stop == len(numbers):
+            return
+        first += batch.shape[0]
 
 
 def known_rows(X: Any) -> int:

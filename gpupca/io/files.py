@@ -4,32 +4,38 @@ import glob
 import os
 import re
 import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gpupca.dtypes import DType, result_dtype
-from gpupca.inputs import Columns, Matrix, Source, adapt
+from gpupca.dtypes import Array, DType, result_dtype
+from gpupca.extras import require
+from gpupca.inputs import Columns, Matrix, Source, adapt, picked_from
 from gpupca.inputs.matrix import is_thin
 from gpupca.io.atomic import PathLike
-from gpupca.io.readers import READERS
-from gpupca.io.readers.shard import BadFile, Shard, listed
+from gpupca.io.kept import check_alike
+from gpupca.io.readers import READERS, TABLE_READERS
+from gpupca.io.readers.shard import BadFile, Kept, Shard, listed
+from gpupca.io.readers.table import NOTHING_ASIDE, Aside
 
 
 class Files(Source):
     """The rows of some files, in order. Only their headers are read until the batches are."""
 
-    def __init__(self, paths: Iterable[Path], key: str | None) -> None:
+    def __init__(
+        self, paths: Iterable[Path], key: str | None, aside: Aside = NOTHING_ASIDE
+    ) -> None:
         self.paths = tuple(paths)
         self.key = key
         self._shards: list[tuple[Path, Shard]] = []
         self._columns = Columns(0)
         for path in self.paths:
             with _naming(path):
-                shard = READERS[path.suffix.lower()](path, key)
+                shard = _shard(path, key, aside)
             if shard.rows == 0:
                 continue
             columns = Columns(shard.width, shard.names)
@@ -37,6 +43,35 @@ class Files(Source):
                 columns = self._columns.join(columns, str(self._shards[0][0]), f"row 0 of {path}")
             self._columns = columns
             self._shards.append((path, shard))
+
+    def kept(self) -> Kept | None:
+        """The columns to keep, from all the files."""
+        parts = [(path, shard.kept) for path, shard in self._shards if shard.kept]
+        check_alike([(path, part.schema) for path, part in parts])
+
+        def read() -> Iterator[Any]:
+            for path, part in parts:
+                with _naming(path):
+                    yield from part.read()
+
+        fields = [field.with_nullable(True) for field in parts[0][1].schema] if parts else []
+        return Kept(require("pyarrow", "formats").schema(fields), read) if parts else None
+
+    def picked(self, numbers: Array) -> Iterator[tuple[Array, Array]]:
+        if self.shape[0] is None:
+            yield from picked_from(self._read(), numbers)
+            return
+        end = 0
+        for path, shard in self._shards:
+            first, end = end, end + (shard.rows or 0)
+            own = numbers[slice(*np.searchsorted(numbers, [first, end]))]
+            if not len(own):
+                continue
+            with _naming(path):
+                scanned = (block for _, block in picked_from(map(adapt, shard.read()), own - first))
+                for block in shard.pick(own - first) if shard.pick else scanned:
+                    yield own[: len(block)], block
+                    own = own[len(block) :]
 
     @property
     def shape(self) -> tuple[int | None, int]:
@@ -77,11 +112,28 @@ class Files(Source):
                     yield batch
 
 
-def open_files(paths: PathLike | Iterable[PathLike], key: str | None) -> Files:
+def _shard(path: Path, key: str | None, aside: Aside) -> Shard:
+    suffix = path.suffix.lower()
+    if suffix in TABLE_READERS:
+        return TABLE_READERS[suffix](path, key, aside)
+    if aside.keep:
+        raise BadFile(f"{path} has no named columns to keep; only Parquet and CSV have them")
+    return READERS[suffix](path, key)
+
+
+def open_files(
+    paths: PathLike | Iterable[PathLike],
+    key: str | None,
+    *,
+    keep: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+) -> Files:
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not given:
         raise ValueError("no files were given")
-    files = Files((file for path in given for file in _expand(os.fspath(path))), key)
+    files = Files(
+        (file for path in given for file in _expand(os.fspath(path))), key, Aside(keep, ignore)
+    )
     for note in files.notes():
         warnings.warn(note, UserWarning, stacklevel=3)
     return files

@@ -33,7 +33,7 @@ def solve(problem: Problem) -> Solution:
     block = 8 if k <= 64 else 16
     # Reading the matrix costs as much as multiplying it by 8 more vectors. This many take about
     # a third of the dense solver's time.
-    most_vectors = d * block // (2 * (block + 8))
+    most_vectors = d * block // (3 * (block + 8))
     with gathered.scope():
         multiply, unit = scaled_operator(backend, times_scatter, summary, options)
         pairs = krylov.top_pairs(backend, multiply, d, k, block, most_vectors)

@@ -29,17 +29,6 @@ def X(rng, tmp_path, monkeypatch):
     return X
 
 
-@pytest.fixture
-def run(capsys):
-    def run(line, status=0):
-        found = cli.run(line.split())
-        out, err = capsys.readouterr()
-        assert found == status, err
-        return err if status else out
-
-    return run
-
-
 def snapshot():
     return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
@@ -174,8 +163,8 @@ def test_demo(run, monkeypatch):
         ("transform model 1.npy -o model", "would replace the input"),
         ("transform model big.npy -o out --dtype float16", "overflow float16"),
         ("transform model 1.npy -o out.CSV", "written as .npy"),
-        ("decompress codes -o out.parquet", "written as .npy"),
-        ("info codes", "is a folder"),
+        ("decompress codes -o out.csv", "written as .npy"),
+        ("transform codes 1.npy -o out", "is a folder"),
         ("transform 1.npy 1.npy -o out", "not a gpupca file"),
         ("transform codes/codec.safetensors 1.npy -o out", "is a codec"),
         ("merge model model -o out", "given twice"),

@@ -74,7 +74,7 @@ def test_every_format_version_has_fixtures():
     assert len(RELEASED) == max(model_file.VERSION, stored.VERSION)
 
 
-@pytest.fixture(params=RELEASED, ids=lambda folder: folder.name)
+@pytest.fixture(params=RELEASED[:1], ids=lambda folder: folder.name)
 def release(request):
     with np.load(request.param / "expected.npz") as expected:
         return request.param, dict(expected)
@@ -152,3 +152,29 @@ def test_released_compress_folder(first_release, tmp_path):
     assert cli.run(["decompress", "compressed", "-o", str(tmp_path / "rows.npy")]) == 0
     found = np.load(tmp_path / "rows.npy")
     np.testing.assert_allclose(found, first_release[1]["decompressed"], atol=1e-6)
+
+
+@pytest.mark.parametrize("metric", ["ip", "l2"])
+def test_codes_of_format_2(backend, metric, tmp_path):
+    folder, out = RELEASED[1] / metric, tmp_path / "rows.parquet"
+    with np.load(RELEASED[1] / "expected.npz") as expected:
+        rows, decoded = expected["rows"], expected[metric]
+    codec, codes = gpupca.load(folder / "codec.safetensors"), np.load(folder / "codes.npy")
+    np.testing.assert_array_equal(codec.encode(rows), codes)
+    assert cli.run(["decompress", str(folder), "-o", str(out)]) == 0
+    table = pd.read_parquet(out)
+    np.testing.assert_allclose(np.stack(table["embedding"]), decoded, atol=1e-4)
+    assert table["id"].tolist() == [f"row {row}" for row in range(len(rows))]
+
+    # The layout that docs/formats.md gives, read with nothing of gpupca's.
+    stored = safetensors.numpy.load_file(folder / "codec.safetensors")
+    stream = np.unpackbits(codes, axis=1, bitorder="little")
+    parts = np.split(stream, np.cumsum(stored["bits"]), axis=1)[:-1]
+    lead, gain, *fields = (part @ (1 << np.arange(part.shape[1])) for part in parts)
+    rest = stored["levels"][np.array(fields).T + 2 ** stored["bits"][2:].astype(int)]
+    rest *= stored["spreads"][2:]
+    rest *= (codec._design.agreement * stored["gains"][gain] / np.linalg.norm(rest, axis=1))[
+        :, None
+    ]
+    by_hand = np.c_[stored["lead"][lead], 0 * lead, rest] @ stored["axes"] + stored["origin"]
+    np.testing.assert_allclose(by_hand, decoded, atol=1e-4)

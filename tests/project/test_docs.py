@@ -7,6 +7,8 @@ from pathlib import Path
 
 import matplotlib
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from gpupca import cli
@@ -20,6 +22,7 @@ BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
 )
+@pytest.mark.filterwarnings("ignore:.*columns left out")
 def test_examples_run(page, tmp_path, monkeypatch, rng):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
@@ -31,6 +34,11 @@ def test_examples_run(page, tmp_path, monkeypatch, rng):
     Path("shards").mkdir()
     for index, part in enumerate(np.split(X, 2)):
         np.save(f"shards/{index}.npy", part)
+    np.save("queries.npy", X[:20])
+    table = pa.table({"id": range(2000), "text": ["words"] * 2000, "embedding": list(X)})
+    for name, part in {"corpus": table[:1500], "new": table[1500:]}.items():
+        Path(name).mkdir()
+        pq.write_table(part, f"{name}/0.parquet")
     names = {}
     for language, code in BLOCK.findall(page.read_text("utf-8")):
         if language == "python":

@@ -82,7 +82,7 @@ def corrupt(path, line, *, sealed):
 
 def forge(path, line):
     """Nonsense under a valid checksum, as a hostile writer would make it."""
-    file = container.read(path, {"pca": 1, "codec": 1})
+    file = container.read(path, {"pca": 1, "codec": 2})
     values = st.sampled_from([None, -1, 2**70, 1e308, float("nan"), "x", [], {}, [[1]], True])
     keys = [
         (k, j) for k, v in file.settings.items() for j in (None, *(v if type(v) is dict else ()))

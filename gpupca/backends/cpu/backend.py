@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import portable
-from gpupca.backends.cpu import blas_sums, compiled_sums, sparse, threads
+from gpupca.backends.cpu import blas_sums, compiled_scan, compiled_sums, sparse, threads
 from gpupca.backends.cpu.convert import subtract_into
-from gpupca.backends.protocol import Affine, Backend, Packing, Result, Step, Unpacking
+from gpupca.backends.protocol import Affine, Backend, Packing, Result, Scanner, Step, Unpacking
 from gpupca.dtypes import Array, DType, Floats, Precision, is_float
 from gpupca.inputs import ALL, Matrix
+from gpupca.memo import remembered
 from gpupca.ranges import ceil_div, slices
 from gpupca.sums import Sums, add
 
@@ -152,7 +153,11 @@ class CpuBackend:
         return portable.encoder(self, packing, dtype)
 
     def unpacker(self, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
-        return portable.unpacker(self, unpacking, dtype)
+        return remembered(unpacking, dtype, lambda: portable.unpacker(self, unpacking, dtype))
+
+    def scanner(self, unpacking: Unpacking, size: int) -> Scanner | None:
+        can_scan = compiled_scan.can_scan(unpacking, size)
+        return partial(compiled_scan.nearest, unpacking) if can_scan else None
 
     def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
         return portable.lowest(np, costs, k)

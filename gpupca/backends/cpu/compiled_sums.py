@@ -8,7 +8,7 @@ from gpupca.inputs import Matrix
 from gpupca.ranges import ceil_div, slices
 from gpupca.sums import Sums, add_fresh
 
-TILE_ROWS, MIN_COLUMNS = 256, 16  # as in c/covariance.h
+TILE_ROWS, MIN_COLUMNS = 256, 16  # as in c/kernels.h
 FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "uint8": 3, "bool": 3, "int8": 4}
 
 # Rounding errors fall as 1/√tiles. From here they are under 4e-6 on Gaussian rows.

@@ -1,4 +1,4 @@
-"""The module that c/module.c defines. c/covariance.h says what the arguments mean."""
+"""The module that c/module.c defines. c/kernels.h says what the arguments mean."""
 
 from gpupca.dtypes import Array, Floats
 
@@ -31,3 +31,6 @@ def sparse_scatter(*arguments: Array | int) -> None:
 
 def sparse_product(*arguments: Array) -> None:
     """The three arrays of CSR; weights, vectors and centre; and `out` and `total`, to add to."""
+
+def scan(kernel: str, *arguments: object) -> None:
+    """A `Layout` and then a `Search` of c/kernels.h, as compiled_scan.py gives them."""

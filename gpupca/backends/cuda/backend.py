@@ -158,6 +158,9 @@ class CudaBackend:
     def unpacker(self, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
         return codes.unpacker(self.card, unpacking, dtype)
 
+    def scanner(self, unpacking: Unpacking, size: int) -> None:
+        return None
+
     def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
         if k <= lowest.MAX_K:
             return lowest.lowest(self.card, costs, k)

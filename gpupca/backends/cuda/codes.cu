@@ -16,6 +16,14 @@ __device__ __forceinline__ Real row_total(Real part) {
     return total;
 }
 
+// How many of the rising `edges`, of which there are under 4,096, are below `value`.
+__device__ __forceinline__ unsigned edges_below(const Real* edges, long long count, Real value) {
+    unsigned below = 0;
+    for (int half = 2048; half; half /= 2)
+        if (below + half <= count && edges[below + half - 1] < value) below += half;
+    return below;
+}
+
 // `cells` is x times the grid's matrix. Field f has bits starts[f] to starts[f + 1], and
 // first_fields[b] is the first that reaches byte b. For cosine, x gives the rows' lengths.
 KERNEL pack(
@@ -23,6 +31,7 @@ KERNEL pack(
     const Real* __restrict__ bias,  // or null
     long long m, const int* __restrict__ starts, const int* __restrict__ first_fields,
     const unsigned char* __restrict__ nearest, const Real* __restrict__ lead_edges, long long edge_count,
+    const Real* __restrict__ gain_weights, const Real* __restrict__ gain_edges,  // or null
     long long is_cosine, long long size, unsigned char* __restrict__ codes, bool* good) {
     const long long own = (long long)blockIdx.x * ROWS + threadIdx.y, row = at_most(own, n - 1);
     Real squares = 0;
@@ -30,10 +39,14 @@ KERNEL pack(
         const Real value = to_real(decode(x[row * ld + j]));
         squares += is_cosine ? value * value : value * 0;
     }
+    const Real* coordinates = cells + row * m;
+    for (long long f = 2 + threadIdx.x; gain_weights && f < m; f += LANES) {
+        const Real value = (coordinates[f] + (bias ? bias[f] : 0)) * gain_weights[f];
+        squares += value * value;
+    }
     squares = row_total(squares);
     if (own >= n) return;
 
-    const Real* coordinates = cells + row * m;
     Real lead = m ? coordinates[0] + (bias ? bias[0] : 0) : squares, factor = 1;
     bool fine = is_finite(lead);
     if (is_cosine) {  // normalising after the product touches fewer values
@@ -43,24 +56,26 @@ KERNEL pack(
         const Real sine_squared = 1 - lead * lead;
         factor = 1 / (length * sqrt(sine_squared > (Real)1e-12 ? sine_squared : (Real)1e-12));
     }
+    if (gain_weights) factor = 1 / (sqrt(squares) > gain_edges[0] ? sqrt(squares) : gain_edges[0]);
     if (!fine && good) *good = false;
 
     for (long long byte = threadIdx.x; byte < size; byte += LANES) {
-        unsigned word = 0;  // with this byte as its second
+        unsigned word = 0;  // with this byte as its third
         for (int f = first_fields[byte]; f < m && starts[f] < 8 * byte + 8; ++f) {
             unsigned field = 0;
             if (f == 0 && edge_count) {
-                for (int half = 128; half; half /= 2)
-                    if (field + half <= edge_count && lead_edges[field + half - 1] < lead) field += half;
+                field = edges_below(lead_edges, edge_count, lead);
+            } else if (f == 1 && gain_weights) {
+                field = edges_below(gain_edges, 4095, sqrt(squares));
             } else {
                 Real cell = (coordinates[f] + (bias ? bias[f] : 0)) * factor;
                 cell = cell < GRID_CELLS / 2 - 1 ? cell : GRID_CELLS / 2 - 1;  // which drops NaN
                 cell = cell > -GRID_CELLS / 2 ? cell : -GRID_CELLS / 2;
                 field = nearest[(int)(cell + (Real)((starts[f + 1] - starts[f]) * GRID_CELLS + GRID_CELLS / 2))];
             }
-            word |= field << (starts[f] - 8 * byte + 8);
+            word |= field << (starts[f] - 8 * byte + 16);
         }
-        codes[row * size + byte] = (unsigned char)(word >> 8);
+        codes[row * size + byte] = (unsigned char)(word >> 16);
     }
 }
 
@@ -73,7 +88,7 @@ __device__ __forceinline__ int field_of(const Stored* code, const int* starts, l
 }
 
 KERNEL unpack(
-    const Stored* __restrict__ codes, long long ld, long long n, long long size, long long m,
+    const Stored* __restrict__ codes, long long ld, long long n, long long size, long long m, long long head,
     const int* __restrict__ starts, const Real* __restrict__ levels, const Real* __restrict__ spreads,
     const Real* __restrict__ along,   // or null
     const Real* __restrict__ across,  // or null
@@ -83,8 +98,8 @@ KERNEL unpack(
     Real squares = 0;
     for (long long f = threadIdx.x; f < m && own < n; f += LANES) {
         const int field = field_of(code, starts, f);
-        if (f == 0 && along) {
-            out[own * m] = along[field];
+        if (f < head) {
+            out[own * m + f] = f ? 0 : along[field];
             continue;
         }
         const Real value = levels[field + (1 << (starts[f + 1] - starts[f]))] * spreads[f];
@@ -94,7 +109,7 @@ KERNEL unpack(
     squares = row_total(squares);
     if (own >= n || !across) return;
     const Real least = (Real)LEAST_SQUARED_LENGTH;
-    const Real factor = across[field_of(code, starts, 0)] / sqrt(squares > least ? squares : least);
+    const Real factor = across[field_of(code, starts, head - 1)] / sqrt(squares > least ? squares : least);
     // Each thread scales only what it wrote itself.
     for (long long f = threadIdx.x ? threadIdx.x : LANES; f < m; f += LANES) out[own * m + f] *= factor;
 }

@@ -18,7 +18,15 @@ class Encoder(CheckedStep):
         def tables() -> tuple[Array, ...]:
             starts = _starts(packing.bits)
             first_fields = np.searchsorted(starts[1:], 8 * np.arange(packing.size), side="right")
-            return starts, first_fields.astype(np.int32), packing.nearest, edges.astype(dtype)
+            gain: list[Array] = [table.astype(dtype) for table in packing.gain or ()]
+            gain = gain or [None, None]
+            return (
+                starts,
+                first_fields.astype(np.int32),
+                packing.nearest,
+                edges.astype(dtype),
+                *gain,
+            )
 
         edges = packing.lead_edges
         self._card, self._packing, self._dtype = card, packing, dtype
@@ -30,11 +38,12 @@ class Encoder(CheckedStep):
         rows, m = Rows(card.xp, block), len(packing.bits)
         cells = card.xp.empty((rows.n, m), self._dtype)
         bias = self._projection.multiply(block, cells)
-        settings = len(packing.lead_edges), int(packing.is_cosine), packing.size
+        *tables, weights, edges = self._tables
+        settings = len(packing.lead_edges), weights, edges, int(packing.is_cosine), packing.size
         card.kernel("codes.cu", "pack", (rows.defines[0], *output_defines(self._dtype)))(
             (ceil_div(rows.n, BLOCK[1]),),
             BLOCK,
-            (*rows.arguments, cells, bias, m, *self._tables, *settings, into, good),
+            (*rows.arguments, cells, bias, m, *tables, *settings, into, good),
         )
 
 
@@ -48,7 +57,7 @@ def unpacker(card: Card, unpacking: Unpacking, dtype: DType) -> Callable[[Array]
     def unpack(codes: Array) -> Array:
         rows, out = Rows(card.xp, codes), card.xp.empty((len(codes), m), dtype)
         card.kernel("codes.cu", "unpack", (rows.defines[0], *output_defines(dtype)))(
-            (ceil_div(rows.n, BLOCK[1]),), BLOCK, (*rows.arguments, m, *tables, out)
+            (ceil_div(rows.n, BLOCK[1]),), BLOCK, (*rows.arguments, m, unpacking.head, *tables, out)
         )
         return out
 

@@ -19,8 +19,8 @@ from gpupca.dtypes import FLOAT64, Array
 from gpupca.extras import require
 from gpupca.io.readers import cells
 from gpupca.io.readers.header import Record, split_header
-from gpupca.io.readers.shard import EMPTY, BadFile, Shard, check_array
-from gpupca.io.readers.table import Table
+from gpupca.io.readers.shard import EMPTY, BadFile, Kept, Shard, check_array
+from gpupca.io.readers.table import NOTHING_ASIDE, Aside, Table
 
 SAMPLE_ROWS = 200
 SAMPLE_CHARACTERS = 1 << 20
@@ -28,7 +28,7 @@ BLOCK_BYTES = 1 << 22  # also the longest row
 TOTALS = {b"total", b"totals", b"grand total", b"sum", b"average", b"mean"}
 
 
-def read(path: Path, key: str | None) -> Shard:
+def read(path: Path, key: str | None, aside: Aside = NOTHING_ASIDE) -> Shard:
     pa = require("pyarrow", "formats")
     lines = _sample(path)
     separator, records = _best_split(lines)
@@ -46,7 +46,8 @@ def read(path: Path, key: str | None) -> Shard:
     kinds = cells.with_index(header, _kinds(sample)) if header else _kinds(sample)
 
     names = [name or f"column {j + 1}" for j, name in enumerate(header or [""] * width)]
-    table = Table.choose(path, names, kinds, key)
+    keep = aside.kept(path, names)
+    table = Table.choose(path, names, kinds, key, [*keep, *aside.ignore])
     commas = cells.uses_decimal_commas(row[j] for row in sample for j in table.used)
     table = replace(table, decimal_commas=commas)
     notes = table.notes
@@ -60,7 +61,18 @@ def read(path: Path, key: str | None) -> Shard:
         batches = _batches(path, separator, body[0].line, width)
         return table.rows(_without_totals(path, batches, labels), d, FLOAT64)
 
-    return Shard(None, d, FLOAT64, rows, table.feature_names if header else None, notes)
+    def kept_rows() -> Iterator[Any]:
+        """As text, since 007 may not be the number 7."""
+        for batch in _batches(path, separator, body[0].line, width):
+            columns = pa.record_batch([batch[names.index(name)] for name in keep], keep)
+            try:
+                columns.validate(full=True)
+            except pa.ArrowInvalid:
+                raise BadFile(f"a kept column of {path} is not UTF-8; save it as such") from None
+            yield columns
+
+    kept = Kept(pa.schema([(name, pa.string()) for name in keep]), kept_rows) if keep else None
+    return Shard(None, d, FLOAT64, rows, table.feature_names if header else None, notes, kept=kept)
 
 
 def _sample(path: Path) -> list[str]:

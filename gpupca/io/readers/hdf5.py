@@ -31,4 +31,8 @@ def read(path: Path, key: str | None) -> Shard:
             for rows in slices(n, max(1, DECODED_VALUES // (d * unit)) * unit):
                 yield file[name][rows]
 
-    return Shard(n, d, dtype, batches)
+    def picked(numbers: Array) -> Iterator[Array]:
+        with h5py.File(path, "r") as file:
+            yield from (file[name][numbers[s]] for s in slices(len(numbers), DECODED_VALUES // d))
+
+    return Shard(n, d, dtype, batches, pick=picked)

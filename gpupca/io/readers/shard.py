@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,13 @@ class BadFile(ValueError):
     """A fault whose message already names the file."""
 
 
+class Kept(NamedTuple):
+    """Columns that travel with the rows: their Arrow schema, and a pass over them."""
+
+    schema: Any
+    read: Callable[[], Iterator[Any]]
+
+
 @dataclass(frozen=True)
 class Shard:
     """One file, of which only the header has been read."""
@@ -30,6 +37,9 @@ class Shard:
     names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()  # what the user should know, such as the columns left out
     entries: int | None = None  # if its batches are SciPy's CSR
+    kept: Kept | None = None
+    # Blocks of the rows of some rising numbers, if that takes less than reading them all.
+    pick: Callable[[Array], Iterator[Array]] | None = None
 
 
 EMPTY = Shard(0, 0, FLOAT32, lambda: iter(()))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,19 @@ from gpupca.io.readers.shard import BadFile, listed, pick
 from gpupca.ranges import first_true
 
 ID_NAMES = {"id", "idx", "index", "label", "row", "row_id", "target"}
+
+
+class Aside(NamedTuple):
+    """Columns that are no features: those to keep, which must exist, and others, which may."""
+
+    keep: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+
+    def kept(self, path: Path, names: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(pick(path, names, name, "column") for name in self.keep))
+
+
+NOTHING_ASIDE = Aside()
 
 
 @dataclass(frozen=True)
@@ -30,16 +43,26 @@ class Table:
 
     @classmethod
     def choose(
-        cls, path: Path, names: Sequence[str], kinds: Sequence[Kind], key: str | None
+        cls,
+        path: Path,
+        names: Sequence[str],
+        kinds: Sequence[Kind],
+        key: str | None,
+        aside: Sequence[str],
     ) -> "Table":
-        """`key` names the column of vectors, or lists columns of numbers between commas."""
+        """`key` names the column of vectors, or lists columns of numbers between commas.
+
+        The columns that are set `aside` are neither used nor remarked on.
+        """
 
         def of_kind(*wanted: Kind) -> list[int]:
-            return [j for j, kind in enumerate(kinds) if kind in wanted]
+            return [j for j, kind in enumerate(kinds) if kind in wanted and names[j] not in aside]
 
         if key is not None:
             keys = [key] if key in names else key.split(",")
             used = [names.index(pick(path, names, part, "column")) for part in keys]
+            if both := [names[j] for j in used if names[j] in aside]:
+                raise BadFile(f"{listed(both)} of {path} cannot be both kept and a feature")
             return cls(path, names, used, len(used) == 1 and kinds[used[0]] == "vector", (), ())
         if vectors := of_kind("vector"):
             pick(path, [names[j] for j in vectors], None, "column of vectors")
@@ -47,7 +70,7 @@ class Table:
         if not used:
             raise BadFile(f"{path} has no column of numbers or vectors among {listed(names)}")
         notes, taken = [], set(used)
-        if others := [name for j, name in enumerate(names) if j not in taken]:
+        if others := [name for j, name in enumerate(names) if j not in taken and name not in aside]:
             notes.append(f"columns left out: {listed(others)}")
         if suspects := [names[j] for j in used if names[j].lower() in ID_NAMES]:
             notes.append(f"{listed(suspects)} is used as a feature; --key a,b,… chooses columns")

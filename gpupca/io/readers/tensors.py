@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from safetensors import safe_open
 
 from gpupca.dtypes import Array, named
 from gpupca.io.readers.shard import DECODED_VALUES, EMPTY, Shard, check_array, pick
 from gpupca.ranges import slices
+
+PICKED_ROWS = 1024  # for one map of the file
 
 
 def read(path: Path, key: str | None) -> Shard:
@@ -26,4 +29,10 @@ def read(path: Path, key: str | None) -> Shard:
             with safe_open(path, "numpy") as file:  # afresh, so that read pages are not held
                 yield file.get_slice(name)[rows]
 
-    return Shard(n, d, dtype, batches)
+    def picked(numbers: Array) -> Iterator[Array]:
+        for span in slices(len(numbers), PICKED_ROWS):
+            with safe_open(path, "numpy") as file:
+                rows = file.get_slice(name)
+                yield np.concatenate([rows[row : row + 1] for row in numbers[span].tolist()])
+
+    return Shard(n, d, dtype, batches, pick=picked)

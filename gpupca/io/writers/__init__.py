@@ -8,15 +8,23 @@ from gpupca.dtypes import Array, DType
 from gpupca.inputs import Matrix
 from gpupca.io.atomic import new_file
 from gpupca.io.readers import READERS
-from gpupca.io.writers import npy
+from gpupca.io.readers.shard import Kept
+from gpupca.io.writers import npy, parquet
 
-WRITERS: dict[str, Callable[[BinaryIO, Iterable[Array], int, DType], int]] = {".npy": npy.write}
+PARQUET_ENDINGS = (".parquet", ".pq")
+WRITERS: dict[str, Callable[[BinaryIO, Iterable[Array], int, DType, Kept | None], int]] = {
+    ".npy": npy.write,
+    **dict.fromkeys(PARQUET_ENDINGS, parquet.write),
+}
 
 
-def write_rows(path: Path, batches: Iterable[Matrix], width: int, dtype: DType) -> int:
+def write_rows(
+    path: Path, batches: Iterable[Matrix], width: int, dtype: DType, kept: Kept | None = None
+) -> int:
     """In the format that the name says, or as .npy if it says none."""
     suffix = path.suffix.lower()
     if suffix in READERS.keys() - WRITERS.keys():
-        raise ValueError(f"the output is written as .npy, so {path} would mislead; rename it")
+        raise ValueError(f"the output is written as .npy or Parquet, so {path} would mislead")
     with new_file(path) as file:
-        return WRITERS.get(suffix, npy.write)(file, (batch.data for batch in batches), width, dtype)
+        write = WRITERS.get(suffix, npy.write)
+        return write(file, (batch.data for batch in batches), width, dtype, kept)

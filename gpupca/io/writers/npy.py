@@ -6,10 +6,15 @@ from typing import BinaryIO
 import numpy as np
 
 from gpupca.dtypes import Array, DType
+from gpupca.io.readers.shard import Kept
 
 
-def write(file: BinaryIO, batches: Iterable[Array], width: int, dtype: DType) -> int:
+def write(
+    file: BinaryIO, batches: Iterable[Array], width: int, dtype: DType, kept: Kept | None
+) -> int:
     """Returns the number of rows. Plain writes, since a full disk kills a process that maps it."""
+    if kept:
+        raise ValueError(".npy has no place for kept columns; name an output that ends in .parquet")
 
     def write_header(rows: int) -> None:  # NumPy pads it so that the row count can grow in place
         header = {"descr": dtype.str, "fortran_order": False, "shape": (rows, width)}

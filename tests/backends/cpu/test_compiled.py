@@ -258,7 +258,16 @@ def test_under_the_sanitizers(tmp_path):
         for name in ("libasan.so", "libstdc++.so")
     ]
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qxs", "tests/backends/cpu", "-k", "model"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-qxs",
+            "tests/backends/cpu",
+            "tests/compression/test_search.py",
+            "-k",
+            "model",
+        ],
         cwd=tmp_path,
         env=os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"},
         capture_output=True,

@@ -33,7 +33,7 @@ inline double widen(float value) {
 namespace host {
 
 typedef long long Word;  // every argument is a pointer or a long long
-typedef void (*Kernel)(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word);
+typedef void (*Kernel)(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word);
 const int STACK = 1 << 16, MAX_THREADS = 1024;
 static Kernel kernel;
 static const Word* a;
@@ -48,7 +48,7 @@ __attribute__((noinline, no_sanitize_address)) static void switch_to(Place from,
 }
 
 static void run_thread() {
-    kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14], a[15]);
+    kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14], a[15], a[16], a[17]);
     finished[current] = true;
 }
 

@@ -14,7 +14,7 @@ from tests.support.simulator.machine import state
 
 HERE = Path(__file__).parent
 CACHE = ROOT / ".pytest_cache/kernels"
-ARGUMENTS = 16
+ARGUMENTS = 18
 POINTEES = {"double": "float64", "int": "int32", "long long": "int64", "bool": "bool"}
 POINTEES |= {"signed char": "int8", "unsigned char": "uint8"}
 SANITIZE = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

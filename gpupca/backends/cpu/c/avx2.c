@@ -1,5 +1,5 @@
 // Intel from Haswell, and AMD from Zen.
-#include "covariance.h"
+#include "kernels.h"
 
 #ifdef HAS_KERNELS
 #define KERNEL avx2_kernel
@@ -7,5 +7,5 @@
 #define TARGET "avx2,fma,f16c"
 #define LANES 8
 #define INTRINSIC(name) _mm256_##name
-#include "kernel.h"
+#include "variant.h"
 #endif

@@ -1,5 +1,5 @@
 // AVX-512 without VNNI: Intel's Skylake servers.
-#include "covariance.h"
+#include "kernels.h"
 
 #ifdef HAS_KERNELS
 #define KERNEL avx512_kernel
@@ -7,5 +7,5 @@
 #define TARGET "avx512f,avx512bw,avx512dq,avx512vl,fma,f16c"
 #define LANES 16
 #define INTRINSIC(name) _mm512_##name
-#include "kernel.h"
+#include "variant.h"
 #endif

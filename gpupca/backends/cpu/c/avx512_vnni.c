@@ -1,5 +1,5 @@
 // Intel's servers from Cascade Lake, and AMD from Zen 4.
-#include "covariance.h"
+#include "kernels.h"
 
 #ifdef HAS_KERNELS
 #define KERNEL avx512_vnni_kernel
@@ -8,5 +8,5 @@
 #define LANES 16
 #define INTRINSIC(name) _mm512_##name
 #define HAS_VNNI
-#include "kernel.h"
+#include "variant.h"
 #endif

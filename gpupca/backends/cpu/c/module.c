@@ -2,7 +2,7 @@
 // they rely on, and calls them with the interpreter lock released. extension.pyi has the signatures.
 
 #include "arguments.h"
-#include "covariance.h"
+#include "kernels.h"
 
 #ifdef HAS_KERNELS
 #include <xmmintrin.h>
@@ -121,6 +121,62 @@ static PyObject* unfold(PyObject* Py_UNUSED(module), PyObject* arguments) {
     return valid ? Py_NewRef(Py_None) : NULL;
 }
 
+enum { FIELDS, LEVELS, SPREADS, ALONG, ACROSS, QUERIES, CODES, ALLOWED, COSTS, ROWS, SCAN_ARRAYS };
+
+static int check_layout(const Py_buffer* views, Py_ssize_t head, Py_ssize_t size) {
+    const Py_ssize_t m = views[FIELDS].len / 12;
+    if (!(holds(views + FIELDS, 3 * m, 4) && holds(views + LEVELS, 512, 4) && holds(views + SPREADS, m, 4) &&
+          require(m > 0 && head >= 0 && head <= 2 && head <= m && size >= 4 && size <= 1 << 24,
+                  "a count is out of range")))
+        return 0;
+    const Field* fields = views[FIELDS].buf;
+    for (Py_ssize_t f = 0; f < m; ++f) {
+        const Field field = fields[f];
+        if (!require(field.bits >= 1 && field.bits <= (f < head ? 12 : 8) && field.shift >= 0 &&
+                         field.shift <= 32 - field.bits && field.byte >= 0 && field.byte <= size - 4,
+                     "a field is out of range"))
+            return 0;
+    }
+    return holds(views + ALONG, head ? 1 << fields[0].bits : 0, 4) &&
+           (!views[ACROSS].len || holds(views + ACROSS, head ? 1 << fields[head - 1].bits : 0, 4));
+}
+
+static PyObject* scan(PyObject* Py_UNUSED(module), PyObject* arguments) {
+    const Kernel* kernel;
+    Py_buffer views[SCAN_ARRAYS];
+    Py_ssize_t head, size, first_row, k;
+    int is_l2;
+    if (!PyArg_ParseTuple(arguments, "O&y*ny*y*y*y*y*py*nny*nw*w*", to_kernel, &kernel, views + FIELDS, &head,
+                          views + LEVELS, views + SPREADS, views + ALONG, views + ACROSS, views + QUERIES,
+                          &is_l2, views + CODES, &size, &first_row, views + ALLOWED, &k, views + COSTS,
+                          views + ROWS))
+        return NULL;
+    PyObject* result = NULL;
+    if (check_layout(views, head, size) && require(k > 0 && k <= INT32_MAX, "k is out of range")) {
+        const Py_ssize_t m = views[FIELDS].len / 12, count = views[QUERIES].len / 4 / m;
+        const Py_ssize_t n = views[CODES].len / size;
+        if (holds(views + QUERIES, count * m, 4) && holds(views + CODES, n * size, 1) &&
+            (!views[ALLOWED].len || holds(views + ALLOWED, n, 1)) && holds(views + COSTS, count * k, 4) &&
+            holds(views + ROWS, count * k, 8)) {
+            const Layout layout = {views[FIELDS].buf, m, head, views[LEVELS].buf, views[SPREADS].buf,
+                                   views[ALONG].buf, views[ACROSS].len ? views[ACROSS].buf : NULL};
+            const Search search = {layout, views[QUERIES].buf, count, k, first_row, is_l2,
+                                   views[ALLOWED].len ? views[ALLOWED].buf : NULL, views[COSTS].buf,
+                                   views[ROWS].buf};
+            char* scratch = PyMem_Malloc((size_t)(m + 1) * SCAN_SCRATCH_A_FIELD);
+            if (scratch) {
+                PyThreadState* thread = PyEval_SaveThread();
+                kernel->scan(&search, (Rows){views[CODES].buf, size, n, size, UINT8}, scratch);
+                PyEval_RestoreThread(thread);
+                PyMem_Free(scratch);
+            }
+            result = scratch ? Py_NewRef(Py_None) : PyErr_NoMemory();
+        }
+    }
+    for (int at = 0; at < SCAN_ARRAYS; ++at) PyBuffer_Release(views + at);
+    return result;
+}
+
 static PyObject* list_kernels(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
     PyObject* names = PyList_New(kernel_count);
     for (Py_ssize_t k = 0; names && k < kernel_count; ++k) {
@@ -135,6 +191,7 @@ static PyMethodDef methods[] = {
     {"sizes", sizes, METH_VARARGS, NULL},
     {"add_rows", add_rows, METH_VARARGS, NULL},
     {"unfold", unfold, METH_VARARGS, NULL},
+    {"scan", scan, METH_VARARGS, NULL},
     {"sparse_scatter", sparse_scatter, METH_VARARGS, NULL},
     {"sparse_product", sparse_product, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -77,3 +77,9 @@ INLINE ptrdiff_t first_column(ptrdiff_t panel, ptrdiff_t d) {
 INLINE const char* value_at(Rows rows, Format format, ptrdiff_t row, ptrdiff_t panel) {
     return rows.data + row * rows.stride + first_column(panel, rows.d) * value_size(format);
 }
+
+INLINE Rows rows_from(Rows rows, ptrdiff_t first, ptrdiff_t most) {
+    rows.n = at_most(most, rows.n - first);
+    if (rows.n > 0) rows.data += first * rows.stride;
+    return rows;
+}

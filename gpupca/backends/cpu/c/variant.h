@@ -1,4 +1,4 @@
-// The whole kernel for one instruction set. The including file defines LANES, TARGET, INTRINSIC,
+// The kernels for one instruction set. The including file defines LANES, TARGET, INTRINSIC,
 // KERNEL and NAME.
 
 #include "vectors.h"
@@ -6,6 +6,7 @@
 #include "measure.h"
 #include "pack.h"
 #include "multiply.h"
+#include "scan.h"
 
 enum { MOST_SLABS = 4 };
 
@@ -16,12 +17,6 @@ INLINE int slabs_at_once(ptrdiff_t d) { return d <= 768 ? 1 : MOST_SLABS; }
 FUNCTION ptrdiff_t scratch_size(ptrdiff_t d) {
     const size_t each = sizeof(Measures) + sizeof(Scaling) + sizeof(Panel) * (slabs_at_once(d) + 1u);
     return panel_count(d) * (ptrdiff_t)each + LINE;
-}
-
-INLINE Rows rows_from(Rows rows, ptrdiff_t first, ptrdiff_t most) {
-    rows.n = at_most(most, rows.n - first);
-    if (rows.n > 0) rows.data += first * rows.stride;
-    return rows;
 }
 
 FUNCTION ptrdiff_t add_rows(Rows rows, Job job, Running* running, char* scratch) {
@@ -58,4 +53,4 @@ FUNCTION ptrdiff_t add_rows(Rows rows, Job job, Running* running, char* scratch)
     return rounded;
 }
 
-const Kernel KERNEL = {NAME, triangle_size, scratch_size, add_rows, unfold};
+const Kernel KERNEL = {NAME, triangle_size, scratch_size, add_rows, unfold, scan};

@@ -1,10 +1,10 @@
-// The covariance kernel's interface. docs/cpu.md has the method.
+// The interface of the kernels that have a variant for each instruction set. docs/cpu.md has the methods.
 //
-// Rows are taken a tile at a time. A tile is measured (measure.h), centred and packed into slabs
-// (pack.h), and the slabs' products are added to a float64 triangle (multiply.h). Those files are
-// written once, and compiled for each instruction set by avx2.c, avx512.c and avx512_vnni.c.
-#ifndef GPUPCA_COVARIANCE_H
-#define GPUPCA_COVARIANCE_H
+// For a covariance, rows are taken a tile at a time. A tile is measured (measure.h), centred and
+// packed into slabs (pack.h), and the slabs' products are added to a float64 triangle (multiply.h).
+// scan.h searches codes. All are written once, and compiled by avx2.c, avx512.c and avx512_vnni.c.
+#ifndef GPUPCA_KERNELS_H
+#define GPUPCA_KERNELS_H
 
 #include <stddef.h>
 #include <stdint.h>
@@ -45,6 +45,30 @@ typedef struct {
     ptrdiff_t part, parts;
 } Job;
 
+// Where a coordinate is in a code: `bits` from `shift` in the 32-bit word that starts at `byte`.
+typedef struct {
+    int32_t byte, shift, bits;
+} Field;
+
+// As `Unpacking` in protocol.py.
+typedef struct {
+    const Field* fields;
+    ptrdiff_t m, head;
+    const float *levels, *spreads, *along, *across;  // `across` may be NULL
+} Layout;
+
+typedef struct {
+    Layout layout;
+    const float* queries;  // (count, m), along the axes
+    ptrdiff_t count, k, first_row;
+    int is_l2;
+    const char* allowed;  // a byte for each row, or NULL
+    float* costs;         // (count, k): each query's heap, which starts as infinities
+    int64_t* rows;        // (count, k)
+} Search;
+
+enum { SCAN_SCRATCH_A_FIELD = 128 };  // bytes; and as many again for alignment
+
 typedef struct {
     const char* name;
     ptrdiff_t (*triangle_size)(ptrdiff_t d);  // in doubles
@@ -54,6 +78,7 @@ typedef struct {
     // scatter = triangle, mirrored, + Σ gap·gapᵀ over `gap_count` rows of `gaps`
     void (*unfold)(const double* triangle, const double* gaps, ptrdiff_t gap_count, ptrdiff_t d,
                    double* scatter);
+    void (*scan)(const Search* search, Rows codes, char* scratch);
 } Kernel;
 
 extern const Kernel avx2_kernel, avx512_kernel, avx512_vnni_kernel;
