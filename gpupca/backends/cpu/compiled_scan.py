@@ -1,5 +1,7 @@
 """The nearest codes by the compiled kernel, in float32, with a range of rows for each thread."""
 
+import itertools
+
 import numpy as np
 
 from gpupca.backends.cpu import kernels, threads
@@ -48,13 +50,16 @@ def nearest(
 
 
 def _tables(unpacking: Unpacking, size: int) -> tuple[Array, ...]:
-    """For each field: the byte at which its word starts, its shift in that word, and its bits."""
+    """For each field, a `Field` of c/kernels.h. Then the other arrays of a `Layout`."""
     fields, start, byte = [], 0, 0
     for bits in unpacking.bits.tolist():
         if start + bits > 8 * (byte + WORD):
             byte = min(start // 8, size - WORD)
-        fields.append((byte, start - 8 * byte, bits))
+        fields.append([byte, start - 8 * byte, bits, 1])
         start += bits
+    for later, field in itertools.pairwise(reversed(fields)):
+        if (field[0], field[2]) == (later[0], later[2]):
+            field[3] += later[3]
     floats = unpacking.levels, unpacking.spreads, unpacking.along, unpacking.across
     narrowed = (np.array([] if table is None else table, np.float32) for table in floats)
     return np.array(fields, np.int32), unpacking.head, *narrowed

@@ -46,8 +46,9 @@ typedef struct {
 } Job;
 
 // Where a coordinate is in a code: `bits` from `shift` in the 32-bit word that starts at `byte`.
+// `run` counts it and the fields that follow it in that word with as many bits.
 typedef struct {
-    int32_t byte, shift, bits;
+    int32_t byte, shift, bits, run;
 } Field;
 
 // As `Unpacking` in protocol.py.

@@ -124,8 +124,8 @@ static PyObject* unfold(PyObject* Py_UNUSED(module), PyObject* arguments) {
 enum { FIELDS, LEVELS, SPREADS, ALONG, ACROSS, QUERIES, CODES, ALLOWED, COSTS, ROWS, SCAN_ARRAYS };
 
 static int check_layout(const Py_buffer* views, Py_ssize_t head, Py_ssize_t size) {
-    const Py_ssize_t m = views[FIELDS].len / 12;
-    if (!(holds(views + FIELDS, 3 * m, 4) && holds(views + LEVELS, 512, 4) && holds(views + SPREADS, m, 4) &&
+    const Py_ssize_t m = views[FIELDS].len / 16;
+    if (!(holds(views + FIELDS, 4 * m, 4) && holds(views + LEVELS, 512, 4) && holds(views + SPREADS, m, 4) &&
           require(m > 0 && head >= 0 && head <= 2 && head <= m && size >= 4 && size <= 1 << 24,
                   "a count is out of range")))
         return 0;
@@ -133,7 +133,8 @@ static int check_layout(const Py_buffer* views, Py_ssize_t head, Py_ssize_t size
     for (Py_ssize_t f = 0; f < m; ++f) {
         const Field field = fields[f];
         if (!require(field.bits >= 1 && field.bits <= (f < head ? 12 : 8) && field.shift >= 0 &&
-                         field.shift <= 32 - field.bits && field.byte >= 0 && field.byte <= size - 4,
+                         field.shift <= 32 - field.bits && field.byte >= 0 && field.byte <= size - 4 &&
+                         field.run >= 1 && field.run <= m - f,
                      "a field is out of range"))
             return 0;
     }
@@ -153,7 +154,7 @@ static PyObject* scan(PyObject* Py_UNUSED(module), PyObject* arguments) {
         return NULL;
     PyObject* result = NULL;
     if (check_layout(views, head, size) && require(k > 0 && k <= INT32_MAX, "k is out of range")) {
-        const Py_ssize_t m = views[FIELDS].len / 12, count = views[QUERIES].len / 4 / m;
+        const Py_ssize_t m = views[FIELDS].len / 16, count = views[QUERIES].len / 4 / m;
         const Py_ssize_t n = views[CODES].len / size;
         if (holds(views + QUERIES, count * m, 4) && holds(views + CODES, n * size, 1) &&
             (!views[ALLOWED].len || holds(views + ALLOWED, n, 1)) && holds(views + COSTS, count * k, 4) &&

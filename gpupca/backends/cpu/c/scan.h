@@ -19,17 +19,12 @@ INLINE Words gather_words(const char* bytes, Words offsets) {
 #endif
 }
 
-// From registers where the table fits in two.
-INLINE Floats look_up(const float* table, int bits, Words places) {
-    if (1 << bits > 2 * LANES) return gather(table, places);
-    const Floats low = INTRINSIC(loadu_ps)(table);
+// Only the low bits of each place count.
+INLINE Floats permute(Floats table, Words places) {
 #if LANES == 16
-    return _mm512_permutex2var_ps(low, (Integers)places, _mm512_loadu_ps(table + LANES));
+    return _mm512_permutexvar_ps((Integers)places, table);
 #else
-    const Floats first = _mm256_permutevar8x32_ps(low, (Integers)places);
-    if (1 << bits <= LANES) return first;
-    const Floats second = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + LANES), (Integers)places);
-    return _mm256_blendv_ps(first, second, (Floats)(places << 28));
+    return _mm256_permutevar8x32_ps(table, (Integers)places);
 #endif
 }
 
@@ -42,36 +37,62 @@ INLINE unsigned lanes_below(Floats values, float limit) {
 }
 
 // Fills `block` with coordinates. Those after the head have still to be multiplied by `factors`.
-APART void decode_block(const Layout* layout, Rows codes, Floats (*restrict block)[2], Floats* factors) {
-    Words offsets[2], words[2] = {{0}}, last_head[2] = {{0}};
-    Floats squares[2] = {{0}};
-    for (int v = 0; v < 2; ++v)
-        for (int lane = 0; lane < LANES; ++lane)
-            offsets[v][lane] = (uint32_t)(at_most(v * LANES + lane, codes.n - 1) * codes.stride);
-    int32_t loaded = -1;
-    for (ptrdiff_t f = 0; f < layout->m; ++f) {
-        const Field field = layout->fields[f];
-        if (field.byte != loaded) {
-            loaded = field.byte;
-            for (int v = 0; v < 2; ++v) words[v] = gather_words(codes.data + loaded, offsets[v]);
+// Given one `query`, it keeps only the head, and gives the products of the others in `dots`.
+INLINE void decode(Layout layout, Rows codes, const float* query, Floats (*restrict block)[2],
+                   Floats* factors, Floats* dots) {
+    Words offsets[2], loaded[2] = {{0}}, last_head[2] = {{0}};
+    Floats squares[2] = {{0}}, sums[2] = {{0}};
+    for (int v = 0; v < 2; ++v) {
+        const Words rows = count_from((uint32_t)(v * LANES)), last = (Words){0} + (uint32_t)(codes.n - 1);
+        offsets[v] = (Words)INTRINSIC(min_epu32)((Integers)rows, (Integers)last) * (uint32_t)codes.stride;
+    }
+    int32_t byte = -1;
+    for (ptrdiff_t f = 0; f < layout.m;) {
+        const Field field = layout.fields[f];
+        if (field.byte != byte) {
+            byte = field.byte;
+            for (int v = 0; v < 2; ++v) loaded[v] = gather_words(codes.data + byte, offsets[v]);
         }
-#pragma GCC unroll 2
-        for (int v = 0; v < 2; ++v) {
-            const Words places = words[v] >> field.shift & ((1u << field.bits) - 1);
-            if (__builtin_expect(f < layout->head, 0)) {
-                block[f][v] = f ? (Floats){0} : gather(layout->along, places);
-                last_head[v] = places;
-                continue;
+        const Words bits = (Words){0} + (uint32_t)field.bits, mask = (((Words){0} + 1) << bits) - 1;
+        Words words[2] = {loaded[0] >> field.shift, loaded[1] >> field.shift};
+        if (f < layout.head) {
+            for (int v = 0; v < 2; ++v) {
+                last_head[v] = words[v] & mask;
+                block[f][v] = f ? (Floats){0} : gather(layout.along, last_head[v]);
             }
-            const Floats level = look_up(layout->levels + (1 << field.bits), field.bits, places);
-            const Floats value = block[f][v] = level * layout->spreads[f];
-            squares[v] = FMA_FLOATS(value, value, squares[v]);
+            ++f;
+            continue;
         }
+        // A small table is repeated along a register, so that its places need no mask.
+        const float* levels = layout.levels + (1 << field.bits);
+        const Floats table = permute(INTRINSIC(loadu_ps)(levels), count_from(0) & mask);
+        const int is_small = 1 << field.bits <= LANES;
+        for (const ptrdiff_t stop = f + field.run; f < stop; ++f)
+#pragma GCC unroll 2
+            for (int v = 0; v < 2; ++v) {
+                const Floats level = is_small ? permute(table, words[v]) : gather(levels, words[v] & mask);
+                const Floats value = level * layout.spreads[f];
+                words[v] = (Words)INTRINSIC(srlv_epi32)((Integers)words[v], (Integers)bits);
+                squares[v] = FMA_FLOATS(value, value, squares[v]);
+                if (query) sums[v] = FMA_FLOATS(INTRINSIC(set1_ps)(query[f]), value, sums[v]);
+                else block[f][v] = value;
+            }
     }
     for (int v = 0; v < 2; ++v) {
         const Floats length = INTRINSIC(sqrt_ps)(INTRINSIC(max_ps)(squares[v], INTRINSIC(set1_ps)(1e-30f)));
-        factors[v] = layout->across ? gather(layout->across, last_head[v]) / length : (Floats){0} + 1;
+        factors[v] = (Floats){0} + 1;
+        if (layout.across) factors[v] = gather(layout.across, last_head[v]) / length;
+        if (query) dots[v] = sums[v];
     }
+}
+
+APART void decode_block(const Layout* layout, Rows codes, Floats (*block)[2], Floats* factors) {
+    decode(*layout, codes, NULL, block, factors, NULL);
+}
+
+APART __attribute__((nonnull)) void decode_for_one(const Layout* layout, Rows codes, const float* query,
+                                                   Floats (*block)[2], Floats* factors, Floats* dots) {
+    decode(*layout, codes, query, block, factors, dots);
 }
 
 // Each query's k best are a heap with the worst on top. Among equal costs, the later row is worse.
@@ -87,10 +108,23 @@ APART void replace_worst(float* costs, int64_t* rows, ptrdiff_t k, float cost, i
     costs[at] = cost, rows[at] = row;
 }
 
+// Turns one vector of a query's sums into costs, and keeps those that beat its kth best.
+INLINE void offer(const Search* search, ptrdiff_t query, int is_l2, Floats costs, const Floats (*block)[2],
+                  const Floats* factors, int v, uint32_t wanted, ptrdiff_t row) {
+    if (!is_l2) costs = -costs * factors[v];
+    if (!is_l2 && search->layout.head) costs -= block[0][v] * search->queries[query * search->layout.m];
+    const ptrdiff_t k = search->k;
+    float* best = search->costs + query * k;
+    for (unsigned lanes = lanes_below(costs, best[0]) & wanted >> v * LANES; lanes; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes);
+        if (costs[lane] < best[0]) replace_worst(best, search->rows + query * k, k, costs[lane], row + v * LANES + lane);
+    }
+}
+
 // `count` queries from `first`, against a block whose first row is `row`.
 INLINE void meet(const Search* search, ptrdiff_t first, int count, int is_l2, const Floats (*block)[2],
                  const Floats* factors, uint32_t wanted, ptrdiff_t row) {
-    const ptrdiff_t m = search->layout.m, head = is_l2 ? 0 : search->layout.head, k = search->k;
+    const ptrdiff_t m = search->layout.m, head = is_l2 ? 0 : search->layout.head;
     const float* queries = search->queries + first * m;
     Floats sums[HALF][2] = {{{0}}};
     for (ptrdiff_t f = head; f < m; ++f)
@@ -105,17 +139,7 @@ INLINE void meet(const Search* search, ptrdiff_t first, int count, int is_l2, co
 #pragma GCC unroll 8
     for (int q = 0; q < count; ++q)
 #pragma GCC unroll 2
-        for (int v = 0; v < 2; ++v) {
-            Floats costs = sums[q][v];
-            if (!is_l2) costs = -costs * factors[v];
-            if (head) costs -= block[0][v] * queries[q * m];
-            float* best = search->costs + (first + q) * k;
-            for (unsigned lanes = lanes_below(costs, best[0]) & wanted >> v * LANES; lanes; lanes &= lanes - 1) {
-                const int lane = __builtin_ctz(lanes);
-                if (costs[lane] < best[0])
-                    replace_worst(best, search->rows + (first + q) * k, k, costs[lane], row + v * LANES + lane);
-            }
-        }
+        for (int v = 0; v < 2; ++v) offer(search, first + q, is_l2, sums[q][v], block, factors, v, wanted, row);
 }
 
 INLINE void meet_all(const Search* search, int is_l2, const Floats (*block)[2], const Floats* factors,
@@ -133,7 +157,12 @@ FUNCTION void scan(const Search* search, Rows codes, char* scratch) {
         for (ptrdiff_t r = 0; search->allowed && r < own.n; ++r) wanted ^= (uint32_t)!search->allowed[row + r] << r;
         if (!wanted) continue;
         for (ptrdiff_t at = 0; at < next.n * at_most(next.stride, 4 * LINE); at += LINE) __builtin_prefetch(next.data + at);
-        Floats factors[2];
+        Floats factors[2], dots[2];
+        if (search->count == 1 && !search->is_l2) {
+            decode_for_one(&search->layout, own, search->queries, block, factors, dots);
+            for (int v = 0; v < 2; ++v) offer(search, 0, 0, dots[v], block, factors, v, wanted, search->first_row + row);
+            continue;
+        }
         decode_block(&search->layout, own, block, factors);
         if (search->is_l2) {
             for (ptrdiff_t f = search->layout.head; f < search->layout.m; ++f)
