@@ -4,8 +4,6 @@ import pickle
 import runpy
 import tracemalloc
 
-import dask
-import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
@@ -16,6 +14,9 @@ from gpupca.backends.cpu.backend import CpuBackend
 from gpupca.solve import Options, Route, from_rows, gram, route_for, routes
 from tests.support import ROOT
 from tests.support.reference import assert_same_fit
+
+dask = pytest.importorskip("dask")
+da = pytest.importorskip("dask.array")
 
 N, D, K = 900, 800, 4
 ATTRIBUTES = ["explained_variance_ratio_", "mean_", "scale_", "noise_variance_", "n_samples_"]
