@@ -33,9 +33,9 @@ case ${2:-} in
     OPENBLAS_NUM_THREADS=2 OMP_NUM_THREADS=2 timeout -s INT -k 10 180 "${pytest[@]}" --maxfail 40 \
       >"$out/tests.log" 2>&1 || status=1
     tail -n 25 "$out/tests.log"
-    timeout -s INT -k 3 40 "$python" -m gpupca doctor >"$out/doctor.log" 2>&1 || status=1
+    timeout -s INT -k 3 40 "$python" -m gpupca doctor --device cuda >"$out/doctor.log" 2>&1 || status=1
     timeout -s INT -k 3 $((305 - SECONDS)) "$python" -m benchmarks.gpu "$out" --seconds $((280 - SECONDS)) || status=1
-    timeout -s INT -k 3 $((355 - SECONDS)) "$python" -m gpupca bench --rows 100000,1000000 --seconds 10 --json \
+    timeout -s INT -k 3 $((355 - SECONDS)) "$python" -m gpupca bench --device cuda --rows 100000,1000000 --seconds 10 --json \
       >"$out/bench.json" || status=1
     ;;
   *)
