@@ -241,8 +241,8 @@ def test_kill_leaves_the_old_output(X, run, number):
     before = snapshot()
     die = f"""
 import os, gpupca.cli.compression as command
-write = command.write_npy
-command.write_npy = lambda *args: (write(*args), os.kill(os.getpid(), {int(number)}))"""
+write = command.write_rows
+command.write_rows = lambda *args: (write(*args), os.kill(os.getpid(), {int(number)}))"""
     assert in_a_process("compress 2.npy --bytes 8 -o out", die).returncode in (-9, 143)
     after = snapshot()
     if number == signal.SIGKILL:  # nothing can clean up, but what is left is hidden
