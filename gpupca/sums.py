@@ -72,7 +72,7 @@ def add(first: Sums | None, second: Sums, xp: Any = np, *, spend: bool = False) 
 
 
 def add_fresh(first: Sums | None, second: Sums) -> Sums:
-    """For `reduce` over parts that were just made on the host."""
+    """For a part that was just made on the host, and that nothing else holds."""
     return add(first, second, spend=True)
 
 

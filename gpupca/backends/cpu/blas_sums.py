@@ -1,6 +1,6 @@
 """The sums of rows by NumPy: little but `syrk` on long blocks."""
 
-from functools import reduce
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -41,14 +41,23 @@ def row_sums(rows: Matrix, weights: Matrix | None, precision: Precision) -> Sums
         blocks = slices(span.stop, size, span.start)
         if weights is not None:
             parts = (_weighted_sums(rows.host(block), weights.host(block)) for block in blocks)
-            return reduce(add_fresh, parts)
+            return _total(parts)
         running = _BlockSums(size, d, dtype)
         for block in blocks:
             running.add(rows.host(block))
         return running.finish()
 
     spans = slices(n, ceil_div(n, workers * rounds))
-    return reduce(add_fresh, threads.ordered(span_sums, spans, workers))
+    return _total(threads.ordered(span_sums, spans, workers))
+
+
+def _total(parts: Iterable[Sums]) -> Sums:
+    """Not by `reduce`, which holds the total before last while the next part is made."""
+    total = None
+    for part in parts:
+        total = add_fresh(total, part)
+    assert total is not None
+    return total
 
 
 def _block_rows(d: int, dtype: DType) -> int:
