@@ -12,13 +12,15 @@ from gpupca.ranges import ceil_div
 def dense_part(card: Card, csr: Any, rows: slice, columns: slice) -> Array:
     (top, bottom, _), (left, right, _) = rows.indices(csr.shape[0]), columns.indices(csr.shape[1])
     block = card.xp.zeros((bottom - top, right - left), csr.dtype)
-    values, out = (a.view(np.uint8) if a.dtype == np.bool_ else a for a in (csr.data, block))
+    # CuPy's constructor keeps strided arrays as they are, but a kernel ignores strides.
+    starts, places, data = map(card.xp.ascontiguousarray, (csr.indptr[top:], csr.indices, csr.data))
+    values, out = (a.view(np.uint8) if a.dtype == np.bool_ else a for a in (data, block))
     index = "int" if csr.indices.dtype == np.int32 else "long long"
     defines = f"INPUT_{values.dtype.name.upper()}", f"INDEX {index}"
     if block.size:
         card.kernel("densify.cu", "densify", defines)(
             (ceil_div(len(block), THREADS),),
             (THREADS,),
-            (csr.indptr[top:], csr.indices, values, len(block), int(left), block.shape[1], out),
+            (starts, places, values, len(block), int(left), block.shape[1], out),
         )
     return block

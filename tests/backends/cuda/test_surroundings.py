@@ -214,6 +214,7 @@ def test_part_of_a_sparse_matrix_with_entries_given_twice(card, rng, dtype, inde
     expected = scipy.sparse.csr_array(parts).toarray()[5:290, 2:7]
     csr = SimpleNamespace(shape=(300, 9), dtype=np.dtype(dtype), data=card.put(parts[0]))
     csr.indices, csr.indptr = (card.put(part.astype(index)) for part in parts[1:])
+    csr.data = card.put(parts[0].repeat(2))[::2]
     found = dense_part(card.gpu.card, csr, slice(5, 290), slice(2, 7))
     np.testing.assert_array_equal(found.get(), expected)
 
