@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 from gpupca.dtypes import Array, DType
 from gpupca.extras import require
@@ -18,6 +18,17 @@ def from_dlpack(data: Any) -> Matrix:
     return CupyMatrix(require("cupy", "cuda12").from_dlpack(data))
 
 
+@contextmanager
+def using_stream(cupy: Any, stream: Any) -> Iterator[None]:
+    """A plain `with stream` would undo the caller's own `use()` on leaving."""
+    before = cupy.cuda.get_current_stream()
+    try:
+        with stream:
+            yield
+    finally:
+        before.use()
+
+
 class CupyMatrix(Matrix):
     def __init__(self, data: Any, device: Any = None) -> None:
         super().__init__(data)
@@ -29,7 +40,7 @@ class CupyMatrix(Matrix):
         self.stream_id = self._stream.ptr
 
     def host(self, rows: slice, columns: slice = ALL) -> Array:
-        with self._cupy.cuda.Device(self.gpu), self._stream:
+        with self.on_own_stream(self._cupy):
             return self._part(rows, columns).get()
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Matrix:
@@ -40,13 +51,13 @@ class CupyMatrix(Matrix):
         return self.data.data.ptr, self.data.strides
 
     def write(self, rows: slice, block: Array) -> None:
-        with self._cupy.cuda.Device(self.gpu), self._stream:
+        with self.on_own_stream(self._cupy):
             # The block may be a pinned buffer that is about to be refilled.
             self.data[rows] = self._cupy.asarray(block, blocking=True)
 
     @contextmanager
     def on_own_stream(self, cupy: Any) -> Iterator[None]:
-        with self._cupy.cuda.Device(self.gpu), self._stream:
+        with cupy.cuda.Device(self.gpu), using_stream(cupy, self._stream):
             yield
 
     def on_gpu(self, cupy: Any, rows: slice, columns: slice, dtype: DType) -> Array:
@@ -75,6 +86,10 @@ class CupySparseMatrix(CupyMatrix):
 
     def host(self, rows: slice, columns: slice = ALL) -> Array:
         return super().host(rows, columns).toarray()
+
+    def section(self, rows: slice) -> Self:
+        with self.on_own_stream(self._cupy):  # this copies, onto whichever device is current
+            return super().section(rows)
 
     def layout(self) -> None:
         return None

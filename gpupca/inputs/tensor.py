@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from gpupca.dtypes import Array, DType, is_bfloat16, named
+from gpupca.inputs.cupy_matrix import using_stream
 from gpupca.inputs.matrix import ALL, Matrix
 
 
@@ -55,11 +56,17 @@ class TensorMatrix(Matrix):
             memory = cuda.UnownedMemory(owner.data_ptr(), size, owner, self.gpu)
             return cuda.MemoryPointer(memory, 0)
 
+        pointer = self.stream_id or 1  # 0 could be read as the per-thread stream; 1 cannot
         if hasattr(cuda.Stream, "from_external"):
-            stream = cuda.Stream.from_external(_StreamHandle(self._stream.cuda_stream))
+            stream = cuda.Stream.from_external(_StreamHandle(pointer))
         else:  # CuPy 13
-            stream = cuda.ExternalStream(self._stream.cuda_stream, self.gpu)
-        with torch.cuda.device(self.gpu), self._current(), stream, cuda.using_allocator(allocate):
+            stream = cuda.ExternalStream(pointer, self.gpu)
+        with (
+            torch.cuda.device(self.gpu),
+            self._current(),
+            using_stream(cupy, stream),
+            cuda.using_allocator(allocate),
+        ):
             yield
 
     def on_gpu(self, cupy: Any, rows: slice, columns: slice, dtype: DType) -> Array:
@@ -97,4 +104,4 @@ class _StreamHandle:
         self._pointer = pointer
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self._pointer or 1  # 0 could be read as the per-thread stream; 1 cannot
+        return 0, self._pointer

@@ -23,7 +23,8 @@ class Tally(Accumulator):
 
     def __init__(self, precision: Precision, sums: Sums | None = None, skipped: int = 0) -> None:
         super().__init__(precision=precision)
-        self._skipped: dict[str, Array] = {}  # by the device that counted them
+        # A counter for each stream, since its memory goes back to that stream's pool.
+        self._skipped: dict[tuple[Backend, int | None], Array] = {}
         self.skipped_before = skipped
         if sums is not None:
             self.adopt(sums, None)
@@ -54,9 +55,9 @@ class Tally(Accumulator):
         batch: Matrix,
         weights: Matrix | None,
     ) -> Sums:
-        if backend.name not in self._skipped:
-            self._skipped[backend.name] = backend.xp.zeros((), np.int64)
-        return backend.add_if_finite(before, part, self._skipped[backend.name])[0]
+        if (place := (backend, batch.stream_id)) not in self._skipped:
+            self._skipped[place] = backend.xp.zeros((), np.int64)
+        return backend.add_if_finite(before, part, self._skipped[place])[0]
 
 
 def read(tensors: Mapping[str, torch.Tensor]) -> tuple[Sums | None, int]:

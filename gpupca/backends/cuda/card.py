@@ -143,7 +143,7 @@ class Card:
         defines = (*rows.defines, *output_defines(dtype))
         block, groups = rows.thread_layout()
         self.kernel("centre.cu", "centre", defines)(
-            (ceil_div(padded_n, 16 * block[1]), groups),
+            (ceil_div(padded_n, 16 * block[1]) * groups,),
             block,
             (*rows.arguments, padded_n, anchor, offset, root_weights, out),
         )

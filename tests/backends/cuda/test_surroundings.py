@@ -232,6 +232,44 @@ def test_a_layer_orders_two_streams_without_waiting(simulated, X, monkeypatch):
     assert (waits, state.waits) == ([(7, tensors.STREAM), (tensors.STREAM, 7)], 0)
 
 
+def test_a_stream_that_the_caller_uses_stays_current(card, X):
+    cuda = card.gpu.xp.cuda
+    before, stream = cuda.get_current_stream(), cuda.Stream(non_blocking=True)
+    stream.use()
+    try:
+        for rows in (card.put(X), card.put_tensor(torch.from_numpy(X))):
+            PCA(2).fit(rows).transform([rows, rows])
+            assert cuda.get_current_stream().ptr == stream.ptr
+    finally:
+        before.use()
+
+
+@pytest.mark.parametrize("version", ["13.6.0", "14.2.0"])
+def test_pytorchs_default_stream_is_not_taken_for_the_per_thread_one(X, monkeypatch, version):
+    tensors.pretend_cuda(monkeypatch)
+    monkeypatch.setattr(tensors, "STREAM", 0)
+    with simulator.installed(version):
+        probe.find(0)
+        state.streams_used.clear()
+        Moments().update(torch.from_numpy(X).as_subclass(tensors.CardTensor))
+        assert state.streams_used == {1}
+
+
+def test_a_sparse_matrix_on_another_card_than_the_current(simulated, X):
+    simulated.patch.delenv("GPUPCA_DEVICE")
+    with simulated.gpu.xp.cuda.Device(1):
+        sparse = sparse_on_card(simulated, scipy.sparse.csr_matrix(X), "csr")
+    pca = PCA(3).fit(X)
+    np.testing.assert_allclose(pca.transform([sparse]).get(), pca.transform(X), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_more_columns_than_a_grid_is_high(card, rng):
+    rows = rng.integers(-128, 128, (2, 65_536 * 128 + 3), np.int8)
+    with card.gpu.scope():
+        np.testing.assert_array_equal(card.gpu.widen(card.put(rows), np.dtype("f4")).get(), rows)
+
+
 def test_out_may_lie_beside_the_rows_but_not_on_them(card, X):
     pca, both = PCA(4).fit(X[:, :8]), card.put(X)
     for whole in (both, card.put_tensor(torch.from_numpy(X.copy()))):

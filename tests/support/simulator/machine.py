@@ -22,7 +22,7 @@ class OutOfMemoryError(MemoryError):
 
 class _Current(threading.local):
     def __init__(self):
-        self.device, self.allocator, self.streams = 0, None, []
+        self.device, self.allocator, self.streams, self.in_use = 0, None, [], None
 
 
 class State:
@@ -43,7 +43,7 @@ class State:
 
     @property
     def stream(self):
-        return self.current.streams[-1] if self.current.streams else self.null_stream
+        return self.current.in_use or self.null_stream
 
     @property
     def live(self):
@@ -126,10 +126,16 @@ class Stream:
 
     def __enter__(self):
         state.current.streams.append(self)
-        return self
+        return self.use()
 
     def __exit__(self, *error):
+        """As CuPy does, go back to the last stream that was entered, not to the last in use."""
         state.current.streams.pop()
+        state.current.in_use = state.current.streams[-1] if state.current.streams else None
+
+    def use(self):
+        state.current.in_use = self
+        return self
 
     def is_capturing(self):
         return state.capturing
