@@ -8,14 +8,17 @@ import platform
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 
 import gpupca
 from benchmarks.gpu_timing import Timer, chunks, gaussian_rows, true_covariance
+from gpupca.backends import dispatch
 from gpupca.backends.cuda import probe
 from gpupca.backends.cuda.paths import PATH_NAMES
+from gpupca.backends.torch.backend import on_device
 from gpupca.torch import PCALayer
 from tests.support import reference
 
@@ -129,6 +132,29 @@ class Benchmark:
             "allowed error": reference.LIMITS["auto"],
         }
 
+    def without_cupy(self, d):
+        """PyTorch's backend, on the same card."""
+        X = self.rows(d, share=8)
+        tensor, pca = self.tensor(X), self.pca(X).fit(X)
+        batches, layer = tensor.split(self.batches[-1])[:50], PCALayer(d, 4)
+        jobs = {
+            "covariance": lambda: self.moments(tensor),
+            "fit": lambda: self.pca(X).fit(tensor),
+            "transform": lambda: pca.transform(tensor),
+            f"{len(batches)} layer updates": lambda: [layer.update(batch) for batch in batches],
+        }
+        cupy_ms, _ = self.timer.race(jobs)
+        with mock.patch.object(dispatch, "_gpu", return_value=on_device(tensor.device)):
+            ms, results = self.timer.race(jobs)
+        torch.cuda.empty_cache()
+        yield {
+            "job": f"PyTorch's backend, {len(X):,} × {d:,}",
+            **ms,
+            "time over CuPy's": {name: t / max(cupy_ms[name], 1e-9) for name, t in ms.items()},
+            "error": reference.error(results["covariance"].covariance(), true_covariance(X)),
+            "allowed error": reference.LIMITS["auto"],
+        }
+
     def from_host(self, d):
         device = self.rows(d, share=8)
         X, pca = device.get(), self.pca(device).fit(device)
@@ -214,6 +240,7 @@ class Benchmark:
             *(self.fits(d, "float32", 1) for d in self.widths),
             self.from_host(first),
             self.codes(first),
+            self.without_cupy(first),
             *(self.transform(first, dtype) for dtype in DTYPES[:2]),
             *(self.in_batches(d, size) for d in self.widths for size in self.batches),
             *(self.fits(d, dtype, 4) for d in self.widths for dtype in DTYPES[1:]),

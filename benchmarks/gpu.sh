@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, from a checkout, installing nothing. Each form stops within 6 minutes.
 #
-#   benchmarks/gpu.sh FOLDER             the CUDA tests, then the benchmarks: tests.log, doctor.log, gpu.json, bench.json
+#   benchmarks/gpu.sh FOLDER             the tests of both GPU backends, then the benchmarks: tests.log, doctor.log, gpu.json, bench.json
 #   benchmarks/gpu.sh FOLDER --sweep     tile and block sizes: sweep.json
 #   benchmarks/gpu.sh FOLDER --sanitize  compute-sanitizer on the kernels: memcheck.log, racecheck.log
 #

@@ -97,6 +97,13 @@ class Accumulator:
             raise inputs.explain_sums(batch, weights)
         return total
 
+    def forget(self, keep: float) -> None:
+        """Multiply every weight so far by `keep`, with no wait."""
+        dispatch.refuse_capture(self._like)
+        self.empty_pool()
+        with self.scope():
+            self._sums = self._sums and self._sums.faded(keep)
+
     def plus(self, other: Self) -> "Accumulator":
         """Both sets of rows, on this one's device."""
         result: Accumulator = copy.copy(self)
@@ -111,7 +118,7 @@ class Accumulator:
         assert theirs is not None
         with result.scope():
             if result._sums is not None:  # which may be written over
-                theirs = replace(theirs, scatter=theirs.scatter.copy())
+                theirs = replace(theirs, scatter=result.backend.xp.copy(theirs.scatter))
             result._sums, good = result.backend.add_if_finite(result._sums, theirs)
             if not good:
                 raise ValueError("the sum of these moments overflows float64")

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-Array: TypeAlias = Any  # NumPy's or CuPy's, whichever the backend at hand uses
+Array: TypeAlias = Any  # NumPy's, CuPy's or PyTorch's, whichever the backend at hand uses
 DType: TypeAlias = np.dtype[Any]
 Floats: TypeAlias = NDArray[np.float64]
 Precision: TypeAlias = Literal["auto", "double", "fast"]

@@ -125,7 +125,7 @@ class AffineMap(RowMap):
 
         def normalize(block: Array, into: Array) -> Array:
             project(block, into)
-            largest = abs(into).max(axis=1, keepdims=True)  # first, so that no square overflows
+            largest = xp.max(abs(into), axis=1, keepdims=True)  # first, so no square overflows
             into /= largest + (largest == 0)
             into /= xp.sqrt(xp.fmax(backend.squared_lengths(into), 1))[:, None]  # zeros stay zeros
             return into

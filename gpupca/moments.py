@@ -7,12 +7,7 @@ import numpy as np
 
 from gpupca.accumulate import Accumulator
 from gpupca.dtypes import Floats, Precision
-from gpupca.sums import Sums
-
-PICKLED_SUMS = (
-    *("count", "weight", "anchor", "offset", "scatter"),
-    *("arithmetic_noise", "input_roundoff"),
-)
+from gpupca.sums import STORED, Sums, checked_keep
 
 
 class Moments:
@@ -52,6 +47,11 @@ class Moments:
     def update(self, X: Any, sample_weight: Any = None) -> Self:
         """Add an array of rows, or an iterable of them. If this raises, nothing was added."""
         self._accumulator.update(X, sample_weight)
+        return self
+
+    def forget(self, keep: float) -> Self:
+        """Multiply the weight of every row so far by `keep`, from 0 to 1, to follow drift."""
+        self._accumulator.forget(checked_keep(keep))
         return self
 
     def __add__(self, other: "Moments") -> Self:
@@ -102,7 +102,7 @@ class Moments:
             "device": accumulator.device,
             "precision": accumulator.precision,
             "names": accumulator.columns and accumulator.columns.names,
-            "sums": sums and {name: getattr(sums, name) for name in PICKLED_SUMS},
+            "sums": sums and {name: getattr(sums, name) for name in STORED},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -113,7 +113,7 @@ def _survey(batch: Matrix, weights: Matrix | None, device: str) -> Survey:
     backend = dispatch.for_fitting(device, batch, 0)
 
     def of_block(block: Any, own: Any) -> Sums:
-        weight, anchor = own.sum(), block[int(own.argmax())].copy()
+        weight, anchor = own.sum(), backend.xp.copy(block[int(own.argmax())])
         block -= anchor
         offset = (own @ block) / (weight + (weight == 0))
         block -= offset
@@ -162,8 +162,8 @@ def _over_blocks(
     def of_span(span: slice) -> Result:
         return of_block(backend.widen(backend.fetch(batch, span), FLOAT64), all_weights[span])
 
-    workers = min(threads.available(), threads.MAX_WORKERS, len(spans)) if backend is CPU else 1
-    return threads.ordered(of_span, spans, workers)
+    workers = min(threads.available(batch), threads.MAX_WORKERS) if backend is CPU else 1
+    return threads.ordered(of_span, spans, min(workers, len(spans)))
 
 
 def _pieces(batch: Matrix, weights: Matrix | None, shift: Floats) -> Iterable[sparse.Piece]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from gpupca.ranges import slices
 
 OUTER_VALUES = 1 << 17
 ARRAYS = ("weight", "anchor", "offset", "scatter")
+STORED = ("count", *ARRAYS, "arithmetic_noise", "input_roundoff")  # as pickles and checkpoints have
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,10 @@ class Sums:
         squares = self.scatter if self.scatter.ndim == 1 else self.scatter.diagonal()
         return xp.isfinite(self.offset + squares + self.weight).all()
 
+    def faded(self, keep: float) -> Self:
+        """With every row's weight multiplied by `keep`."""
+        return replace(self, weight=self.weight * keep, scatter=self.scatter * keep)
+
     def map(self, function: Callable[[Array], Array]) -> Self:
         return replace(self, **{name: function(getattr(self, name)) for name in ARRAYS})
 
@@ -55,7 +61,7 @@ def add(first: Sums | None, second: Sums, xp: Any = np, *, spend: bool = False) 
     divisor = weight + (weight == 0)
     gap = (second.anchor - first.anchor) + (second.offset - first.offset)
 
-    scatter = second.scatter if spend else second.scatter.copy()
+    scatter = second.scatter if spend else xp.copy(second.scatter)
     scatter += first.scatter
     add_outer(scatter, gap * xp.sqrt(first.weight / divisor * second.weight))
 
@@ -100,6 +106,12 @@ def with_arrays(
         max(part.arithmetic_noise for part in parts),
         max(part.input_roundoff for part in parts),
     )
+
+
+def checked_keep(keep: object) -> float:
+    if not (isinstance(keep, Real) and 0 <= float(keep) <= 1):
+        raise ValueError(f"keep must be a number from 0 to 1, not {keep!r}")
+    return float(keep)
 
 
 def divisor(count: int, weight: float, ddof: float) -> float:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from gpupca.backends.cpu import kernels
 from gpupca.backends.cuda import paths, probe, sliced
-from tests.support import simulator
+from gpupca.inputs.tensor import as_numpy
+from tests.support import simulator, torch_backend
 
 settings.register_profile(
     "seeded",
@@ -24,7 +26,9 @@ settings.load_profile("seeded")
 
 REAL = pytest.mark.cuda
 CARDS = ["simulated", pytest.param("cuda", marks=REAL)]
-BACKENDS = ["numpy", *CARDS]
+# PyTorch's backend is only ever chosen for a GPU, but takes the same steps on CPU tensors.
+TORCH = [pytest.param("torch", marks=pytest.mark.slow), pytest.param("torch-gpu", marks=REAL)]
+BACKENDS = ["numpy", *CARDS, *TORCH]
 # At test sizes a card would choose the double path, so tests marked `sliced` also run with slicing
 # forced. One that then never reaches the sliced kernel fails.
 SLICING = ["simulated-sliced", pytest.param("cuda-sliced", marks=REAL)]
@@ -38,9 +42,14 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     """Leave out the tests of a card that is absent, and cases that could not be sliced."""
-    items[:] = [item for item in items if not _cannot_slice(item)]
-    if not probe.count_cards() and os.environ.get("GPUPCA_REQUIRE_CUDA") != "1":
-        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+    items[:] = [item for item in items if not (_cannot_slice(item) or _lacks_its_gpu(item))]
+
+
+def _lacks_its_gpu(item):
+    if "torch-gpu" in item.name:
+        return not torch.cuda.is_available()
+    is_required = os.environ.get("GPUPCA_REQUIRE_CUDA") == "1"
+    return item.get_closest_marker("cuda") and not (is_required or probe.count_cards())
 
 
 def _cannot_slice(item):
@@ -66,14 +75,20 @@ class Place:
 
     @property
     def device(self):
-        return "cpu" if self.kind == "numpy" else "cuda:0"
+        return "cpu" if self.kind in ("numpy", "torch") else "cuda:0"
+
+    @property
+    def has_cupy(self):
+        return self.kind in ("simulated", "cuda")
 
     @property
     def gpu(self):
         return probe.find(0)
 
     def put(self, array):
-        if self.kind != "numpy":
+        if self.kind.startswith("torch"):
+            return torch_backend.tensor_of(array).to(self.device)
+        if self.has_cupy:
             if np.asarray(array).dtype.name == "bfloat16" and not self.gpu.card.has_bfloat16:
                 self.skipped = True
                 pytest.skip("CuPy 13 has no bfloat16 arrays")
@@ -91,6 +106,8 @@ class Place:
         return tensor.to(self.device)
 
     def get(self, array):
+        if self.kind.startswith("torch"):
+            return as_numpy(array.cpu())
         return array if self.kind == "numpy" else array.get()
 
     def tune(self, **sizes):
@@ -116,7 +133,9 @@ def _place(name, patch):
     with ExitStack() as stack:
         if place.kind == "simulated":
             stack.enter_context(simulator.installed())
-        if place.kind != "numpy" and isinstance(place.gpu, str):
+        if place.kind.startswith("torch"):
+            torch_backend.choose_always(patch, place.device)
+        if place.has_cupy and isinstance(place.gpu, str):
             required = place.kind == "simulated" or os.environ.get("GPUPCA_REQUIRE_CUDA") == "1"
             (pytest.fail if required else pytest.skip)(place.gpu)
         if name.endswith("-sliced"):
@@ -124,10 +143,17 @@ def _place(name, patch):
             stack.enter_context(_must_slice(place))
         patch.setenv("GPUPCA_DEVICE", place.device)
         yield place
+        patch.undo()  # before the stand-in goes, or a test's own patch would put it back
 
 
 @pytest.fixture
 def backend(request, monkeypatch):
+    yield from _place(request.param, monkeypatch)
+
+
+@pytest.fixture
+def place(request, monkeypatch):
+    """For a test that names its own kinds of `backend`."""
     yield from _place(request.param, monkeypatch)
 
 

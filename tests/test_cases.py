@@ -95,7 +95,9 @@ def test_any_memory_order(backend, rng, order, dtype, index):
     X = np.asarray(correlated(rng, 601, 8, dtype), order=order)
     contiguous = np.ascontiguousarray(X[index])
     expected = PCA(1).fit(contiguous)
-    for view in (X[index], backend.put(X)[index]):
+    # Tensors cannot have negative strides.
+    is_copied = backend.kind.startswith("torch") and min(X[index].strides) < 0
+    for view in (X[index], backend.put(X[index]) if is_copied else backend.put(X)[index]):
         assert_same_fit(PCA(1).fit(view), expected, reference.limit(dtype))
     scores = backend.get(expected.transform(view))
     np.testing.assert_allclose(scores, expected.transform(contiguous), atol=1e-5)
@@ -122,10 +124,11 @@ def test_memmap_is_never_loaded_whole(backend, rng, tmp_path):
     tile = correlated(rng, 4000, 32, np.float16)
     X = np.memmap(tmp_path / "rows", np.float16, "w+", shape=(600_000, 32))
     X.reshape(-1, *tile.shape)[:] = tile
-    if backend.kind != "numpy":  # the simulated card's memory is the host's
+    if backend.has_cupy:  # the simulated card's memory is the host's
         backend.tune(transfer_bytes=1 << 18)
     m = Moments()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gpupca.backends.torch.backend.BLOCK_VALUES", 1 << 18)
         patch.setattr("gpupca.backends.cpu.threads.MAX_WORKERS", 2)
         assert peak_bytes(lambda: m.update(X)) < X.nbytes / 2
     assert error(m.covariance(), reference.covariance(tile)) <= 5e-5
@@ -162,12 +165,14 @@ def test_more_than_two_billion_rows_seen(backend, rng):
 
 @pytest.mark.slow
 def test_more_than_two_billion_elements(backend, rng):
-    if backend.kind == "simulated":
-        pytest.skip("too slow to simulate; test_kernels.py reads rows over 2³¹ elements apart")
+    if backend.kind in ("simulated", "torch"):
+        pytest.skip("too slow without a GPU; test_kernels.py reads rows over 2³¹ elements apart")
     n, d = 2**27 + 2**20, 16
     line = rng.integers(0, 256, n + d, np.uint8)
     if backend.kind == "numpy":  # overlapping rows, to need little memory
         X = np.lib.stride_tricks.sliding_window_view(line, d)[:n]
+    elif not backend.has_cupy:
+        X = backend.put(line).unfold(0, d, 1)[:n]
     else:
         X = backend.gpu.xp.stack([backend.put(line[j : j + n]) for j in range(d)], axis=1)
     m = Moments().update(X)

@@ -237,7 +237,8 @@ def test_result_dtype_and_place(backend, rng, dtype, result):
     X = rng.integers(0, 3, (30, 4)).astype(dtype)
     pca, resident = PCA(2).fit(X), backend.put(X)
     Y = pca.transform(resident)
-    assert (type(Y), Y.dtype, pca.components_.dtype) == (type(resident), result, np.float64)
+    assert (type(Y), backend.get(Y).dtype) == (type(resident), result)
+    assert pca.components_.dtype == np.float64
     np.testing.assert_allclose(backend.get(Y), (X - pca.mean_) @ pca.components_.T, atol=1e-5)
     assert type(pca.inverse_transform(Y)) is type(resident)
     assert type(pca.transform(X.tolist())) is np.ndarray

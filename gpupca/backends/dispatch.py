@@ -33,7 +33,7 @@ def effective(device: str) -> str:
 
 def for_fitting(device: str, rows: Matrix | None, products: int, current: Backend = CPU) -> Backend:
     """The backend for a job of `products` multiplications; an order that cannot be met raises."""
-    _refuse_capture(rows)
+    refuse_capture(rows)
     device = effective(device)
     if device == "cpu":
         return CPU
@@ -41,15 +41,17 @@ def for_fitting(device: str, rows: Matrix | None, products: int, current: Backen
         return _automatic(rows, products, current)
     if device == "cuda" and current is not CPU and (rows is None or rows.gpu is None):
         return current
-    found = probe.find(_index(device, rows))
-    if isinstance(found, str):
-        raise RuntimeError(f"device={device!r} needs a working GPU, but {found}")
-    return found
+    found = _gpu(_index(device, rows), rows)
+    if not isinstance(found, str):
+        return found
+    if current.name == device:  # PyTorch holds the sums so far
+        return current
+    raise RuntimeError(f"device={device!r} needs a working GPU, but {found}")
 
 
 def for_applying(device: str, rows: Matrix | None, products: int) -> Backend:
     """As `for_fitting`, but a fitted model works anywhere, and GPU rows stay where they are."""
-    _refuse_capture(rows)
+    refuse_capture(rows)
     device = effective(device)
     if device == "cpu":
         return CPU
@@ -70,7 +72,7 @@ def is_optional(device: str, rows: Matrix) -> bool:
     return effective(device) == "auto" and rows.gpu is None
 
 
-def _refuse_capture(rows: Matrix | None) -> None:
+def refuse_capture(rows: Matrix | None) -> None:
     """Before a card is probed, which would itself break the capture."""
     if rows is not None and rows.is_being_captured():
         raise RuntimeError(
@@ -81,7 +83,7 @@ def _refuse_capture(rows: Matrix | None) -> None:
 
 def _automatic(rows: Matrix | None, products: int, current: Backend) -> Backend:
     if rows is not None and rows.gpu is not None:
-        return _gpu_or_cpu(rows.gpu)
+        return _gpu_or_cpu(rows.gpu, rows)
     # A card would be sent thin sparse rows with all their zeros.
     gains = rows is None or (rows.shape[1] >= MIN_GPU_WIDTH and not rows.is_thin)
     if current is CPU and gains and products >= MIN_GPU_PRODUCTS:
@@ -95,14 +97,34 @@ def _index(device: str, rows: Matrix | None) -> int | None:
     return None if rows is None else rows.gpu
 
 
-def _gpu_or_cpu(index: int | None) -> Backend:
-    found = probe.find(index)
+def _gpu(index: int | None, rows: Matrix | None) -> Backend | str:
+    """By CuPy; failing that, by PyTorch if `rows` are a tensor there; or what is missing."""
+    if rows is None or not rows.is_tensor or rows.gpu is None or rows.gpu != index:
+        return probe.find(index)
+    found = probe.find_for_tensors(index)
     if not isinstance(found, str):
         return found
-    if probe.count_cards() and not probe.is_forked() and found not in _warned:
-        _warned.add(found)
-        warnings.warn(f"a GPU is present, but {found}; using the CPU", RuntimeWarning, stacklevel=2)
+    if not found.startswith((probe.NO_CUPY, probe.NOT_CUDA)):  # neither is a fault
+        _warn_once(found, "PyTorch")
+    from gpupca.backends.torch.backend import on_device
+
+    return on_device(rows.data.device)
+
+
+def _gpu_or_cpu(index: int | None, rows: Matrix | None = None) -> Backend:
+    found = _gpu(index, rows)
+    if not isinstance(found, str):
+        return found
+    _warn_once(found, "the CPU")
     return CPU
+
+
+def _warn_once(fault: str, instead: str) -> None:
+    if probe.count_cards() and not probe.is_forked() and fault not in _warned:
+        _warned.add(fault)
+        warnings.warn(
+            f"a GPU is present, but {fault}; using {instead}", RuntimeWarning, stacklevel=2
+        )
 
 
 def check_memory(needed: int, backend: Backend, job: str) -> None:

@@ -14,7 +14,7 @@ LEAST_SQUARED_LENGTH = 1e-30  # below it, float32 squares have lost digits
 def squared_lengths(backend: Backend, block: Array) -> Array:
     """NaN for a row too short to have a direction."""
     squares = backend.squared_lengths(block)
-    least = LEAST_SQUARED_LENGTH if block.dtype == FLOAT32 else 1e-290
+    least = LEAST_SQUARED_LENGTH if block.dtype.itemsize == 4 else 1e-290
     return backend.xp.where(squares >= least, squares, np.nan)
 
 
@@ -43,14 +43,14 @@ def encoder(backend: Backend, packing: Packing, dtype: DType) -> Step:
             lead = -cells[:, 0] / lengths
             cells *= (1 / (lengths * xp.sqrt(xp.fmax(1 - lead * lead, 1e-12))))[:, None]
         else:
-            witness = lead = cells[:, 0].copy() if m else backend.widen(block, dtype)
+            witness = lead = xp.copy(cells[:, 0]) if m else backend.widen(block, dtype)
         if gain:
             lengths = xp.sqrt(backend.squared_lengths(cells * gain[0]))
             cells /= xp.fmax(lengths, gain[1][0])[:, None]
         # These drop NaN, so that a bad row cannot index outside the table.
         xp.fmax(xp.fmin(cells, GRID_CELLS / 2 - 1, out=cells), -GRID_CELLS / 2, out=cells)
         cells += centres
-        fields = nearest.take(cells.astype(np.intp))
+        fields = xp.take(nearest, xp.astype(cells, np.intp))
         if len(lead_edges):
             fields[:, 0] = xp.searchsorted(lead_edges, lead)
         if gain:
@@ -80,8 +80,8 @@ def unpacker(backend: Backend, unpacking: Unpacking, dtype: DType) -> Callable[[
     )
 
     def decode(codes: Array) -> Array:
-        codes = codes.astype(np.uint16)
-        words = codes.take(low_byte, axis=1) | (codes.take(high_byte, axis=1) << 8)
+        codes = xp.astype(codes, np.uint16)
+        words = xp.take(codes, low_byte, axis=1) | (xp.take(codes, high_byte, axis=1) << 8)
         fields = (words >> shifts) & masks
         places = fields + first_level
         places[:, :head] = 0
@@ -90,9 +90,9 @@ def unpacker(backend: Backend, unpacking: Unpacking, dtype: DType) -> Callable[[
         values[:, :head] = 0
         if across is not None:
             lengths = xp.sqrt(xp.fmax(backend.squared_lengths(values), LEAST_SQUARED_LENGTH))
-            values *= (across.take(fields[:, head - 1]) / lengths)[:, None]
+            values *= (xp.take(across, fields[:, head - 1]) / lengths)[:, None]
         if along is not None:
-            values[:, 0] = along.take(fields[:, 0])
+            values[:, 0] = xp.take(along, fields[:, 0])
         return values
 
     return decode
@@ -100,15 +100,15 @@ def unpacker(backend: Backend, unpacking: Unpacking, dtype: DType) -> Callable[[
 
 def _packer(backend: Backend, packing: Packing) -> Callable[[Array, Array], None]:
     """Packing as an exact float32 product: each field is shifted into the byte where it starts."""
-    bits = packing.bits.astype(np.intp)
+    xp, bits = backend.xp, packing.bits.astype(np.intp)
     starts = np.cumsum(bits) - bits
     places = np.zeros((len(bits), packing.size))
     places[np.arange(len(bits)), starts // 8] = 1 << (starts % 8)
     multiply = backend.projector(Affine(np.zeros(len(bits)), places), FLOAT32)
 
     def pack(fields: Array, into: Array) -> None:
-        words = multiply(fields, backend.xp.empty(into.shape, np.float32)).astype(np.uint16)
+        words = xp.astype(multiply(fields, xp.empty(into.shape, np.float32)), np.uint16)
         words[:, 1:] |= words[:, :-1] >> 8
-        into[...] = words.astype(np.uint8)
+        into[...] = xp.astype(words, np.uint8)
 
     return pack

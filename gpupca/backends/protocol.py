@@ -94,7 +94,7 @@ class Backend(Protocol):
     """All but `scope`, `handover`, `memory`, `block_values` and `pools` belong inside `scope`."""
 
     name: str  # "cpu" or "cuda:N"
-    xp: Any  # numpy or cupy
+    xp: Any  # numpy, cupy, or the part of them that `torch/arrays.py` has
     squares_held: int  # the d × d float64 arrays that a fit has alive at once
 
     def scope(self, rows: Matrix | None = None) -> AbstractContextManager[object]:

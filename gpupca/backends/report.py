@@ -1,10 +1,12 @@
 """The dispatch rules as they apply to this machine, in words."""
 
 from gpupca.backends import dispatch
+from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.cuda import probe
 from gpupca.backends.cuda.backend import CudaBackend
 from gpupca.backends.cuda.paths import PATH_NAMES
 from gpupca.dtypes import FLOAT32
+from gpupca.inputs import Matrix
 
 EXAMPLES = ((4_000_000, 1024), (4096, 1024), (4_000_000, 32))
 
@@ -42,5 +44,13 @@ def describe(device: str) -> tuple[str, list[str]]:
     return backend.name, lines
 
 
-def has_card() -> bool:
-    return probe.count_cards() > 0
+def describe_for(tensor: Matrix, device: str) -> str:
+    """What would work on a tensor that is on a GPU, and why."""
+    backend = dispatch.for_fitting(device, tensor, 0)
+    if backend is CPU:
+        return "GPU tensors: copied to the CPU, as ordered"
+    if isinstance(backend, CudaBackend):
+        return f"GPU tensors: CuPy on {backend.name}"
+    return (
+        f"GPU tensors: PyTorch on {backend.name}, since {probe.find_for_tensors(tensor.gpu or 0)}"
+    )

@@ -28,14 +28,15 @@ def doctor(device: Device = "auto") -> None:
     expected = np.cov(rows.astype(np.float64), rowvar=False)
     passed = [_check(rows, expected, chosen, precision, chosen) for precision in LIMITS]
     if (tensor := _as_gpu_tensor(rows, chosen)) is not None:
-        passed.append(_check(tensor, expected, chosen, "auto", f"{chosen} from a CUDA tensor"))
+        print(report.describe_for(adapt(tensor), device))
+        passed.append(_check(tensor, expected, device, "auto", "a GPU tensor"))
     if not all(passed):
         raise typer.Exit(1)
 
 
 def _as_gpu_tensor(rows: Array, device: str) -> Any:
     """None unless PyTorch has a GPU. Tensors bring its stream and allocator, so are checked too."""
-    if not (report.has_card() and importlib.util.find_spec("torch")):
+    if not importlib.util.find_spec("torch"):
         return None
     import torch
 

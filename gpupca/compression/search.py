@@ -1,5 +1,6 @@
 """The nearest codes to each query."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -87,25 +88,34 @@ def _nearest(
     is_tame = 1e-15 < design.spreads[design.rest].max(initial=0) < 1e15
     is_tame &= dtype == FLOAT32 or bool(np.all(_is_moderate(np.abs(points).max(axis=1))))
     scanner = backend.scanner(scan.unpacking(design), design.size) if is_tame else None
-    best, first = scan.Best(backend, k), 0
-    if scanner is None:
-        # ‖c‖² − 2q·c cancels, in float32, for rows that are near each other and far from the mean.
-        working = dtype if is_tame and design.metric != "l2" else FLOAT64
-        score = scan.code_scorer(design, backend, points, working)
-        block_rows = scan.block_rows(backend, len(points), len(design.axes)) // shrink
-    for batch in inputs.batches(codes):
-        check_bytes(batch.dtype)
-        own = None if mask is None else mask[first : first + batch.shape[0]]
-        if scanner is not None and batch.shape[0]:
+    best = scan.Best(backend, k)
+    if scanner is not None:
+        for first, batch, own in _numbered(codes, mask):
             costs, rows = _scanned(design, backend, scanner, points, batch, own, k, dtype)
             best.add(costs, rows + first)
-        for span in slices(batch.shape[0], block_rows) if scanner is None else ():
+        return best.in_order()
+
+    # ‖c‖² − 2q·c cancels, in float32, for rows that are near each other and far from the mean.
+    working = dtype if is_tame and design.metric != "l2" else FLOAT64
+    score = scan.code_scorer(design, backend, points, working)
+    block_rows = scan.block_rows(backend, len(points), len(design.axes)) // shrink
+    for first, batch, own in _numbered(codes, mask):
+        for span in slices(batch.shape[0], block_rows):
             costs = score(backend.fetch(batch, span))
             if own is not None:
-                costs += backend.to_device(np.where(own[span], 0, np.inf).astype(costs.dtype))
+                costs += backend.to_device(np.where(own[span], 0, np.inf).astype(working))
             best.add(costs, first + span.start)
-        first += batch.shape[0]
     return best.in_order()
+
+
+def _numbered(codes: Matrix | Source, mask: Array) -> Iterator[tuple[int, Matrix, Array]]:
+    """Each batch that has rows, with the number of its first, and its part of the mask."""
+    first = 0
+    for batch in inputs.batches(codes):
+        check_bytes(batch.dtype)
+        if count := batch.shape[0]:
+            yield first, batch, None if mask is None else mask[first : first + count]
+        first += count
 
 
 def _is_moderate(sizes: Floats) -> Array:

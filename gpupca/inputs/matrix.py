@@ -24,6 +24,8 @@ class Matrix:
 
     gpu: int | None = None  # the CUDA device that holds the data
     stream_id: int | None = None  # of the stream that it is being used on there
+    is_tensor = False
+    is_thread_bound = False  # whether only the caller's thread may touch it, as on Apple's MPS
     is_dense = True  # if not, each part has to be built
     is_thin = False  # whether it is SciPy's CSR, with so few entries that only they should be read
     names: tuple[str, ...] | None = None  # of the columns

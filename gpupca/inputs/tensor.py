@@ -7,30 +7,33 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpupca.dtypes import Array, DType, is_bfloat16, named
+from gpupca.dtypes import Array, DType, named
 from gpupca.inputs.cupy_matrix import using_stream
 from gpupca.inputs.matrix import ALL, Matrix
 
 
 class TensorMatrix(Matrix):
+    is_tensor = True
+
     def __init__(self, tensor: torch.Tensor) -> None:
         if tensor.layout != torch.strided or tensor.is_quantized:
             raise TypeError("sparse and quantized tensors are not supported; pass a dense one")
         super().__init__(tensor.detach(), named(str(tensor.dtype).removeprefix("torch.")))
+        self.is_thread_bound = not (tensor.is_cpu or tensor.is_cuda)
         if tensor.is_cuda:
             self.gpu = tensor.get_device()
-            self._stream = torch.cuda.current_stream(self.gpu)
-            self.stream_id = self._stream.cuda_stream
+            self.stream = torch.cuda.current_stream(self.gpu)
+            self.stream_id = self.stream.cuda_stream
 
     def host(self, rows: slice, columns: slice = ALL) -> Array:
         with self._current():
-            return self._as_numpy(self._part(rows, columns).cpu())
+            return as_numpy(self._part(rows, columns).cpu())
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Matrix:
         return TensorMatrix(self.data.new_empty(shape, dtype=getattr(torch, dtype.name)))
 
     def window(self, rows: slice) -> Array | None:
-        return self._as_numpy(self.data[rows]) if self.data.is_cpu else None
+        return as_numpy(self.data[rows]) if self.data.is_cpu else None
 
     def layout(self) -> tuple[int, tuple[int, ...]] | None:
         return self.data.data_ptr(), tuple(s * self.dtype.itemsize for s in self.data.stride())
@@ -51,7 +54,7 @@ class TensorMatrix(Matrix):
         cuda = cupy.cuda
 
         def allocate(size: int) -> Any:
-            with _as_memory_error():
+            with as_memory_error():
                 owner = self.data.new_empty(size, dtype=torch.uint8)
             memory = cuda.UnownedMemory(owner.data_ptr(), size, owner, self.gpu)
             return cuda.MemoryPointer(memory, 0)
@@ -70,7 +73,7 @@ class TensorMatrix(Matrix):
             yield
 
     def on_gpu(self, cupy: Any, rows: slice, columns: slice, dtype: DType) -> Array:
-        with torch.cuda.device(self.gpu), _as_memory_error():  # it exports only from its device
+        with torch.cuda.device(self.gpu), as_memory_error():  # it exports only from its device
             return cupy.from_dlpack(self._part(rows, columns).to(getattr(torch, dtype.name)))
 
     def is_being_captured(self) -> bool:
@@ -80,21 +83,22 @@ class TensorMatrix(Matrix):
             return torch.cuda.is_current_stream_capturing()
 
     def _current(self) -> AbstractContextManager[object]:
-        return nullcontext() if self.gpu is None else torch.cuda.stream(self._stream)
+        return nullcontext() if self.gpu is None else torch.cuda.stream(self.stream)
 
-    def _as_numpy(self, tensor: torch.Tensor) -> Array:
-        if is_bfloat16(self.dtype):
-            return tensor.view(torch.int16).numpy().view(self.dtype)
-        return tensor.numpy()
+
+def as_numpy(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(named("bfloat16"))
+    return tensor.numpy()
 
 
 @contextmanager
-def _as_memory_error() -> Iterator[None]:
+def as_memory_error() -> Iterator[None]:
     """So that the backend goes on with smaller blocks."""
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise MemoryError(f"PyTorch has no room for gpupca's scratch: {error}") from error
+        raise MemoryError(f"PyTorch has no room for gpupca's arrays: {error}") from error
 
 
 class _StreamHandle:

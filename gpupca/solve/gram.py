@@ -101,7 +101,7 @@ def _basis(rows: Matrix, weights: Matrix | None, options: Options, backend: Back
         root = backend.to_device(np.sqrt(w / dof))[:, None]
         for columns in slices(d, BLOCK_VALUES // n):
             block = backend.widen(backend.fetch(rows, ALL, columns), FLOAT64)
-            anchor = block[int(w.argmax())].copy()
+            anchor = xp.copy(block[int(w.argmax())])
             block -= anchor
             offset = (block * share).sum(axis=0)
             block -= offset

@@ -1,21 +1,22 @@
 """A layer's statistics: those that all ranks share, and those that this rank has added since."""
 
-from collections.abc import Mapping
+import copy
+import hashlib
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from torch import Tensor
 
 from gpupca.accumulate import Accumulator
 from gpupca.backends.protocol import Backend
 from gpupca.dtypes import Array, Precision
 from gpupca.inputs import Matrix
-from gpupca.sums import ARRAYS, Sums, add
-
-PARTS = ("shared", "local")
-STORED_SUMS = ("count", *ARRAYS, "arithmetic_noise", "input_roundoff")
+from gpupca.sums import ARRAYS, STORED, Sums, add
+from gpupca.torch import ranks
 
 
 class Tally(Accumulator):
@@ -23,29 +24,38 @@ class Tally(Accumulator):
 
     def __init__(self, precision: Precision, sums: Sums | None = None, skipped: int = 0) -> None:
         super().__init__(precision=precision)
-        # A counter for each stream, since its memory goes back to that stream's pool.
-        self._skipped: dict[tuple[Backend, int | None], Array] = {}
         self.skipped_before = skipped
+        # Counters on the device. Each stream has its own, whose memory goes back to its pool.
+        self._skipped: dict[tuple[Backend, int | None], Array] = {}
+        self._forgotten: dict[tuple[Backend, int | None], Array] = {}
+        self._weightless = 0.0 if sums is None else sums.count - float(sums.weight)
         if sums is not None:
             self.adopt(sums, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.precision, self.tensors(None))
 
-    def tensors(self, d: int | None) -> dict[str, torch.Tensor]:
+    def tensors(self, d: int | None) -> dict[str, Tensor]:
         """float64 host tensors. Given `d`, they have the same shapes however few rows were seen."""
         sums = self.on_host()  # this waits, so the counters below are final too
         values = {"skipped": self.skipped_before + sum(map(int, self._skipped.values()))}
         if sums is None and d is not None:
             sums = Sums(0, 0.0, np.zeros(d), np.zeros(d), np.zeros((d, d)))
         if sums is not None:
-            # Masked and skipped rows were counted on the host, but have no weight.
-            sums = replace(sums, count=int(sums.weight))
-            values |= {name: getattr(sums, name) for name in STORED_SUMS}
-        return {
-            name: torch.tensor(value, dtype=torch.float64, device="cpu")
-            for name, value in values.items()
-        }
+            # The host counted masked and skipped rows too, so the count is taken from the weight.
+            lost = self._weightless + sum(map(float, self._forgotten.values()))
+            sums = replace(sums, count=round(float(sums.weight) + lost))
+            values |= {name: getattr(sums, name) for name in STORED}
+        return host_tensors(values)
+
+    def forget(self, keep: float) -> None:
+        before = self.total()
+        super().forget(keep)
+        if before is not None:
+            place = self.backend, None if self._like is None else self._like.stream_id
+            with self.scope():
+                lost = before.weight * (1 - keep) + self._forgotten.get(place, 0.0)
+            self._forgotten = self._forgotten | {place: lost}  # anew, since a copy shares the old
 
     def checked(
         self,
@@ -60,7 +70,11 @@ class Tally(Accumulator):
         return backend.add_if_finite(before, part, self._skipped[place])[0]
 
 
-def read(tensors: Mapping[str, torch.Tensor]) -> tuple[Sums | None, int]:
+def host_tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: torch.tensor(v, dtype=torch.float64, device="cpu") for name, v in values.items()}
+
+
+def read(tensors: Mapping[str, Tensor]) -> tuple[Sums | None, int]:
     """The sums and the count of skipped batches that `Tally.tensors` gave."""
     arrays = {name: value.detach().cpu().double().numpy().copy() for name, value in tensors.items()}
     skipped = int(arrays["skipped"])
@@ -71,59 +85,101 @@ def read(tensors: Mapping[str, torch.Tensor]) -> tuple[Sums | None, int]:
     return Sums(int(arrays["count"]), weight, anchor, offset, scatter, *noise), skipped
 
 
-def _unpickled(precision: Precision, tensors: Mapping[str, torch.Tensor]) -> Tally:
+def _unpickled(precision: Precision, tensors: Mapping[str, Tensor]) -> Tally:
     return Tally(precision, *read(tensors))
 
 
 class Statistics:
     """Not buffers, so that neither `.half()` nor DistributedDataParallel's broadcast touch them."""
 
+    # What a checkpoint or pickle held unsynced. Other ranks may have been given the same.
+    _restored: Tally | None = None
+    # What `forget` has left of all but `local`. They are on the host, so are scaled when read.
+    _kept = 1.0
+
     def __init__(self, d: int, precision: Precision, shared: Sums | None = None) -> None:
         self._d, self._precision = d, precision
         self.shared, self.local = Tally(precision, shared), Tally(precision)
 
-    def sync(self) -> None:
-        """Add every rank's local sums to the shared ones, in rank order, so with the same bits."""
-        total, skipped = read(self.shared.tensors(self._d))
-        mine = self.local.tensors(self._d)
-        for rank in range(dist.get_world_size() if is_distributed() else 1):
-            sums, their_skipped = read(broadcast(mine, rank))
-            total = total if sums is None else add(total, sums)
-            skipped += their_skipped
-        self.shared, self.local = Tally(self._precision, total, skipped), Tally(self._precision)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.load(self.state())
+
+    def forget(self, keep: float) -> None:
+        self.local.forget(keep)
+        self._kept *= keep
+
+    def sync(self, near: torch.device) -> None:
+        """Add every rank's own sums to the shared ones, in rank order, so with the same bits."""
+        self.shared = self._joined(self._all_parts(near))
+        self.local, self._restored, self._kept = Tally(self._precision), None, 1.0
+
+    def known(self) -> Sums | None:
+        """All that this rank holds, on the host."""
+        return self._joined([self._faded(self.shared), self._unsynced()]).total()
 
     def take_skipped(self) -> int:
         """After `sync`: the batches skipped since this was last called."""
         skipped, self.shared.skipped_before = self.shared.skipped_before, 0
         return skipped
 
-    def state(self) -> dict[str, torch.Tensor]:
+    def state(self) -> dict[str, Tensor]:
+        parts = {"shared": self._faded(self.shared), "local": self._unsynced()}
         return {
-            f"{part}_{name}": tensor
-            for part in PARTS
-            for name, tensor in getattr(self, part).tensors(self._d).items()
+            f"{part}_{name}": v for part, tensors in parts.items() for name, v in tensors.items()
         }
 
-    def load(self, state: Mapping[str, torch.Tensor]) -> None:
-        for part in PARTS:
-            own = {k.removeprefix(f"{part}_"): v for k, v in state.items() if k.startswith(part)}
-            setattr(self, part, Tally(self._precision, *read(own)))
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        def tally(prefix: str) -> Tally:
+            own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+            return Tally(self._precision, *read(own))
 
+        self.shared, restored = tally("shared_"), tally("local_")
+        self._restored = restored if restored.count or restored.skipped_before else None
+        self.local, self._kept = Tally(self._precision), 1.0
 
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    def _all_parts(self, near: torch.device) -> Iterable[Mapping[str, Tensor]]:
+        shared, local = self._faded(self.shared), self.local.tensors(self._d)
+        mine = host_tensors({"kept": self._kept, "restored": self._digest()})
+        headers = [ranks.broadcast(mine, rank, near) for rank in range(ranks.count())]
+        if differ := len({float(header["kept"]) for header in headers}) > 1:
+            shared = ranks.broadcast(shared, 0, near)
+        yield shared
+        seen = {0.0}
+        for rank, header in enumerate(headers):
+            if (digest := float(header["restored"])) not in seen:
+                seen.add(digest)
+                # A rank with none needs only something of the right size to receive into.
+                own = local if self._restored is None else self._faded(self._restored)
+                yield ranks.broadcast(own, rank, near)
+            yield ranks.broadcast(local, rank, near)
+        if differ:
+            message = "the ranks did not all forget alike; the rows that they share follow rank 0"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
+    def _digest(self) -> int:
+        """Of the restored sums, in few enough bits for a float64; or 0 if there are none."""
+        if self._restored is None:
+            return 0
+        digest = hashlib.blake2b(digest_size=6)
+        for tensor in self._restored.tensors(self._d).values():
+            digest.update(tensor.numpy().tobytes())
+        return 1 + int.from_bytes(digest.digest())
 
-def broadcast(tensors: Mapping[str, torch.Tensor], rank: int) -> Mapping[str, torch.Tensor]:
-    """The float64 host tensors of `rank`, in one message."""
-    if not is_distributed():
-        return tensors
-    flat = torch.cat([tensor.reshape(-1) for tensor in tensors.values()])
-    if "nccl" in dist.get_backend():  # it carries only GPU memory
-        flat = flat.cuda()
-    dist.broadcast(flat, rank)
-    pieces = flat.cpu().split([tensor.numel() for tensor in tensors.values()])
-    return {
-        name: piece.reshape(tensor.shape)
-        for (name, tensor), piece in zip(tensors.items(), pieces, strict=True)
-    }
+    def _unsynced(self) -> Mapping[str, Tensor]:
+        local = self.local.tensors(self._d)
+        if self._restored is None:
+            return local
+        return self._joined([self._faded(self._restored), local]).tensors(self._d)
+
+    def _faded(self, tally: Tally) -> Mapping[str, Tensor]:
+        if self._kept != 1:
+            tally = copy.copy(tally)
+            tally.forget(self._kept)
+        return tally.tensors(self._d)
+
+    def _joined(self, parts: Iterable[Mapping[str, Tensor]]) -> Tally:
+        total, skipped = None, 0
+        for sums, more in map(read, parts):
+            total, skipped = total if sums is None else add(total, sums, spend=True), skipped + more
+        return Tally(self._precision, total, skipped)

@@ -1,10 +1,11 @@
+import re
 import sys
 
 import numpy as np
 import pytest
 import torch
 
-from gpupca import PCA, Moments
+from gpupca import PCA, Moments, cli
 from gpupca.backends import dispatch
 from gpupca.backends.cuda import probe
 from tests.support import reference
@@ -68,14 +69,60 @@ def test_cpu_order_still_answers_on_the_gpu(card, rng):
     np.testing.assert_allclose(scores.cpu(), pca.transform(X))
 
 
-def test_gpu_without_cupy_warns_once(auto, rng, monkeypatch):
+@pytest.fixture
+def tensor(auto, rng):
+    return auto.put_tensor(torch.from_numpy(correlated(rng, 40, 3)))
+
+
+def backend_of(moments):
+    return type(moments._accumulator.backend).__name__
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda", "cuda:0"])
+@pytest.mark.parametrize("lack", ["CuPy", "CUDA"])
+def test_tensors_go_to_pytorch_where_cupy_cannot_serve(tensor, monkeypatch, device, lack):
+    assert backend_of(Moments(device).update(tensor)) == "CudaBackend"
+    probe._open.cache_clear()
+    if lack == "CuPy":
+        monkeypatch.setitem(sys.modules, "cupy", None)
+    else:
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+    pca, X = PCA(device=device).fit(tensor), tensor.cpu().numpy()
+    assert backend_of(pca.moments_) == "TorchBackend"
+    assert pca.transform(tensor).is_cuda
+    np.testing.assert_allclose(pca.transform(tensor).cpu(), PCA(device="cpu").fit_transform(X))
+    assert backend_of(Moments("cpu").update(tensor)) == "CpuBackend"
+
+
+def test_host_rows_without_cupy_warn_once_or_raise(auto, rng, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    tensor = auto.put_tensor(torch.from_numpy(correlated(rng, 40, 3)))
-    with pytest.warns(RuntimeWarning, match=r"pip install.*cuda1[23]") as caught:
-        scores = [PCA().fit_transform(tensor) for _ in range(2)]
-    assert (len(caught), scores[0].is_cuda) == (1, True)
+    monkeypatch.setattr(dispatch, "MIN_GPU_PRODUCTS", 1)
+    X = correlated(rng, 40, 128)
+    with pytest.warns(RuntimeWarning, match=r"pip install.*cuda1[23].*using the CPU") as caught:
+        devices = [PCA().fit(X).device_ for _ in range(2)]
+    assert (len(caught), devices) == (1, ["cpu", "cpu"])
     with pytest.raises(RuntimeError, match="CuPy cannot be imported"):
-        PCA(device="cuda").fit(tensor)
+        PCA(device="cuda").fit(X)
+
+
+def test_a_cupy_that_is_too_old_is_named_before_pytorch_takes_over(tensor, monkeypatch):
+    monkeypatch.setattr(sys.modules["cupy"], "__version__", "13.5.1")
+    with pytest.warns(RuntimeWarning, match=r"older than 13\.6.*using PyTorch") as caught:
+        names = [backend_of(Moments().update(tensor)) for _ in range(2)]
+    assert (len(caught), names) == (1, ["TorchBackend"] * 2)
+
+
+def test_doctor_says_that_pytorch_runs(auto, monkeypatch, capsys):
+    monkeypatch.setattr(probe, "count_cards", lambda: 0)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr("gpupca.cli.doctor.CHECK_SHAPE", (600, 20))
+    monkeypatch.setattr(
+        "gpupca.cli.doctor._as_gpu_tensor", lambda X, _: auto.put_tensor(torch.from_numpy(X))
+    )
+    assert cli.run(["doctor"]) == 0
+    assert re.search(
+        r"GPU tensors: PyTorch .* ROCm\ncheck on a GPU tensor.* ok", capsys.readouterr().out
+    )
 
 
 def test_missing_library_is_named(auto, monkeypatch):

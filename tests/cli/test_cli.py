@@ -133,7 +133,7 @@ def test_doctor(backend, run, monkeypatch):
     text = run("doctor")
     assert f"backend: {backend.device}, since GPUPCA_DEVICE" in text
     assert text.count(", ok") == 3
-    assert ("float32: sliced, two planes" in text) or backend.kind == "numpy"
+    assert ("float32: sliced, two planes" in text) or not backend.has_cupy
     monkeypatch.setitem(cli.doctor.LIMITS, "auto", 0)
     run("doctor", status=1)
 

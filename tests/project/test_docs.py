@@ -22,7 +22,7 @@ BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
 )
-@pytest.mark.filterwarnings("ignore:.*columns left out")
+@pytest.mark.filterwarnings("ignore:.*columns left out", "ignore::FutureWarning:copyreg")
 def test_examples_run(page, tmp_path, monkeypatch, rng):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)

@@ -174,7 +174,8 @@ class CpuBackend:
             return all(_fill_block(step, read, out, dtype, block) for block in blocks)
 
         n = rows.shape[0]
-        workers = max(1, min(threads.available(), threads.MAX_WORKERS, n // (2 * block_rows)))
+        useful = n // (2 * block_rows)
+        workers = max(1, min(threads.available(rows, out), threads.MAX_WORKERS, useful))
         task_rows = min(MAP_TASK_BLOCKS * block_rows, ceil_div(n, workers))
         results: Iterator[bool] = threads.ordered(fill, slices(n, task_rows), workers)
         return all(list(results))

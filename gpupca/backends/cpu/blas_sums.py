@@ -31,7 +31,7 @@ def row_sums(rows: Matrix, weights: Matrix | None, precision: Precision) -> Sums
     # On so few columns the product is not what takes the time.
     dtype = FLOAT64 if d <= 3 or weights is not None else working_dtype(rows.dtype, precision)
     block_rows = _block_rows(d, dtype)
-    workers = _workers(n, d, block_rows * d * dtype.itemsize)
+    workers = _workers(n, d, block_rows * d * dtype.itemsize, threads.available(rows, weights))
     # Wide rows get longer spans, since each one more would need another d × d array.
     rounds = ceil_div(n, workers * max(SPAN_BLOCKS, d // 4) * block_rows)
 
@@ -66,9 +66,8 @@ def _block_rows(d: int, dtype: DType) -> int:
     return max(1, min(wanted, MAX_BLOCK_ROWS, BLOCK_BYTES // (d * dtype.itemsize)))
 
 
-def _workers(n: int, d: int, block_bytes: int) -> int:
+def _workers(n: int, d: int, block_bytes: int, available: int) -> int:
     """Row threads if memory allows enough of them; with 1, BLAS uses its own threads."""
-    available = threads.available()
     # Each holds a block and part of a copy; and for each entry of d × d, a float32 product and
     # three float64s: its total, a correction, and a result that waits to be added.
     affordable = SCRATCH_BYTES // (3 * block_bytes // 2 + 28 * d * d)

@@ -33,7 +33,8 @@ def nearest(
     tables = remembered(unpacking, ("scan", size), lambda: _tables(unpacking, size))
     points, each = np.ascontiguousarray(queries, np.float32), queries.size
     each += DECODING_COST * queries.shape[1]
-    workers = max(1, min(threads.available(), threads.MAX_WORKERS, n * each // MIN_WORKER_PRODUCTS))
+    useful = n * each // MIN_WORKER_PRODUCTS
+    workers = max(1, min(threads.available(codes), threads.MAX_WORKERS, useful))
     spans = list(slices(n, ceil_div(n, workers)))
     costs = np.full((len(spans), len(points), k), np.inf, np.float32)
     rows = np.zeros(costs.shape, np.int64)

@@ -32,8 +32,9 @@ def row_sums(rows: Matrix, before: Sums | None, expected_rows: int) -> Sums:
     """`before` is what these sums will be added to, and `expected_rows` the size of the job."""
     n, d = rows.shape
     seen = before.count if before else 0
-    rounds = rows.dtype.itemsize > 1 and max(seen + n, expected_rows) >= MIN_ROUNDED_ROWS
-    groups, parts = _thread_grid(n, d)
+    faded = max(seen - float(before.weight), 0) if before else 0  # masked or forgotten rows
+    rounds = rows.dtype.itemsize > 1 and max(seen + n, expected_rows) - faded >= MIN_ROUNDED_ROWS
+    groups, parts = _thread_grid(n, d, threads.available(rows))
     total: Sums | None = None
     for piece in slices(n, groups * SPAN_ROWS):
         span_rows = TILE_ROWS * ceil_div(piece.stop - piece.start, groups * TILE_ROWS)
@@ -85,13 +86,13 @@ def _is_readable(dtype: DType) -> bool:
     return dtype.name in FORMATS and dtype.isnative
 
 
-def _thread_grid(n: int, d: int) -> tuple[int, int]:
+def _thread_grid(n: int, d: int, available: int) -> tuple[int, int]:
     """The groups that rows are cut into, and the threads that share each group's triangle.
 
     Threads that share a triangle each pack the same rows, so they do so only to save memory.
     """
     useful = min(n * d * max(d, 128) // MIN_WORKER_PRODUCTS, n // TILE_ROWS)
-    workers = max(1, min(threads.available(), threads.MAX_WORKERS, useful))
+    workers = max(1, min(available, threads.MAX_WORKERS, useful))
     triangle, scratch = kernels.extension.sizes(kernels.chosen(), d)
     groups = min(workers, max(1, (SCRATCH_BYTES - workers * scratch) // (8 * triangle)))
     parts = ceil_div(workers, groups)

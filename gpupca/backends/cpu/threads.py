@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from gpupca.inputs import Matrix
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
@@ -23,8 +25,10 @@ _limiter: Any = None
 _threads_before = 1
 
 
-def available() -> int:
-    """The threads that BLAS may use, so that the caller's limits on it hold for gpupca too."""
+def available(*touched: Matrix | None) -> int:
+    """For work on these: the threads that BLAS may use, so that limits on it hold here too."""
+    if any(matrix is not None and matrix.is_thread_bound for matrix in touched):
+        return 1
     with _lock:
         return _threads_before if _holders else _blas_threads()
 

@@ -2,15 +2,13 @@
 
 import importlib
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
-from gpupca.backends import portable
-from gpupca.backends.cpu.backend import CPU
+from gpupca.backends import portable, recovery
 from gpupca.backends.cuda import codes, double, lowest, sliced
 from gpupca.backends.cuda.blas import multiply
 from gpupca.backends.cuda.card import Card, Rows
@@ -26,7 +24,6 @@ from gpupca.inputs import ALL, Matrix
 from gpupca.ranges import slices
 from gpupca.sums import Sums
 
-MAX_SHRINK = 1 << 12
 IN_PLACE_ROWS = 1 << 20  # for one product, where no scratch bounds it
 FORKED = (
     "CUDA cannot be used in a process that was forked after it had started, as a DataLoader's "
@@ -70,6 +67,9 @@ class CudaBackend:
                 yield
             finally:  # the old sums go back to the old stream's pool, while the new may read them
                 old.wait_event(new.record())
+
+    def shrinking(self, attempt: Callable[[int], Result]) -> Result:
+        return recovery.shrinking(self.name, memory_errors()(attempt))
 
     def memory(self) -> float:
         return self.card.memory
@@ -136,18 +136,12 @@ class CudaBackend:
         return out
 
     def eigh(self, matrix: Array, k: int, *, spend: bool = False) -> tuple[Floats, Floats]:
-        try:
+        def attempt() -> tuple[Floats, Floats]:
             with self.card.stage("eigensolve"), _cupyx().errstate(linalg="raise"):
                 values, vectors = self.xp.linalg.eigh(matrix)
-            values, vectors = values[::-1][:k].get(), vectors.T[::-1][:k].get()
-            if np.isfinite(values).all() and np.isfinite(vectors).all():
-                return values, vectors
-            fault = "its result was not finite"
-        except (np.linalg.LinAlgError, RuntimeError, MemoryError, ImportError) as error:
-            fault = str(error)
-        message = f"cuSOLVER failed ({fault}); solving on the CPU"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return CPU.eigh(matrix.get(), k, spend=True)
+            return values[::-1][:k].get(), vectors.T[::-1][:k].get()
+
+        return recovery.solved("cuSOLVER", attempt, matrix.get, k)
 
     def projector(self, affine: Affine, dtype: DType) -> Step:
         return Projection(self.card, affine, dtype)
@@ -258,20 +252,6 @@ class CudaBackend:
 
     def _holds(self, matrix: Matrix) -> bool:
         return matrix.gpu == self.card.index
-
-    def shrinking(self, attempt: Callable[[int], Result]) -> Result:
-        shrink = 1
-        while True:
-            try:
-                with memory_errors():
-                    return attempt(shrink)
-            except MemoryError:
-                if shrink >= MAX_SHRINK:
-                    raise
-            if shrink == 1:
-                message = f"{self.name} ran out of memory; going on with smaller blocks"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-            shrink *= 4
 
 
 def _cupyx() -> Any:

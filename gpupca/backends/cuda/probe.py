@@ -16,6 +16,7 @@ from gpupca.backends.cuda.errors import memory_errors
 from gpupca.extras import install_command
 
 OLDEST_CUPY = (13, 6)
+NO_CUPY, NOT_CUDA = "CuPy cannot be imported", "PyTorch was built for ROCm"
 
 _started_by: int | None = None  # the process in which CUDA was started
 
@@ -67,6 +68,11 @@ def find(index: int | None) -> CudaBackend | str:
     return f"cuda:{index} has no free memory"  # not remembered, since it may pass
 
 
+def find_for_tensors(index: int) -> CudaBackend | str:
+    """ROCm's devices are also called cuda:N, and an NVIDIA card may be present beside them."""
+    return NOT_CUDA if sys.modules["torch"].version.hip else find(index)
+
+
 def _advice() -> str:
     """CuPy built for another CUDA than PyTorch's finds PyTorch's libraries, and cannot use them."""
     version = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None)
@@ -81,7 +87,7 @@ def _open(index: int) -> CudaBackend | str:
     try:
         cupy = importlib.import_module("cupy")
     except ImportError:
-        return f"CuPy cannot be imported: {_advice()}"
+        return f"{NO_CUPY}: {_advice()}"
     if cupy_version(cupy) < OLDEST_CUPY:  # before any launch: a bad one would end PyTorch's too
         oldest = ".".join(map(str, OLDEST_CUPY))
         return f"CuPy {cupy.__version__} is older than {oldest}: uninstall it, and {_advice()}"

@@ -215,12 +215,12 @@ def test_any_form_of_rows_gives_the_same_bits(rounded, rng, form):
 
 @pytest.mark.parametrize(("room", "grid"), [(9, (6, 1)), (3, (3, 2)), (0, (1, 6))])
 def test_threads_share_triangles_to_save_memory(rounded, rng, monkeypatch, room, grid):
-    monkeypatch.setattr(threads, "available", lambda: 6)
+    monkeypatch.setattr(threads, "available", lambda *_: 6)
     triangle, scratch = kernels.extension.sizes(kernels.chosen(), 300)
     monkeypatch.setattr(compiled_sums, "SCRATCH_BYTES", 6 * scratch + room * 8 * triangle)
     monkeypatch.setattr(compiled_sums, "SPAN_ROWS", 8192)
     X = correlated(rng, 50_001, 300, np.float32)
-    assert compiled_sums._thread_grid(*X.shape) == grid
+    assert compiled_sums._thread_grid(*X.shape, 6) == grid
     assert error(gpupca.covariance(X), reference.covariance(X)) <= 3e-7
 
 

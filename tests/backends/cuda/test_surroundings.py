@@ -123,7 +123,7 @@ def test_masked_rows_may_lie_anywhere(card, rng, kept, dtype, precision):
 
 
 def test_a_masked_nan_is_named_as_on_the_cpu(backend, X):
-    if backend.kind != "numpy":
+    if backend.has_cupy:
         backend.always_slice()
     X[77, 3] = np.nan
     with pytest.raises(ValueError, match="row 77 holds NaN"):
@@ -370,6 +370,6 @@ def test_doctor_checks_tensors_where_pytorch_has_a_gpu(simulated, monkeypatch, c
     )
     put = simulated.put_tensor
     assert cli.run(["doctor"]) == 0
-    assert "check on cuda:0 from a CUDA tensor, auto" in capsys.readouterr().out
+    assert "GPU tensors: CuPy on cuda:0\ncheck on a GPU tensor, auto" in capsys.readouterr().out
     monkeypatch.setattr(torch, "tensor", lambda X: 2 * torch.as_tensor(X))  # a faulty copy
     assert cli.run(["doctor"]) == 1

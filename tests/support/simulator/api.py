@@ -49,6 +49,14 @@ def take_along_axis(a, indices, axis):
     return compute(np.take_along_axis, a, indices, axis=axis)
 
 
+def copy(a):
+    return a.copy()
+
+
+def max(a, axis=None, keepdims=False):
+    return a.max(axis=axis, keepdims=keepdims)
+
+
 def searchsorted(a, v):
     return compute(np.searchsorted, a, v)
 
@@ -141,7 +149,7 @@ def modules():
     cupy = _module(
         "cupy",
         *(ndarray, RawModule, empty, zeros, full, arange, asarray, ascontiguousarray, from_dlpack),
-        *(concatenate, take_along_axis, searchsorted, get_default_memory_pool),
+        *(copy, max, concatenate, take_along_axis, searchsorted, get_default_memory_pool),
         random=_module("random", seed, standard_normal),
         **{name: _ufunc(name) for name in UFUNCS},
         cuda=cuda,

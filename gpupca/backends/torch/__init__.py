@@ -1,0 +1,1 @@
+"""PyTorch, for tensors on a GPU that CuPy cannot serve."""

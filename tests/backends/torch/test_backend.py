@@ -1,0 +1,192 @@
+"""What is particular to PyTorch's backend. The `backend` fixture runs all other tests on it too."""
+
+import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from gpupca import PCA, Codec, Moments
+from gpupca.backends.cpu import threads
+from gpupca.backends.torch import backend as module
+from gpupca.compression.coding import packing
+from gpupca.dtypes import FLOAT32
+from gpupca.inputs import adapt
+from gpupca.passes import Passes
+from gpupca.torch import PCALayer
+from tests.support import reference, torch_backend
+from tests.support.reference import correlated, error
+
+here_or_on_a_gpu = pytest.mark.parametrize(
+    "place", ["torch", pytest.param("torch-gpu", marks=pytest.mark.cuda)], indirect=True
+)
+
+
+@pytest.fixture
+def X(rng):
+    return torch.from_numpy(correlated(rng, 600, 12, np.float32))
+
+
+class Calls(TorchDispatchMode):
+    """Each operator that ran, with the tensors that it took and gave."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        leaves = tree_leaves((args, kwargs, result))
+        self.seen.append((function.__name__, [t for t in leaves if isinstance(t, torch.Tensor)]))
+        return result
+
+    def devices(self):
+        return {tensor.device.type for _, tensors in self.seen for tensor in tensors}
+
+
+def test_update_and_forget_neither_wait_nor_leave_the_device(monkeypatch):
+    """A meta tensor has no values, so whatever would wait for one raises."""
+    torch_backend.choose_always(monkeypatch, "meta")
+    monkeypatch.setattr(module, "BLOCK_VALUES", 12 * 5000)
+    x, layer = torch.empty(3, 4000, 12, dtype=torch.bfloat16, device="meta"), PCALayer(12, 3)
+    with Calls() as calls:
+        layer.update(x, x[..., 0] > 0)
+        layer.forget(0.9)
+        layer.update(x)
+        layer.forget(0.9)
+    assert calls.devices() == {"meta"}
+    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+        Moments().update(x[0])  # which does wait, to name a bad row
+
+
+def test_projecting_and_coding_stay_on_the_device(X):
+    backend, codec = module.TorchBackend(torch.device("meta")), Codec.fit(X, 6)
+    steps = {
+        (3, torch.float32): backend.projector(PCA(3).fit(X)._state.affine(), FLOAT32),
+        (6, torch.uint8): backend.encoder(packing(codec._design), FLOAT32),
+    }
+    x = X.to("meta")
+    with Calls() as calls:
+        for (width, dtype), step in steps.items():
+            step(x, x.new_empty((600, width), dtype=dtype))
+    assert calls.devices() == {"meta"}
+
+
+@here_or_on_a_gpu
+def test_no_setting_of_pytorch_changes_a_bit(place, X):
+    def results():
+        pca, codec = PCA(3).fit(x), Codec.fit(x, 6)
+        found = pca.transform(x), *codec.search(x[:2], codec.encode(x))
+        return [pca.components_, *(t.cpu().numpy() for t in found)]
+
+    x = place.put_tensor(X + 100)
+    expected, precision = results(), torch.get_float32_matmul_precision()
+    try:
+        torch.set_float32_matmul_precision("medium")
+        torch.set_default_dtype(torch.float16)
+        with torch.autocast(x.device.type, torch.bfloat16), torch.device("meta"), Calls() as calls:
+            found = results()
+    finally:
+        torch.set_float32_matmul_precision(precision)
+        torch.set_default_dtype(torch.float32)
+    np.testing.assert_equal(found, expected)
+    products = [t for name, ts in calls.seen if name.startswith(("mm.", "addmm.")) for t in ts]
+    assert {tensor.dtype for tensor in products} == {torch.float64}
+
+
+@here_or_on_a_gpu
+def test_in_and_out_of_inference_mode(place, X):
+    layer, x = PCALayer(12, 3), place.put_tensor(X)
+    with torch.inference_mode():
+        layer.update(x[:300].clone())
+        out = x[:, :3].clone()
+    layer.update(x[300:])
+    pca = layer.to_pca()
+    np.testing.assert_allclose(pca.transform(x, out=out).cpu(), PCA(3).fit_transform(X), atol=1e-4)
+
+
+@here_or_on_a_gpu
+def test_many_blocks_and_short_memory(place, X, monkeypatch):
+    sums = module._sums
+
+    def in_little_room(block, weights):
+        if len(block) > 100:
+            raise torch.OutOfMemoryError("no room")
+        return sums(block, weights)
+
+    monkeypatch.setattr(module, "_sums", in_little_room)
+    monkeypatch.setattr(module, "TILE_ROWS", 16)
+    weights = np.arange(600.0) // 100
+    with pytest.warns(RuntimeWarning, match="smaller blocks"):
+        m = Moments().update(place.put_tensor(X), place.put(weights))
+    assert error(m.covariance(), reference.covariance(X, weights)) <= 1e-12
+
+
+@here_or_on_a_gpu
+def test_a_failed_solve_goes_to_the_cpu(place, X, monkeypatch):
+    expected = PCA(3).fit(X)
+    monkeypatch.setattr(torch.linalg, "eigh", lambda m: (m[0] * torch.nan, m))
+    with pytest.warns(RuntimeWarning, match="solving on the CPU"):
+        reference.assert_same_fit(PCA(3).fit(X), expected, 1e-12)
+
+
+def test_a_change_of_stream_is_ordered_both_ways(X, monkeypatch):
+    def rows_on(name):
+        rows = adapt(X)
+        rows.stream = SimpleNamespace(name=name, wait_stream=lambda s: log.append((name, s.name)))
+        return rows
+
+    backend, log = module.TorchBackend(torch.device("cuda:0")), []
+    monkeypatch.setattr(backend, "_holds", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "stream", lambda s: nullcontext(log.append(s.name)))
+    old, new = rows_on("old"), rows_on("new")
+    for previous, rows in [(old, old), (old, new)]:
+        with backend.handover(previous, rows), backend.scope(rows):
+            pass
+    assert log == ["old", ("new", "old"), "new", ("old", "new")]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("place", ["torch-gpu"], indirect=True)
+def test_update_never_waits_on_a_gpu(place):
+    x, layer = torch.randn(8192, 256, device="cuda"), PCALayer(256, 8)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
+            layer.update(x, x[:, 0] > -99)
+        layer.forget(0.5)
+        layer.update(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    found = layer.to_pca().moments_.covariance()
+    assert error(found, reference.covariance(x.cpu())) <= 1e-12
+
+
+def test_an_mps_tensor_is_touched_from_one_thread(rng, monkeypatch):
+    touching = set()
+
+    class Mps(torch.Tensor):
+        is_cpu = False
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            touching.add(threading.get_ident())
+            return super().__torch_function__(function, types, args, kwargs)
+
+    monkeypatch.setattr(threads, "_blas_threads", lambda: 4)
+    monkeypatch.setattr("gpupca.backends.cpu.compiled_scan.MIN_WORKER_PRODUCTS", 1000)
+    host = torch.from_numpy(correlated(rng, 40_000, 128, np.float32))
+    x, codec = host.as_subclass(Mps), Codec.fit(host[:999], 16)
+    pca = PCA(4).fit(x)
+    for rows in (x, host):
+        PCA(4).fit(rows, sample_weight=x[:, 0].abs())
+        out = pca.transform(rows, out=x[:, :4].clone())
+    codec.search(x[:2], codec.encode(x))
+    Passes(adapt(x), None, "cpu").column_sums()
+    assert touching == {threading.get_ident()}
+    np.testing.assert_allclose(out, PCA(4).fit_transform(host), atol=1e-4)
