@@ -17,6 +17,7 @@ def of_files(files: Files, device: str, precision: Precision) -> Moments:
     of_file = chunks.delayed(_of_file)
     tasks = [of_file(path.absolute(), files.key, device, precision) for path in files.paths]
     total: Moments = chunks.joined(tasks, _sum) if tasks else Moments(device, precision)
+    files.check_unchanged()
     return total
 
 

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,8 +21,10 @@ from gpupca.fitted import Fitted
 from gpupca.inputs import ALL, Columns, Matrix
 from gpupca.io import container
 from gpupca.likelihood import LogDensity
+from gpupca.locks import lock_of, locked
 from gpupca.mapping import AffineMap, RowMap
 from gpupca.moments import Moments, accumulator_of
+from gpupca.solve.options import checked_flag
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -60,7 +62,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         What is taken from each column, and what it is then divided by.
     noise_variance_ : float
         The mean variance of the directions left out.
-    n_components_, n_samples_, n_features_in_ : int
+    n_components_, n_samples_, n_samples_seen_, n_features_in_ : int
+    var_ : ndarray of shape (d,)
+        Each column's variance, over Σw. Only if the model has moments.
     feature_names_in_ : ndarray of shape (d,)
         Only if the columns had names.
     moments_ : Moments or None
@@ -78,7 +82,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     """
 
     _fitted: Fitted | None = None
-    moments = True  # for a model that was pickled before there was a choice
+    moments, batch_size = True, None  # for a model that was pickled without them
+    # With metadata routing, weights pass this step by unless it asks for them.
+    __metadata_request__fit: ClassVar = {"sample_weight": False}
+    __metadata_request__partial_fit: ClassVar = {"sample_weight": False}
+    __metadata_request__transform: ClassVar = {"out": False}
 
     def __init__(
         self,
@@ -98,6 +106,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         power_iteration_normalizer: str = "auto",
         random_state: Any = None,
         moments: bool = True,
+        batch_size: int | None = None,
     ) -> None:
         self.n_components = n_components
         self.whiten = whiten
@@ -114,6 +123,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         self.power_iteration_normalizer = power_iteration_normalizer
         self.random_state = random_state
         self.moments = moments
+        self.batch_size = batch_size
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to an array, a Dask array, or an iterable of batches."""
@@ -131,13 +141,15 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         solver = solve.choose(problem)
         return self._keep(solver.solve(problem), options, moments)
 
+    @locked
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add rows to those already seen. The solve waits until a result is read."""
         options, fitted = self._options(), self._fitted
         if not self.moments:
             raise ValueError("partial_fit needs the moments; with moments=False, use fit")
         moments = Moments() if fitted is None else fitted.moments_to("learn from more rows")
-        moments = self._gather(moments, X, sample_weight, options, last=False)
+        with lock_of(moments):  # which a solve on another thread may be reading
+            moments = self._gather(moments, X, sample_weight, options, last=False)
         gathered = accumulator_of(moments)
         if gathered.columns is not None:
             self._fitted = Fitted(gathered.columns, options, gathered.backend.name, moments)
@@ -193,6 +205,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         """The inverse of `get_covariance()`."""
         return self._basis.precision()
 
+    @locked
     def truncate(self, k: int) -> Self:
         """A new model of the first `k` components, with no refit."""
         fitted = self._state
@@ -205,6 +218,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         model.n_components = k
         return model
 
+    @locked
     def save(self, path: str | os.PathLike[str], *, moments: bool = True) -> None:
         """Write one safetensors file. With the moments it can go on learning, or be merged."""
         parameters = {name: getattr(self, name) for name in model_file.PARAMETERS}
@@ -270,6 +284,17 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         return self._basis.count if moments is None else moments.count
 
     @property
+    def n_samples_seen_(self) -> int:
+        return self.n_samples_
+
+    @property
+    def var_(self) -> Floats:
+        if (moments := self.moments_) is None:
+            raise AttributeError("this PCA has no moments, so no variances of columns")
+        gathered = accumulator_of(moments)
+        return gathered.read(lambda sums: sums.scatter.diagonal() / sums.weight)
+
+    @property
     def n_features_in_(self) -> int:
         return self._state.columns.width
 
@@ -288,6 +313,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     def device_(self) -> str:
         return self._state.device
 
+    @locked
     def __copy__(self) -> Self:
         """A copy that can go on learning without changing this one."""
         fitted = self._fitted
@@ -306,11 +332,17 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     def _state(self) -> Fitted:
         if self._fitted is None:
             raise NotFittedError("this PCA is not fitted yet; call fit first")
+        if self.whiten is not self._fitted.options.whiten:  # it was set after the fit
+            self._fitted.set_whiten(self.whiten)
         return self._fitted
 
     @property
     def _basis(self) -> Basis:
-        return self._state.basis
+        fitted = self._state
+        try:
+            return fitted.basis
+        except ValueError as error:  # `partial_fit` has had too few rows so far
+            raise NotFittedError(*error.args) from None
 
     @property
     def _n_features_out(self) -> int:
@@ -327,8 +359,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         options = solve.Options.checked(
             self.n_components, self.whiten, self.center, self.standardize, self.ddof
         )
-        if not isinstance(self.moments, bool | np.bool_):
-            raise ValueError(f"moments must be True or False, not {self.moments!r}")
+        checked_flag("moments", self.moments)
         dispatch.check_device(self.device)
         check_precision(self.precision)
         return options
@@ -354,6 +385,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         accumulator.update(X, sample_weight, check, last=last)
         return moments
 
+    @locked
     def _keep(self, found: solve.Solution, options: solve.Options, moments: Moments | None) -> Self:
         self._fitted = Fitted(
             found.columns, options, found.device, moments if self.moments else None, found.basis
@@ -367,6 +399,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
             raise file.damaged(str(error)) from None
         device = dispatch.for_applying(self.device, None, 0).name
         self._fitted = model_file.read_fitted(file, options, device)
+        self._fitted.set_whiten(self.whiten)
         if self._fitted.moments is not None:
             self._configure(accumulator_of(self._fitted.moments))
         return self

@@ -10,8 +10,10 @@ from gpupca import solve
 from gpupca.backends.protocol import Affine
 from gpupca.basis import Basis
 from gpupca.inputs import Columns
+from gpupca.locks import lock_of
 from gpupca.memo import remembered
 from gpupca.moments import Moments, accumulator_of, no_moments_to
+from gpupca.solve.options import checked_flag
 
 EDITABLE = ("mean", "scale", "components", "variances")
 
@@ -28,9 +30,16 @@ class Fitted:
     def basis(self) -> Basis:
         """Solved when first read, so that `partial_fit` does not pay for it on every batch."""
         if self.solved is None:
-            problem = solve.Problem(self.options, accumulator_of(self.moments_to("be solved")))
-            self.solved = solve.choose(problem).solve(problem).basis
+            with lock_of(moments := self.moments_to("be solved")):
+                problem = solve.Problem(self.options, accumulator_of(moments))
+                self.solved = solve.choose(problem).solve(problem).basis
         return self.solved
+
+    def set_whiten(self, whiten: object) -> None:
+        """Whitening only scales the scores, so it takes no new solve."""
+        self.options = replace(self.options, whiten=checked_flag("whiten", whiten))
+        if self.solved is not None and self.solved.whiten != self.options.whiten:
+            self.solved = replace(self.solved, whiten=self.options.whiten)
 
     def affine(self, inverse: bool = False) -> Affine:
         """The same object while the basis is unchanged, so that a card keeps its copy.

@@ -7,7 +7,7 @@ from gpupca.backends import dispatch
 from gpupca.compression import stored
 from gpupca.compression.codec import codec_from
 from gpupca.io import container
-from gpupca.io.atomic import PathLike
+from gpupca.io.paths import PathLike
 
 
 def load(path: PathLike, device: str = "auto") -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from gpupca.basis import Basis
 from gpupca.fitted import Fitted
 from gpupca.io import container
-from gpupca.io.atomic import PathLike
+from gpupca.io.paths import PathLike
 from gpupca.moments import Moments, accumulator_of
 from gpupca.solve import Options
 from gpupca.sums import Sums

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpupca.accumulate import Accumulator
 from gpupca.dtypes import Floats, Precision
+from gpupca.locks import locked
 from gpupca.sums import STORED, Sums, checked_keep
 
 
@@ -44,11 +45,13 @@ class Moments:
     def __init__(self, device: str = "auto", precision: Precision = "auto") -> None:
         self._accumulator = Accumulator(device, precision)
 
+    @locked
     def update(self, X: Any, sample_weight: Any = None) -> Self:
         """Add an array of rows, or an iterable of them. If this raises, nothing was added."""
         self._accumulator.update(X, sample_weight)
         return self
 
+    @locked
     def forget(self, keep: float) -> Self:
         """Multiply the weight of every row so far by `keep`, from 0 to 1, to follow drift."""
         self._accumulator.forget(checked_keep(keep))
@@ -57,22 +60,27 @@ class Moments:
     def __add__(self, other: "Moments") -> Self:
         if not isinstance(other, Moments):
             return NotImplemented
-        return self._holding(self._accumulator.plus(other._accumulator))
+        mine, theirs = copy.copy(self), copy.copy(other)  # each under its own lock, in turn
+        return self._holding(mine._accumulator.plus(theirs._accumulator))
 
     @property
+    @locked
     def count(self) -> int:
         return self._accumulator.count
 
     @property
+    @locked
     def weight(self) -> float:
         return self._accumulator.weight
 
     @property
+    @locked
     def mean(self) -> Floats:
         """μ = Σ wᵢxᵢ / Σ wᵢ."""
         self._accumulator.divisor(0)  # which raises if there are no rows
         return self._accumulator.read(lambda sums: sums.mean)
 
+    @locked
     def covariance(self, ddof: float = 0) -> Floats:
         """Σ wᵢ (xᵢ−μ)(xᵢ−μ)ᵀ / (Σ wᵢ − ddof)."""
         divisor = self._accumulator.divisor(ddof)
@@ -91,9 +99,11 @@ class Moments:
         columns, where = self._accumulator.columns, self._accumulator.backend.name
         return f"<Moments of {self.count:,} rows × {columns.width if columns else 0:,} on {where}>"
 
+    @locked
     def __copy__(self) -> Self:
         return self._holding(copy.copy(self._accumulator))
 
+    @locked
     def __getstate__(self) -> dict[str, Any]:
         """Host arrays and plain values, so that a pickle opens without a GPU."""
         accumulator = self._accumulator

@@ -22,13 +22,15 @@ _MOST_LABELS = 24
 _LEGEND = {"frameon": False, "fontsize": "small"}
 
 
-def spectrum(pca: PCA, *, ax: Any = None) -> Any:
-    """Each component's share of the variance, and the running total.
+def spectrum(pca: PCA, *, ax: Any = None, k: int | None = None) -> Any:
+    """Each component's share of the variance, and the running total, marked at 90, 95 and 99%.
 
     Parameters
     ----------
     pca : PCA
     ax : matplotlib Axes, optional
+    k : int, optional
+        A number of components to mark too.
 
     Examples
     --------
@@ -47,8 +49,15 @@ def spectrum(pca: PCA, *, ax: Any = None) -> Any:
         ax.stairs(shares, np.arange(len(shares) + 1) + 0.5, fill=True, color="C0")
     ax.set(title="Spectrum", xlabel="component", ylim=(0, 103 if few else None))
     ax.set_ylabel("variance, %", color="C0")
-    total = ax.twinx()
-    total.plot(numbers, np.cumsum(shares), color="C1", marker="o" if few else None)
+    total, running = ax.twinx(), np.cumsum(shares)
+    total.plot(numbers, running, color="C1", marker="o" if few else None)
+    for share, marker in zip((90, 95, 99), "^sD", strict=True):
+        if (at := int(np.searchsorted(running, share - 1e-10))) < len(running):
+            total.plot(at + 1, running[at], marker, color="C3", label=f"{share}% at {at + 1:,}")
+    if k:
+        total.axvline(k, color="0.3", linestyle="--", linewidth=1, label=f"k = {k:,}")
+    if total.get_legend_handles_labels()[0]:
+        total.legend(loc="center right" if few else "upper center", **_LEGEND)
     total.set_ylim(0, 103)
     total.set_ylabel("cumulative, %", color="C1")
     return ax

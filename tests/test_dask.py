@@ -148,3 +148,30 @@ def test_killing_a_worker_changes_no_bit(on_the_cluster, X, tmp_path):
     assert os.path.exists(marker)
     assert survived.n_samples_ == 3000
     np.testing.assert_array_equal(survived.components_, PCA().fit(array).components_)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda A: gpupca.covariance(A),
+        lambda A: PCA(2).fit(np.eye(4)).transform(A, out=np.empty((400, 2))),
+    ],
+)
+def test_what_all_chunks_need_is_computed_once(rng, use):
+    def load(chunk):
+        reads.append(len(chunk))
+        return chunk
+
+    X, reads = rng.standard_normal((400, 4)), []
+    A = da.from_array(X, (10, 4)).map_blocks(load, meta=X[:0])
+    with dask.config.set(scheduler="sync"):
+        np.testing.assert_allclose(use(A - A.mean(0)), use(X - X.mean(0)), atol=1e-12)
+        assert len(reads) == 80
+        reads.clear()
+        next(gpupca.inputs.batches(A + 1))
+        assert len(reads) == 1
+
+
+def test_chunks_in_turn_on_a_cluster(on_the_cluster, X):
+    A = da.from_array(X, (len(X) // 8, 3)).persist()
+    np.testing.assert_allclose(gpupca.covariance(A / A.std(0)), np.corrcoef(X.T), atol=1e-5)

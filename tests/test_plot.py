@@ -74,3 +74,10 @@ def test_feature_names_stay_text(ax, frame, name):
     svg = io.StringIO()
     ax.figure.savefig(svg, format="svg")  # parsed as mathematics, the name would raise
     assert NAMES[0] in svg.getvalue()
+
+
+def test_spectrum_marks_k_and_the_usual_shares(rng):
+    X = np.linalg.qr(rng.standard_normal((50, 5)))[0] * np.sqrt([80, 10, 6, 3.5, 0.5])
+    ax = plot.spectrum(PCA(center=False).fit(X), ax=Figure().add_subplot(), k=3)
+    labels = [text.get_text() for text in ax.figure.axes[1].get_legend().get_texts()]
+    assert labels == ["90% at 2", "95% at 3", "99% at 4", "k = 3"]

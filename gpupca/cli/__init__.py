@@ -9,16 +9,22 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import gpupca
-from gpupca.cli import bench, compression, demo, doctor, evaluate, info, models, search
-from gpupca.cli.common import printable
+from gpupca.cli import bench, compression, demo, doctor, evaluate, help, info, models, search
+from gpupca.cli.common import say
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    epilog=help.epilog([help.EXAMPLES[name][0] for name in ("fit", "transform", "evaluate")], True),
+)
 for command in (
     *(models.fit, models.transform, models.merge, info.info),
     *(compression.compress, compression.decompress, evaluate.evaluate, search.search),
     *(doctor.doctor, bench.bench, demo.demo),
 ):
-    app.command()(command)
+    examples, takes_inputs = help.EXAMPLES[command.__name__], "inputs" in command.__annotations__
+    app.command(cls=help.Command, epilog=help.epilog(examples, takes_inputs))(command)
 
 USER_ERRORS = (ValueError, OSError, MemoryError, ImportError, RuntimeError)
 
@@ -36,7 +42,9 @@ def _top(
 
 def main() -> NoReturn:
     # By way of an exception, so that a partial output is removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     sys.exit(run(sys.argv[1:]))
 
 
@@ -51,11 +59,11 @@ def run(arguments: list[str]) -> int:
             return int(app(_spelled_out(arguments), prog_name="gpupca", standalone_mode=False) or 0)
         except Exception as error:
             if hasattr(error, "format_message"):  # the parser's; typer does not export their base
-                _say("error", f"{error.format_message()} (see --help)")
+                say("error", f"{error.format_message()} (see --help)")
                 return 2
             if not isinstance(error, USER_ERRORS):
                 raise
-            _say("error", str(error) or type(error).__name__)
+            say("error", str(error) or type(error).__name__)
             return 1
 
 
@@ -70,8 +78,4 @@ def _spelled_out(arguments: list[str]) -> list[str]:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    _say("note", str(message))
-
-
-def _say(kind: str, message: str) -> None:
-    print(f"gpupca: {kind}: {printable(message)}", file=sys.stderr)
+    say("note", str(message))

@@ -17,7 +17,6 @@ from gpupca.bench.rows import first_rows, made_up, repeated
 from gpupca.cli import sheet
 from gpupca.cli.common import Device, Json, Key, Plot, open_inputs, readable_size, whole_numbers
 from gpupca.dtypes import Array, DType
-from gpupca.io.atomic import check_output
 from gpupca.io.files import Files
 
 USUAL_COLUMNS = 384
@@ -56,13 +55,11 @@ def bench(
     """Time a fit on each device, beside the other libraries that are installed."""
     start = time.monotonic()
     sheet.check(plot)
-    if plot:
-        check_output(plot, [])
     if inputs and columns:
         raise ValueError("--columns is for made-up rows; an input has its own")
     sizes = None if rows is None else _parse_rows(rows)
     backends = dispatch.working(device)
-    data = open_inputs(inputs, key, plot) if inputs else None
+    data = open_inputs(inputs, key) if inputs else None
     X, origin = _rows(data, sizes, columns, dtypes.named(dtype) if dtype else None)
     sizes = sizes or growth.usual_sizes(len(X))
     k = min(components, X.shape[1], sizes[0])

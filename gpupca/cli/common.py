@@ -1,5 +1,6 @@
 """The options and the plumbing that commands share."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +11,9 @@ import typer
 import gpupca
 from gpupca.compression.folder import Folder
 from gpupca.inputs import Matrix, Source
-from gpupca.io.atomic import check_output
 from gpupca.io.files import Files, open_files
 from gpupca.io.kept import Stored
+from gpupca.io.readers.choice import Request
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -34,18 +35,16 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Plot = Annotated[Path | None, typer.Option(help="Draw the pictures to this PNG, SVG or PDF file.")]
 
 
-def open_inputs(
-    paths: Sequence[str],
-    key: str | None,
-    output: Path | None,
-    *others: Path | None,
-    keep: str | None = None,
-) -> Files:
-    """Also refuses an output that would replace these inputs or the `others`."""
-    data = open_files(paths, key, keep=names_of(keep) or ())
-    if output is not None:
-        check_output(output, [*data.paths, *filter(None, others)])
+def open_inputs(paths: Sequence[str], key: str | None, request: Request | None = None) -> Files:
+    """Also says which key or columns will be read."""
+    data = open_files(paths, key, request)
+    for line in data.choices():
+        say("note", line)
     return data
+
+
+def keeping(keep: str | None) -> Request:
+    return Request(keep=names_of(keep) or ())
 
 
 def load_model(path: Path, device: str = "auto") -> "gpupca.PCA":
@@ -79,6 +78,10 @@ def open_folder(
 
 def names_of(keep: str | None) -> list[str] | None:
     return None if keep is None else list(dict.fromkeys(name.strip() for name in keep.split(",")))
+
+
+def say(kind: str, message: str) -> None:
+    print(f"gpupca: {kind}: {printable(message)}", file=sys.stderr)
 
 
 def printable(text: str) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import gpupca
+from gpupca.cli import outputs
 from gpupca.cli.common import (
     Device,
     Inputs,
@@ -14,6 +15,7 @@ from gpupca.cli.common import (
     Key,
     MetricOption,
     Output,
+    keeping,
     load_codec,
     load_model,
     names_of,
@@ -27,7 +29,8 @@ from gpupca.compression.folder import NAMES, Folder
 from gpupca.compression.maps import BYTES
 from gpupca.dtypes import FLOAT32
 from gpupca.io.atomic import check_output, new_file, new_folder
-from gpupca.io.readers import READERS
+from gpupca.io.readers import ENDINGS
+from gpupca.io.readers.shard import ending
 from gpupca.io.writers import PARQUET_ENDINGS, parquet, write_rows
 
 
@@ -47,11 +50,12 @@ def compress(
     ] = None,
 ) -> None:
     """Compress rows, in order, to a folder of codes and their codec."""
-    if output.suffix.lower() in READERS:
+    if ending(output) in ENDINGS:
         raise ValueError(f"compress writes a folder, so {output} would mislead; drop the ending")
     earlier = Folder(earlier).codec if earlier and earlier.is_dir() else earlier
     codec = _earlier_codec(context, earlier, device) if earlier else None
-    data = open_inputs(inputs, key, output, model, earlier, keep=keep)
+    data = open_inputs(inputs, key, keeping(keep))
+    check_output(output, [*data.paths, *filter(None, (model, earlier))], is_folder=True)
     kept = data.kept()
     with new_folder(output, NAMES) as path:
         folder = Folder(path)
@@ -95,9 +99,9 @@ def decompress(
 ) -> None:
     """Decode to float32 rows, in an .npy file, or in Parquet with the kept columns."""
     codec, data, stored = open_folder(Folder(folder), names_of(keep), device)
-    check_output(output, Folder(folder).files())
+    outputs.check_rows(output, (), Folder(folder).files())
     wants_columns = keep is not None or output.suffix.lower() in PARQUET_ENDINGS
-    decoding, kept = decoding_of(codec), stored.whole() if stored and wants_columns else None
+    decoding, kept = decoding_of(codec), stored.whole if stored and wants_columns else None
     with progress(data, "decoding") as codes:
         count = write_rows(output, decoding.of_batches(codes), decoding.width, FLOAT32, kept)
     print(f"wrote {count:,} × {decoding.width:,} float32 to {output}")

@@ -22,7 +22,6 @@ from gpupca.cli.common import (
     whole_numbers,
 )
 from gpupca.compression import recall
-from gpupca.io.files import open_files
 
 
 def evaluate(
@@ -59,16 +58,14 @@ def evaluate(
     is_count = queries.strip().lstrip("+-").isdecimal()
     if is_count and not 1 <= int(queries) <= recall.MOST_QUERIES:
         raise typer.BadParameter(f"--queries holds out 1 to {recall.MOST_QUERIES:,} rows")
-    asked = int(queries) if is_count else open_files(queries, key)
-    with progress(open_inputs(inputs, key, plot), "evaluating") as rows:
+    asked = int(queries) if is_count else open_inputs([queries], key)
+    with progress(open_inputs(inputs, key), "evaluating") as rows:
         budgets = [] if target or widths else _usual_sizes(rows.shape[1])
         budgets = budgets if sizes is None else whole_numbers(sizes, "--bytes", "32,64,96")
         trial = recall.Trial(rows, metric, device, asked, max_rows, budgets, widths)
         report = trial.evaluate(target)
     if plot:
-        sheet.draw(
-            plot, gpupca.PCA(ddof=0).fit_moments(trial.moments), trial.queries, report.results
-        )
+        sheet.of_compression(plot, gpupca.PCA(ddof=0).fit_moments(trial.moments), report)
     print(json.dumps(asdict(report), indent=2) if as_json else _table(report, is_count))
 
 

@@ -63,7 +63,7 @@ def _describe_model(model: Path, pca: "gpupca.PCA", plot: Path | None) -> None:
     if (moments := pca.moments_) is not None:
         whole = gpupca.PCA(**pca.get_params() | {"n_components": None}).fit_moments(moments)
     if plot:
-        sheet.draw(plot, whole)
+        sheet.of_model(plot, whole, pca.n_components_)
 
     d = pca.n_features_in_
     print(f"{model}: fitted on {pca.n_samples_:,} rows of {d:,} features")

@@ -1,5 +1,7 @@
 """fit, transform and merge."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -7,6 +9,7 @@ import numpy as np
 import typer
 
 import gpupca
+from gpupca.cli import outputs
 from gpupca.cli.common import (
     Device,
     Inputs,
@@ -14,13 +17,17 @@ from gpupca.cli.common import (
     Key,
     Model,
     Output,
+    keeping,
     load_model,
     open_inputs,
     progress,
+    say,
     share_of,
 )
 from gpupca.compression.unit_rows import UnitRows
-from gpupca.io.atomic import check_output
+from gpupca.inputs import Source
+from gpupca.io.readers.choice import Request
+from gpupca.io.skipping import GoodRows
 from gpupca.io.writers import write_rows
 
 Components = Annotated[
@@ -51,6 +58,12 @@ def fit(
     normalize: Annotated[
         bool, typer.Option("--normalize", help="Fit to the rows scaled to length 1, for cosines.")
     ] = False,
+    skip_bad_rows: Annotated[
+        bool,
+        typer.Option(
+            "--skip-bad-rows", help="Leave out rows with NaN or a bad cell, and say which."
+        ),
+    ] = False,
 ) -> None:
     """Fit a model to the rows."""
     pca = gpupca.PCA(
@@ -62,8 +75,10 @@ def fit(
         precision=precision,
         moments=moments,
     )
-    with progress(open_inputs(inputs, key, output), "fitting") as rows:
-        pca.fit(UnitRows(rows) if normalize else rows)
+    data = open_inputs(inputs, key, Request(bad_as_nan=skip_bad_rows))
+    outputs.check_model(output, inputs, data.paths)
+    with progress(data, "fitting") as rows, _skipping(rows, skip_bad_rows, normalize) as good:
+        pca.fit(UnitRows(good) if normalize else good)
     pca.save(output, moments=moments)
     _report(pca, output)
 
@@ -86,7 +101,8 @@ def transform(
     """Project rows to an .npy or Parquet file of scores, in the same order."""
     from gpupca.estimator import projection_of
 
-    pca, data = load_model(model, device), open_inputs(inputs, key, output, model, keep=keep)
+    pca, data = load_model(model, device), open_inputs(inputs, key, keeping(keep))
+    outputs.check_rows(output, inputs, [*data.paths, model])
     result = np.dtype(dtype or data.result_dtype())
     projection = projection_of(pca, dtype=result, normalize=normalize)
     with progress(data, "projecting") as rows:
@@ -106,6 +122,7 @@ def merge(
     from gpupca.estimator import fitted_of
 
     first, total = load_model(models[0], device), gpupca.Moments(device)
+    outputs.check_model(output, (), filter(Path.exists, models))
     seen: dict[Path, Path] = {}
     for path in models:
         model = load_model(path) if seen else first
@@ -120,11 +137,23 @@ def merge(
         if model.moments_ is None:
             raise ValueError(f"{path} holds no moments, so cannot be merged")
         total += model.moments_
-    check_output(output, models)
     if components is not None:
         first.n_components = _parse_components(components)
     first.fit_moments(total).save(output)
     _report(first, output)
+
+
+@contextmanager
+def _skipping(rows: Source, is_wanted: bool, needs_length: bool) -> Iterator[Source]:
+    if not is_wanted:
+        yield rows
+        return
+    good = GoodRows(rows, needs_length)
+    try:
+        yield good
+    finally:  # on an error too, which may be that too few rows were left
+        for line in good.report():
+            say("note", line)
 
 
 def _parse_components(text: str | None) -> int | float | str | None:

@@ -7,14 +7,16 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from gpupca.cli.common import Device, Keep, Key, names_of, open_folder, printable
+from gpupca.cli import outputs
+from gpupca.cli.common import Device, Keep, Key, names_of, open_folder, open_inputs, printable
 from gpupca.compression.codec import is_same_codec
 from gpupca.compression.folder import Folder
 from gpupca.extras import require
 from gpupca.inputs import dense_batches
 from gpupca.io import kept
-from gpupca.io.atomic import check_output, new_file
-from gpupca.io.files import Files, open_files
+from gpupca.io.atomic import new_file
+from gpupca.io.files import Files
+from gpupca.io.readers.choice import Request
 from gpupca.io.writers import PARQUET_ENDINGS, parquet
 from gpupca.ranges import slices
 
@@ -46,10 +48,12 @@ def search(
     codec, codes, stores = _open_all(list(map(Folder, folders)), names_of(keep), device)
     asked = _open_queries(queries, key)
     stored_names = stores[0].schema.names if stores else ()
-    originals = open_files(rerank, key, ignore=stored_names) if rerank else None
+    originals = open_inputs(rerank, key, Request(ignore=stored_names)) if rerank else None
     if output:
         own = [file for path in folders for file in Folder(path).files()]
-        check_output(output, [*own, *asked.paths, *(originals.paths if originals else ())])
+        read = [*own, *asked.paths, *(originals.paths if originals else ())]
+        outputs.check_rows(output, [queries, *(rerank or ())], read)
+        outputs.check_hits(output, OWN_COLUMNS)
 
     def hits() -> Any:
         first = 0
@@ -105,7 +109,7 @@ def _open_queries(path: str, key: str | None) -> Any:
         with suppress(ValueError, EOFError):  # opening it says what is wrong
             if (vector := np.load(path, mmap_mode="r")).ndim == 1:
                 return _OneQuery(Path(path), vector)
-    return open_files(path, key)
+    return open_inputs([path], key)
 
 
 class _OneQuery(list[Any]):

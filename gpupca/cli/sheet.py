@@ -1,4 +1,4 @@
-"""The pictures of a model, on one sheet."""
+"""A command's pictures, on one sheet."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 import gpupca
-from gpupca.compression.recall import Quality
+from gpupca.compression.recall import Evaluation, Quality
 from gpupca.dtypes import Floats
 from gpupca.extras import require
-from gpupca.io.atomic import new_file
+from gpupca.io.atomic import check_output, new_file
 
 FORMATS = (".png", ".svg", ".pdf")
+DEAD_SHARE = 1e-4  # of the usual variance
 
 
 def check(path: Path | None) -> None:
@@ -22,28 +23,38 @@ def check(path: Path | None) -> None:
         require("matplotlib", "plot")
         if path.suffix.lower() not in FORMATS:
             raise ValueError(f"--plot takes a name that ends in {', '.join(FORMATS)}; not {path}")
+        check_output(path, ())
 
 
-def draw(
-    path: Path, pca: "gpupca.PCA", rows: Floats | None = None, results: Sequence[Quality] = ()
-) -> None:
-    """Every picture that can be made from what is given."""
+def of_model(path: Path, whole: "gpupca.PCA", k: int) -> None:
+    """`whole` has every component that can be found, of which the model keeps `k`."""
     from gpupca import plot
 
-    pictures: list[Callable[..., Any]] = [partial(plot.spectrum, pca)]
-    if (moments := pca.moments_) is not None and pca.n_features_in_ > 1:
-        strength = np.abs(moments.correlation()) - 2 * np.eye(pca.n_features_in_)
-        pair = divmod(int(strength.argmax()), len(strength))  # the most correlated
-        pictures += [partial(plot.variance_by_angle, pca, pair), partial(plot.correlation, pca)]
-        if rows is not None:
-            pictures += [partial(plot.scatter, pca, rows, pair), partial(plot.scores, pca, rows)]
-    if results:
-        columns = zip(
-            *((r.bytes_per_vector, r.recall, r.reranked_recall) for r in results), strict=True
-        )
-        pictures.insert(0, partial(plot.recall, *columns))
-
+    pictures: list[Callable[..., Any]] = [partial(plot.spectrum, whole, k=k)]
+    if (moments := whole.moments_) is not None and whole.n_features_in_ > 1:
+        pair = _most_correlated(moments.correlation(), whole.var_ / whole.scale_**2)
+        pictures += [partial(plot.variance_by_angle, whole, pair), partial(plot.correlation, whole)]
     save(path, pictures)
+
+
+def of_compression(path: Path, whole: "gpupca.PCA", report: Evaluation) -> None:
+    from gpupca import plot
+
+    def recall(title: str, results: Sequence[Quality], ax: Any) -> None:
+        figures = ((r.bytes_per_vector, r.recall, r.reranked_recall) for r in results)
+        plot.recall(*zip(*figures, strict=True), ax=ax).set_title(title)
+
+    measured = {"Search of codes": report.results, "Search of float32 vectors": report.dims}
+    pictures = [partial(recall, title, results) for title, results in measured.items() if results]
+    save(path, [*pictures, partial(plot.spectrum, whole)])
+
+
+def _most_correlated(correlation: Floats, variances: Floats) -> tuple[int, int]:
+    """Of columns that really vary: dead ones hold only rounding noise, which may well agree."""
+    is_live = variances > DEAD_SHARE * np.median(variances)
+    strength = np.abs(correlation) + np.add.outer(2.0 * is_live, 2.0 * is_live)
+    np.fill_diagonal(strength, -1)
+    return divmod(int(strength.argmax()), len(strength))
 
 
 def save(path: Path, pictures: Sequence[Callable[..., Any]]) -> None:

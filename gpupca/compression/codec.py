@@ -14,7 +14,7 @@ from gpupca.compression.maps import Decoding, Encoding, check_bytes
 from gpupca.compression.rerank import check as check_originals
 from gpupca.compression.search import search
 from gpupca.inputs import Columns, Matrix
-from gpupca.io.atomic import PathLike
+from gpupca.io.paths import PathLike
 from gpupca.moments import Moments, accumulator_of, no_moments_to
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from gpupca.compression import layout1, layout2
 from gpupca.compression.design import Design
 from gpupca.inputs import Columns
 from gpupca.io import container
-from gpupca.io.atomic import PathLike
+from gpupca.io.paths import PathLike
 
 KIND = "codec"
 LAYOUTS = {1: layout1, 2: layout2}

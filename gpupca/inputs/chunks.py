@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,30 @@ def is_dask(X: object) -> bool:
 def row_chunks(array: Any) -> list[Any]:
     """A Dask array as delayed blocks of whole rows."""
     return list(whole_rows(array).to_delayed().ravel())
+
+
+def computed_in_turn(array: Any) -> Iterator[Any]:
+    """Each chunk of rows. What most of them need, such as a mean, is worked out only once."""
+    dask, chunks = require("dask", "dask"), row_chunks(array)
+    cull, as_task = require("dask.optimization", "dask").cull, type(chunks[0])
+    keys = [chunk.key for chunk in chunks]
+    graph, needs = cull(dict(chunks[0].dask), keys)
+    common = [key for key in _needed_by_most(keys, needs) if dask.core.istask(graph[key])]
+    held = dask.persist(*(as_task(key, graph) for key in common), optimize_graph=False)
+    graph |= {task.key: task.dask[task.key] for task in held}
+    for key in keys:
+        yield as_task(key, cull(graph, [key])[0]).compute()
+
+
+def _needed_by_most(outputs: list[Any], needs: dict[Any, Any]) -> Iterator[Any]:
+    """The last tasks that over half of the outputs need, in a graph of what each task needs."""
+    users = {key: 1 << at for at, key in enumerate(outputs)}  # a bit for each output
+    for key in reversed(list(TopologicalSorter(needs).static_order())):
+        own = users.pop(key, 0)
+        if own.bit_count() > max(2, len(outputs) // 2):
+            yield key
+        elif own:
+            users |= {need: users.get(need, 0) | own for need in needs[key]}
 
 
 def whole_rows(array: Any) -> Any:

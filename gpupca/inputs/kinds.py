@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Sized, ValuesView
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from gpupca.inputs.cupy_matrix import (
     is_cupy,
     is_cupy_sparse,
 )
-from gpupca.inputs.matrix import ALL, FrameMatrix, Matrix, SparseMatrix, StoredMatrix
+from gpupca.inputs.matrix import ALL, FrameMatrix, Matrix, SparseMatrix, StoredMatrix, unmasked
 
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
 
@@ -39,6 +39,15 @@ def is_array(value: object) -> bool:
     )
 
 
+def is_collection(value: object) -> bool:
+    """Items that can be counted and gone through again: a list, a deque, a data set's column."""
+    if is_array(value) or hasattr(value, "shape") or isinstance(value, str | bytes | Mapping):
+        return False
+    return isinstance(value, Sized) and (
+        hasattr(value, "__getitem__") or isinstance(value, ValuesView)
+    )
+
+
 def adapt(data: Any) -> Matrix:
     """Wrap `data`, of any number of dimensions, without copying it where that can be avoided."""
     matrix = Matrix(data) if type(data) is np.ndarray else _wrap(data)
@@ -52,8 +61,8 @@ def adapt(data: Any) -> Matrix:
 
 
 def _wrap(data: Any) -> Matrix:
-    if isinstance(data, list | tuple) and data and is_instance(data[0], "torch", "Tensor"):
-        data = _stacked(data)
+    if is_collection(data):
+        data = _of_items(data if isinstance(data, list | tuple) else list(data))
     if is_instance(data, "torch", "Tensor"):
         from gpupca.inputs.tensor import TensorMatrix
 
@@ -71,13 +80,22 @@ def _wrap(data: Any) -> Matrix:
         raise TypeError("a LazyFrame has no rows yet; pass frame.collect()")
     if hasattr(data, "columns"):
         return _frame(data)
-    if isinstance(data, np.ma.MaskedArray) and np.ma.count_masked(data):
-        raise ValueError("the array has masked entries; drop or fill them")
     if hasattr(data, "__dlpack_device__") and not isinstance(data, np.ndarray):
         return _foreign(data)
     if isinstance(getattr(data, "dtype", None), np.dtype) and not isinstance(data, np.ndarray):
-        return StoredMatrix(data) if len(data.shape) == 2 else Matrix(np.asarray(data))
-    return Matrix(np.asarray(data))
+        return StoredMatrix(data) if len(data.shape) == 2 else Matrix(unmasked(data))
+    return Matrix(unmasked(data))
+
+
+def _of_items(items: Sequence[Any]) -> Any:
+    """Rows as one array; or plain numbers, as weights are."""
+    if any(is_array(item) and _length(item) for item in items[:1]):
+        return _stacked(items)
+    try:
+        array = np.asarray(items)
+    except ValueError:
+        return _stacked(items)
+    return _stacked(items) if any(isinstance(item, np.ma.MaskedArray) for item in items) else array
 
 
 def _frame(frame: Any) -> Matrix:
@@ -145,12 +163,18 @@ def _stacked(vectors: Any) -> Any:
             raise ValueError(f"row {row:,} has {length:,} values, but most rows have {usual:,}")
     if all(is_instance(vector, "torch", "Tensor") for vector in vectors):
         return sys.modules["torch"].stack(list(vectors))
-    return np.array(list(vectors))
+    for row, vector in enumerate(vectors):
+        if isinstance(vector, np.ndarray) and np.any(getattr(vector, "mask", False)):
+            raise ValueError(f"row {row:,} has masked entries; drop or fill them")
+    try:
+        return np.array(list(vectors))
+    except ValueError:
+        raise ValueError("the rows hold lists or arrays of their own; expected numbers") from None
 
 
 def _length(cell: Any) -> int:
     """0 for anything but a vector."""
-    is_vector = isinstance(cell, list | tuple) or len(getattr(cell, "shape", ())) > 0
+    is_vector = is_collection(cell) or len(getattr(cell, "shape", ())) > 0
     return len(cell) if is_vector else 0
 
 
@@ -159,7 +183,7 @@ def _foreign(data: Any) -> Matrix:
         matrix = from_dlpack(data)
     else:
         # NumPy's DLPack import lacks bfloat16, which a library's own conversion may have.
-        matrix = Matrix(np.asarray(data) if hasattr(data, "__array__") else np.from_dlpack(data))
+        matrix = Matrix(unmasked(data) if hasattr(data, "__array__") else np.from_dlpack(data))
     if hasattr(data, "__array_namespace__"):
         matrix.convert_result = data.__array_namespace__().from_dlpack
     return matrix

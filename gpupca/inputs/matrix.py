@@ -19,6 +19,14 @@ def is_thin(entries: int, shape: tuple[int, ...]) -> bool:
     return entries <= THIN_SHARE * math.prod(shape)
 
 
+def unmasked(values: Any) -> Array:
+    """As `np.asarray`, which would drop a mask and keep whatever lay under it."""
+    array = np.asanyarray(values)
+    if type(array) is not np.ndarray and np.any(getattr(array, "mask", False)):
+        raise ValueError("the array has masked entries; drop or fill them")
+    return np.asarray(array)
+
+
 class Matrix:
     """A NumPy array, or by subclass another kind. Weights are the one 1-D use."""
 
@@ -111,7 +119,7 @@ class StoredMatrix(Matrix):
     """An array that is read when it is sliced, such as h5py's or Zarr's."""
 
     def host(self, rows: slice, columns: slice = ALL) -> Array:
-        return np.asarray(self._part(rows, columns))
+        return unmasked(self._part(rows, columns))
 
 
 class SparseMatrix(Matrix):

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from gpupca.dtypes import Array
-from gpupca.inputs.chunks import is_dask, row_chunks
-from gpupca.inputs.kinds import adapt, is_array
+from gpupca.inputs import stored
+from gpupca.inputs.chunks import computed_in_turn, is_dask
+from gpupca.inputs.kinds import adapt, is_array, is_collection
 from gpupca.inputs.matrix import Matrix, is_thin
 from gpupca.ranges import slices
 
@@ -44,8 +45,8 @@ class Source(ABC):
 class _Backed(Source):
     """The sparse `X` of an AnnData that was opened with `backed="r"`."""
 
-    def __init__(self, stored: Any) -> None:
-        self._stored, self._entries = stored, len(stored.group["data"])
+    def __init__(self, matrix: Any) -> None:
+        self._stored, self._entries = matrix, len(matrix.group["data"])
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -65,9 +66,28 @@ class _Backed(Source):
             yield batch
 
 
+class _Chunked(Source):
+    """An array on disk whose chunks are too tall to be read a few rows at a time."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return int(self._data.shape[0]), int(self._data.shape[1])
+
+    def batches(self) -> Iterator[Matrix]:
+        first = 0
+        for batch in map(adapt, stored.row_blocks(self._data, DENSE_VALUES)):
+            batch.first_row, first = first, first + batch.shape[0]
+            yield batch
+
+
 def _source_of(X: Any) -> Source | None:
     if hasattr(type(X), "__gpupca_source__"):
         return X.__gpupca_source__()  # type: ignore[no-any-return]
+    if hasattr(X, "chunks") and len(getattr(X, "shape", ())) == 2 and stored.has_tall_chunks(X):
+        return _Chunked(X)
     return _Backed(X) if hasattr(type(X), "to_memory") and hasattr(X, "format") else None
 
 
@@ -81,6 +101,13 @@ def is_stream(X: Any) -> bool:
         return not X or _is_bundle(X[0]) or _depth(X[0]) >= 2
     if _source_of(X) or is_dask(X):
         return True
+    if (
+        is_collection(X)
+        and len(X)
+        and _depth(first := next(iter(X))) <= 1
+        and not _is_bundle(first)
+    ):
+        return False
     return isinstance(X, Iterable) and not is_array(X) and not isinstance(X, Mapping)
 
 
@@ -93,8 +120,8 @@ def _is_bundle(item: Any) -> bool:
 
 def _depth(item: Any) -> int:
     """Its dimensions, going by first items, so that nothing is converted."""
-    if isinstance(item, list | tuple):
-        return 1 + (_depth(item[0]) if item else 0)
+    if is_collection(item):
+        return 1 + (_depth(next(iter(item))) if len(item) else 0)
     return len(getattr(item, "shape", ()))
 
 
@@ -105,7 +132,13 @@ def as_matrix(X: Any) -> Matrix:
             "loader, pass the features alone, as in (batch[0] for batch in loader)"
         )
     matrix = X if isinstance(X, Matrix) else adapt(X)
-    if len(matrix.shape) != 2:
+    if len(matrix.shape) > 2:
+        raise ValueError(
+            f"expected a 2-D array of rows, not shape {matrix.shape}; if the last axis holds the "
+            f"features, pass X.reshape(-1, {matrix.shape[-1]}), or for one row from each item, "
+            "X.reshape(len(X), -1)"
+        )
+    if len(matrix.shape) < 2:
         raise ValueError(
             f"expected a 2-D array of rows, not shape {matrix.shape}. Reshape your data: "
             "X.reshape(-1, 1) for one feature, X.reshape(1, -1) for one row"
@@ -125,7 +158,7 @@ def batches(X: Any) -> Iterator[Matrix]:
         yield from source.batches()
     else:
         first_row = 0
-        for item in (chunk.compute() for chunk in row_chunks(X)) if is_dask(X) else X:
+        for item in computed_in_turn(X) if is_dask(X) else X:
             batch = as_matrix(item)
             if batch.source is None:
                 batch.first_row = first_row

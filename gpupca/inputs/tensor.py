@@ -18,6 +18,8 @@ class TensorMatrix(Matrix):
     def __init__(self, tensor: torch.Tensor) -> None:
         if tensor.layout != torch.strided or tensor.is_quantized:
             raise TypeError("sparse and quantized tensors are not supported; pass a dense one")
+        if isinstance(tensor, torch.masked.MaskedTensor):
+            raise ValueError("a MaskedTensor's mask would be lost; drop or fill its masked entries")
         super().__init__(tensor.detach(), named(str(tensor.dtype).removeprefix("torch.")))
         self.is_thread_bound = not (tensor.is_cpu or tensor.is_cuda)
         if tensor.is_cuda:

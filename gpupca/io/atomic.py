@@ -4,21 +4,20 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
-PathLike: TypeAlias = str | os.PathLike[str]
+from gpupca.io.paths import PathLike, missing
 
 
 @contextmanager
 def new_file(path: PathLike) -> Iterator[BinaryIO]:
     """A file under a temporary name, which takes the place of `path` if the block succeeds."""
-    target = _resolved(path)
-    if target.exists() and not target.is_file():
-        raise OSError(f"cannot write {path}: it exists, and is not a plain file")
+    target = _file_target(path)
     with _temporary(target) as temporary:
         with temporary.open("xb") as file:
+            _copy_access(target, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -33,7 +32,10 @@ def new_folder(path: PathLike, names: Iterable[str]) -> Iterator[Path]:
         raise FileExistsError(f"{path} exists and holds other things; choose a new folder")
     with _temporary(target) as temporary, _temporary(target) as previous:
         temporary.mkdir()
+        _copy_access(target, temporary)
         yield temporary
+        for name in os.listdir(temporary):
+            _copy_access(target / name, temporary / name)
         try:
             if target.exists():
                 target.rename(previous)
@@ -43,20 +45,46 @@ def new_folder(path: PathLike, names: Iterable[str]) -> Iterator[Path]:
                 previous.rename(target)
 
 
-def check_output(output: PathLike, inputs: Iterable[PathLike]) -> None:
-    """Refuse, before any work, an output that would replace an input or has nowhere to go."""
-    target = _resolved(output)
+def check_output(output: PathLike, inputs: Iterable[PathLike], is_folder: bool = False) -> None:
+    """Refuse, before any work, an output that would replace an input or cannot be written."""
+    target = _resolved(output) if is_folder else _file_target(output)
     for source in inputs:
         same = target.exists() and target.samefile(source)
         if same or target in Path(source).resolve().parents:
             raise ValueError(f"writing {output} would replace the input {source}; choose another")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(f"cannot write {output}: it is read-only")
+    with _temporary(target) as temporary:
+        try:
+            temporary.touch()
+        except OSError as error:
+            raise type(error)(f"cannot write {output}: {error.strerror}") from None
+
+
+def _file_target(path: PathLike) -> Path:
+    target = _resolved(path)
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot write {path}: it exists, and is not a plain file")
+    return target
 
 
 def _resolved(path: PathLike) -> Path:
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {Path(path).parent}")
+        raise missing(path, f"cannot write {path}: there is no folder {Path(path).parent}")
     return target
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Its owner, group and permissions, as far as this user and this file system allow."""
+    if not old.exists():
+        return
+    status = old.stat()
+    for owner in (-1, status.st_uid) if hasattr(os, "chown") else ():
+        with suppress(OSError):
+            os.chown(new, owner, status.st_gid)
+    with suppress(OSError):
+        shutil.copymode(old, new)
 
 
 @contextmanager
@@ -68,4 +96,5 @@ def _temporary(target: Path) -> Iterator[Path]:
     finally:
         if temporary.is_dir():
             shutil.rmtree(temporary)
-        temporary.unlink(missing_ok=True)
+        elif temporary.exists():
+            temporary.unlink()

@@ -14,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 from gpupca.dtypes import Array
 from gpupca.inputs import Columns
-from gpupca.io.atomic import PathLike, new_file
+from gpupca.io.atomic import new_file
+from gpupca.io.paths import PathLike, missing
 
 _PREFIX = "gpupca."
 
@@ -89,7 +90,7 @@ def read(path: PathLike, newest: Mapping[str, int]) -> Contents:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name a model or codec file")
     if not path.is_file():
-        raise FileNotFoundError(f"there is no file {path}")
+        raise missing(path)
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -105,6 +106,16 @@ def read(path: PathLike, newest: Mapping[str, int]) -> Contents:
     except (ValueError, TypeError, RecursionError):
         raise _damaged(path, "its settings are not a JSON object") from None
     return Contents(path, kind, version, settings, tensors)
+
+
+def kind_of(path: Path) -> str | None:
+    """What gpupca stored in this file, if anything."""
+    try:
+        with safe_open(path, "numpy") as file:
+            name: str = (file.metadata() or {}).get("format", "")
+    except (SafetensorError, OSError):
+        return None
+    return name.removeprefix(_PREFIX) if name.startswith(_PREFIX) else None
 
 
 def _format(path: Path, metadata: dict[str, str], newest: Mapping[str, int]) -> tuple[str, int]:

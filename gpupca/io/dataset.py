@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gpupca.dtypes import Array
-from gpupca.io.atomic import PathLike
 from gpupca.io.files import Files, open_files
+from gpupca.io.paths import PathLike
 
 
 class Dataset:
@@ -17,7 +17,7 @@ class Dataset:
     ----------
     paths : tuple of Path
     shape : (int or None, int)
-        The rows are None if a CSV file would have to be read to count them.
+        The rows are None if a text file would have to be read to count them.
     """
 
     def __init__(self, paths: Iterable[Path] | Files, key: str | None) -> None:

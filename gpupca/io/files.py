@@ -1,14 +1,14 @@
 """Files, folders and globs as one stream of rows."""
 
-import glob
+import errno
 import os
-import re
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,26 +16,30 @@ from gpupca.dtypes import Array, DType, result_dtype
 from gpupca.extras import require
 from gpupca.inputs import Columns, Matrix, Source, adapt, picked_from
 from gpupca.inputs.matrix import is_thin
-from gpupca.io.atomic import PathLike
 from gpupca.io.kept import check_alike
-from gpupca.io.readers import READERS, TABLE_READERS
-from gpupca.io.readers.shard import BadFile, Kept, Shard, listed
-from gpupca.io.readers.table import NOTHING_ASIDE, Aside
+from gpupca.io.listing import expand
+from gpupca.io.paths import PathLike
+from gpupca.io.readers import ARRAY_READERS, TABLE_READERS
+from gpupca.io.readers.choice import Request
+from gpupca.io.readers.shard import BadFile, Kept, Shard, ending
+
+Item = TypeVar("Item")
 
 
 class Files(Source):
     """The rows of some files, in order. Only their headers are read until the batches are."""
 
     def __init__(
-        self, paths: Iterable[Path], key: str | None, aside: Aside = NOTHING_ASIDE
+        self, paths: Iterable[Path], key: str | None, request: Request | None = None
     ) -> None:
         self.paths = tuple(paths)
         self.key = key
         self._shards: list[tuple[Path, Shard]] = []
         self._columns = Columns(0)
+        self._stamps = {path: _stamp(path) for path in self.paths}
         for path in self.paths:
             with _naming(path):
-                shard = _shard(path, key, aside)
+                shard = _shard(path, key, request or Request())
             if shard.rows == 0:
                 continue
             columns = Columns(shard.width, shard.names)
@@ -51,8 +55,7 @@ class Files(Source):
 
         def read() -> Iterator[Any]:
             for path, part in parts:
-                with _naming(path):
-                    yield from part.read()
+                yield from self._guarded(path, part.read)
 
         fields = [field.with_nullable(True) for field in parts[0][1].schema] if parts else []
         return Kept(require("pyarrow", "formats").schema(fields), read) if parts else None
@@ -67,15 +70,13 @@ class Files(Source):
             own = numbers[slice(*np.searchsorted(numbers, [first, end]))]
             if not len(own):
                 continue
-            with _naming(path):
-                scanned = (block for _, block in picked_from(map(adapt, shard.read()), own - first))
-                for block in shard.pick(own - first) if shard.pick else scanned:
-                    yield own[: len(block)], block
-                    own = own[len(block) :]
+            for block in self._guarded(path, partial(_picked, shard, own - first)):
+                yield own[: len(block)], block
+                own = own[len(block) :]
 
     @property
     def shape(self) -> tuple[int | None, int]:
-        """Rows and columns. The rows are None if a CSV file would have to be read to count them."""
+        """Rows and columns. The rows are None if text would have to be read to count them."""
         counts = [shard.rows for _, shard in self._shards]
         return None if None in counts else sum(filter(None, counts)), self._columns.width
 
@@ -93,6 +94,17 @@ class Files(Source):
         first = {note: path for path, shard in reversed(self._shards) for note in shard.notes}
         return [f"{path}: {note}" for note, path in first.items()]
 
+    def choices(self) -> list[str]:
+        """Which key or columns are read, and from the first file that each holds for."""
+        first = {shard.chosen: path for path, shard in reversed(self._shards) if shard.chosen}
+        return [f"{path}: reading {chosen}" for chosen, path in reversed(first.items())]
+
+    def check_unchanged(self, *paths: Path) -> None:
+        """Their headers were read at the start, so other contents would be misread or cut short."""
+        for path in paths or self.paths:
+            if _stamp(path) != self._stamps[path]:
+                raise BadFile(f"{path} has changed since it was opened; open it again")
+
     def batches(self) -> Iterator[Matrix]:
         """Each is read and decoded while the caller works on the one before."""
         with closing(self._read()) as batches, ThreadPoolExecutor(1) as reader:
@@ -100,79 +112,59 @@ class Files(Source):
             while (batch := coming.result()) is not None:
                 coming = reader.submit(next, batches, None)
                 yield batch
+        self.check_unchanged()  # the last batch may have been a window on its file
 
     def _read(self) -> Generator[Matrix, None, None]:
+        self.check_unchanged()
         for path, shard in self._shards:
             first_row = 0
+            for block in self._guarded(path, shard.read):
+                batch = adapt(block)
+                batch.names, batch.source, batch.first_row = shard.names, str(path), first_row
+                first_row += block.shape[0]
+                yield batch
+
+    def _guarded(self, path: Path, read: Callable[[], Iterator[Item]]) -> Iterator[Item]:
+        self.check_unchanged(path)
+        try:
             with _naming(path):
-                for block in shard.read():
-                    batch = adapt(block)
-                    batch.names, batch.source, batch.first_row = shard.names, str(path), first_row
-                    first_row += block.shape[0]
-                    yield batch
+                for item in read():
+                    yield item
+                    self.check_unchanged(path)
+        except ValueError:
+            self.check_unchanged(path)  # which would be the cause
+            raise
 
 
-def _shard(path: Path, key: str | None, aside: Aside) -> Shard:
-    suffix = path.suffix.lower()
-    if suffix in TABLE_READERS:
-        return TABLE_READERS[suffix](path, key, aside)
-    if aside.keep:
-        raise BadFile(f"{path} has no named columns to keep; only Parquet and CSV have them")
-    return READERS[suffix](path, key)
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _picked(shard: Shard, numbers: Array) -> Iterator[Array]:
+    if shard.pick:
+        return shard.pick(numbers)
+    return (block for _, block in picked_from(map(adapt, shard.read()), numbers))
+
+
+def _shard(path: Path, key: str | None, request: Request) -> Shard:
+    if ending(path) in TABLE_READERS:
+        return TABLE_READERS[ending(path)](path, key, request)
+    if request.keep:
+        raise BadFile(f"{path} has no named columns to keep; only tables such as Parquet have them")
+    return ARRAY_READERS[ending(path)](path, key)
 
 
 def open_files(
-    paths: PathLike | Iterable[PathLike],
-    key: str | None,
-    *,
-    keep: Sequence[str] = (),
-    ignore: Sequence[str] = (),
+    paths: PathLike | Iterable[PathLike], key: str | None, request: Request | None = None
 ) -> Files:
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not given:
         raise ValueError("no files were given")
-    files = Files(
-        (file for path in given for file in _expand(os.fspath(path))), key, Aside(keep, ignore)
-    )
+    files = Files((file for path in given for file in expand(os.fspath(path))), key, request)
     for note in files.notes():
         warnings.warn(note, UserWarning, stacklevel=3)
     return files
-
-
-def _expand(text: str) -> list[Path]:
-    path = Path(text).expanduser()
-    if path.is_file():
-        if path.suffix.lower() not in READERS:
-            raise ValueError(f"{path} is of no known format; expected {', '.join(READERS)}")
-        return [path]
-    if path.is_dir():
-        found = [file for file in path.rglob("*") if not _is_hidden(file.relative_to(path))]
-    elif not (found := [Path(name) for name in glob.glob(str(path), recursive=True)]):
-        raise FileNotFoundError(f"there is no file {text}")
-    # A broken link stays, and fails when it is opened: to pass over it would lose a shard.
-    files = [file for file in found if file.suffix.lower() in READERS and not file.is_dir()]
-    # A folder of other shards opened before AnnData's files were read, and must still.
-    others = [file for file in files if file.suffix.lower() != ".h5ad"]
-    if 0 < len(others) < len(files):
-        warnings.warn(f"{text}: its .h5ad files were passed over", UserWarning, stacklevel=2)
-        files = others
-    if not files:
-        raise ValueError(f"{text} has no files of a known format: {', '.join(READERS)}")
-    suffixes = sorted({file.suffix.lower() for file in files})
-    if path.is_dir() and len(suffixes) > 1:  # such as labels.csv beside the embeddings
-        example = path / f"*{suffixes[0]}"
-        raise ValueError(f"{text} has {listed(suffixes)} files; choose with a glob: '{example}'")
-    return sorted(files, key=_natural_order)
-
-
-def _is_hidden(path: Path) -> bool:
-    """Dot files, and the `_temporary` folders that Spark leaves."""
-    return any(part.startswith((".", "_temporary", "__MACOSX")) for part in path.parts)
-
-
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
-    pieces = re.split(r"(\d+)", str(path).casefold())
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], str(path)
 
 
 @contextmanager
@@ -184,4 +176,8 @@ def _naming(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:200] or type(error).__name__
+        if isinstance(error, NotImplementedError):
+            raise BadFile(f"{path} uses a type or a feature that is not read: {reason}") from error
+        if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ENOSPC, errno.EMFILE):
+            raise OSError(f"reading {path} failed: {reason}") from error
         raise BadFile(f"{path} is truncated, damaged or in another format: {reason}") from error

@@ -10,6 +10,7 @@ import numpy as np
 from gpupca.dtypes import Array
 from gpupca.extras import require
 from gpupca.io.readers import parquet
+from gpupca.io.readers.columnar import KEPT_ROWS
 from gpupca.io.readers.shard import BadFile, Kept, pick
 
 
@@ -20,24 +21,22 @@ class Stored:
     path: Path
     schema: Any
     rows: int
+    whole: Kept
 
     @classmethod
     def open(cls, path: Path, names: Sequence[str] | None) -> "Stored":
         """All of its columns, unless `names` picks some."""
         try:
-            with parquet.open_file(path) as file:
-                schema, rows = file.schema_arrow, file.metadata.num_rows
+            file = parquet.columns_of(path)
         except ValueError as error:
             raise BadFile(f"{path} is truncated or damaged: {error}") from None
-        chosen = [pick(path, schema.names, name, "column") for name in names or schema.names]
-        return cls(path, parquet.fields_of(schema, chosen), rows)
-
-    def whole(self) -> Kept:
-        return parquet.kept(self.path, self.schema)
+        held = file.schema.names
+        kept = file.kept([pick(path, held, name, "column") for name in names or held])
+        return cls(path, kept.schema, file.rows or 0, kept)
 
     def take(self, rows: Array) -> Any:
         """Rows that are in order, each once."""
-        parts = parquet.picked(self.path, self.schema.names, rows)
+        parts = parquet.picked(self.path, self.schema.names, KEPT_ROWS, rows)
         return require("pyarrow", "formats").Table.from_batches(parts, self.schema)
 
 

@@ -26,16 +26,21 @@ class Options:
                 "n_components must be a whole number, a fraction between 0 and 1, 'mle' or None, "
                 f"not {k!r}"
             )
-        for name, flag in {"whiten": whiten, "center": center, "standardize": standardize}.items():
-            if not isinstance(flag, bool | np.bool_):
-                raise ValueError(f"{name} must be True or False, not {flag!r}")
+        named = {"whiten": whiten, "center": center, "standardize": standardize}
+        whiten, center, standardize = (checked_flag(*pair) for pair in named.items())
         if not (isinstance(ddof, int | Real) and float(ddof) >= 0):
             raise ValueError(f"ddof must be a number that is not negative, not {ddof!r}")
-        return cls(k, bool(whiten), bool(center), bool(standardize), ddof)  # type: ignore[arg-type]
+        return cls(k, whiten, center, standardize, ddof)  # type: ignore[arg-type]
 
     def check_rank(self, limit: int, what: str) -> None:
         if isinstance(self.n_components, Integral) and int(self.n_components) > limit:
             raise ValueError(f"n_components={self.n_components} must be between 0 and {what}")
+
+
+def checked_flag(name: str, flag: object) -> bool:
+    if not isinstance(flag, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {flag!r}")
+    return bool(flag)
 
 
 def is_count(value: object) -> bool:

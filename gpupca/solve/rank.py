@@ -11,7 +11,8 @@ def components_for_share(variances: Floats, total: float, share: float) -> int:
     """The fewest components that hold more than `share` of the variance."""
     if not total:
         return 1
-    within = np.searchsorted(np.cumsum(variances) / total, share, side="right")
+    # A share that was added up from the ratios equals one of these but for rounding.
+    within = np.searchsorted(np.cumsum(variances / total), share + 1e-14, side="right")
     return min(int(within) + 1, len(variances))
 
 

@@ -17,6 +17,7 @@ from gpupca.dtypes import FLOAT32, FLOAT64, Floats, Precision, check_precision
 from gpupca.estimator import PCA, fitted_of
 from gpupca.fitted import Fitted
 from gpupca.inputs import adapt
+from gpupca.locks import locked
 from gpupca.memo import remembered
 from gpupca.moments import Moments, accumulator_of
 from gpupca.solve import Options, Problem, choose, gathering_precision
@@ -144,6 +145,7 @@ class PCALayer(nn.Module):
         return self._mapped(y, self.centred_bias, self._inverse_weight(), self.mean)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @locked
     def update(self, x: Tensor, mask: Tensor | None = None) -> None:
         """Gather a batch, but for where `mask`, of its shape without the features' axis, is 0.
 
@@ -166,6 +168,7 @@ class PCALayer(nn.Module):
         self._statistics.local.update(rows, keep)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @locked
     def forget(self, keep: float) -> None:
         """Multiply the weight of all that was gathered by `keep`, with no wait.
 
@@ -173,10 +176,12 @@ class PCALayer(nn.Module):
         """
         self._statistics.forget(checked_keep(keep))
 
+    @locked
     def sync(self) -> None:
         """Fold every rank's own sums into the shared ones. All ranks must call this together."""
         self._statistics.sync(self.weight.device)
 
+    @locked
     def solve(self, *, align: bool = False) -> Self:
         """Set the projection in place from all that was gathered. All ranks must call this.
 
@@ -194,6 +199,7 @@ class PCALayer(nn.Module):
         self._set_projection(ranks.broadcast(values, 0, self.weight.device), basis.scale)
         return self
 
+    @locked
     def fit(self, loader: Iterable[Any], select: Selector = None, *, mask: Selector = None) -> Self:
         """Start afresh, gather every batch, and solve.
 
@@ -212,6 +218,7 @@ class PCALayer(nn.Module):
             self._statistics = before
             raise
 
+    @locked
     def reset(self) -> None:
         """Forget the statistics. The projection stays until the next `solve`."""
         self._statistics = Statistics(self.n_features, self._precision)
@@ -226,6 +233,7 @@ class PCALayer(nn.Module):
         )
         return linear
 
+    @locked
     def to_pca(self) -> PCA:
         """A model of all that this rank holds. It warns if its scores are not the layer's."""
         moments = Moments()
@@ -354,12 +362,14 @@ class PCALayer(nn.Module):
         if standardize and shared.weight >= ddof + 1:
             self._scale = Summary.of(shared, self._options).scale(self._options)
 
+    @locked
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + name: value for name, value in self._other_state().items()})
 
+    @locked
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import typer.main
+from matplotlib.figure import Figure
 
 import gpupca
 from gpupca import PCA, cli
@@ -258,3 +261,30 @@ def test_progress_shows_only_on_a_terminal(X):
     os.close(leader)
     os.close(follower)
     assert in_a_process("fit 1.npy -o model", check=True).stderr == ""
+
+
+@pytest.mark.parametrize("command", ["", *cli.help.EXAMPLES])
+def test_help_is_whole_and_its_examples_parse(run, command):
+    text = run(f"{command} --help")
+    assert not re.search(r"[a-z]\.\.\.|[{}]|<list", text)
+    assert (".parquet, .pq" in " ".join(text.split())) or "INPUT... " not in text.split("\n")[0]
+    examples = re.findall(r"^ +gpupca (\w+) ?(.*)", text, re.MULTILINE)
+    commands = typer.main.get_command(cli.app).commands
+    assert [commands[name].make_context(name, words.split()) for name, words in examples]
+
+
+def test_sheets_leave_out_dead_columns(X, run, monkeypatch):
+    def titles_and_labels(_, pictures):
+        for picture in pictures:
+            picture(ax=(ax := Figure().add_subplot()))
+            drawn[ax.get_title()] = ax.get_xlabel()
+
+    X[:, 3], X[:, 9] = 1e-32 * X[:, 0], 2e-32 * X[:, 0]
+    np.save("dead.npy", X)
+    monkeypatch.setattr(cli.sheet, "save", titles_and_labels)
+    drawn = {}
+    run("evaluate dead.npy --bytes 4 --dims 2 --plot a.png")
+    assert list(drawn) == ["Search of codes", "Search of float32 vectors", "Spectrum"]
+    run("fit dead.npy -o model")
+    run("info model --plot a.png")
+    assert not {"3", "9"} & set(drawn["Variance by direction"].split())

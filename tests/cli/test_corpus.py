@@ -35,8 +35,9 @@ KEEP = "--keep id,text,day,tags,kind"
 def X(rng, tmp_path, monkeypatch):
     """Its first 600 rows are in corpus/, the others in new/, and 20 queries in q.npy."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("gpupca.io.readers.parquet.DECODED_VALUES", 24 * 70)
-    monkeypatch.setattr("gpupca.io.readers.parquet.KEPT_ROWS", 111)
+    monkeypatch.setattr("gpupca.io.readers.columnar.DECODED_VALUES", 24 * 70)
+    monkeypatch.setattr("gpupca.io.readers.columnar.KEPT_ROWS", 111)
+    monkeypatch.setattr("gpupca.io.kept.KEPT_ROWS", 111)
     monkeypatch.setattr("gpupca.io.writers.parquet.GROUP_ROWS", 50)
     monkeypatch.setattr("gpupca.cli.search.HITS_AT_ONCE", 40)
     X = correlated(rng, N, 24, np.float32, offset=1)

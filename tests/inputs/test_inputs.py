@@ -1,6 +1,8 @@
 """The kinds of object that rows arrive in."""
 
 import datetime
+from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -102,3 +104,74 @@ def test_loader_of_pairs_or_dicts_says_what_to_pass():
         with pytest.raises(ValueError, match="pass the features alone"):
             PCA().fit(loader)
     assert PCA().fit(batch[0] for batch in pairs).n_samples_ == 8
+
+
+class Column(Sequence):
+    """As a column of a Hugging Face data set is."""
+
+    def __init__(self, rows):
+        self._rows = rows
+
+    def __len__(self):
+        return len(self._rows)
+
+    def __getitem__(self, at):
+        return self._rows[at]
+
+
+@pytest.mark.parametrize("holder", [Column, deque, lambda rows: dict(enumerate(rows)).values()])
+@pytest.mark.parametrize("row", [np.array, np.ndarray.tolist, torch.tensor, lambda x: Column(x)])
+def test_any_sequence_of_rows_or_of_batches(rng, holder, row):
+    X = correlated(rng, 30, 3)
+    expected = PCA(2).fit_transform(X)
+    for given in (holder(list(map(row, X))), holder(np.split(X, 3))):
+        np.testing.assert_allclose(PCA(2).fit_transform(given), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("holder", [list, tuple, Column])
+@pytest.mark.parametrize("bad", [[0.5], None, 0.5, np.ones(4)], ids=repr)
+@pytest.mark.parametrize("at", [0, 50])
+def test_a_ragged_row_is_named(holder, bad, at):
+    rows = np.ones((60, 3)).tolist()
+    rows[at] = bad
+    with pytest.raises(ValueError, match=f"row {at} has . values, but most rows have 3"):
+        PCA().fit(holder(rows))
+
+
+def test_a_third_axis_gets_advice_that_works():
+    with pytest.raises(ValueError, match=r"pass X\.reshape\(-1, 384\)"):
+        PCA().fit(np.ones((1, 256, 384)))
+
+
+class NetcdfVariable:
+    def __init__(self, values):
+        self._values, self.shape, self.dtype = values, values.shape, values.dtype
+
+    def __getitem__(self, index):
+        return self._values[index]
+
+    def __array__(self, dtype=None, copy=None):
+        return self._values
+
+
+@pytest.mark.parametrize(
+    "arriving",
+    [
+        *(list, deque, NetcdfVariable, lambda X: [X[:5], X[5:]], lambda X: [X[0].tolist(), *X[1:]]),
+        lambda X: pd.DataFrame({"v": list(X)}),
+        lambda X: type("Lazy", (), {"__array__": lambda *_, **__: X})(),
+        lambda X: pytest.importorskip("dask.array").from_array(X, 5, asarray=False),
+    ],
+)
+def test_a_mask_is_never_dropped(rng, arriving):
+    X = np.ma.masked_array(correlated(rng, 30, 3), False)
+    assert_same_fit(PCA().fit(arriving(X)), PCA().fit(X.data), 1e-12)
+    X[17, 1] = np.ma.masked
+    with pytest.raises(ValueError, match="masked entries"):
+        PCA().fit(arriving(X))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
+def test_a_masked_tensor_is_refused():
+    with pytest.raises(ValueError, match="mask would be lost"):
+        PCA().fit(torch.masked.masked_tensor(torch.eye(3), torch.eye(3) > 0))

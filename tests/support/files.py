@@ -1,5 +1,8 @@
 """Write rows in each format that gpupca reads."""
 
+import gzip
+import json
+
 import h5py
 import numpy as np
 import pyarrow as pa
@@ -8,6 +11,11 @@ import safetensors.numpy
 
 
 def write(path, X):
+    if path.suffix.lower() == ".gz":
+        plain = write(path.with_suffix(""), X)
+        path.write_bytes(gzip.compress(plain.read_bytes()))
+        plain.unlink()
+        return path
     suffix, name = path.suffix.lower(), "embedding"
     with path.open("w+b") as file:
         if suffix == ".npy":
@@ -22,6 +30,18 @@ def write(path, X):
         elif suffix == ".parquet":
             column = pa.FixedSizeListArray.from_arrays(X.ravel(), X.shape[1])
             pq.write_table(pa.table({name: column}), file, row_group_size=7)
+        elif suffix in (".arrow", ".feather"):
+            column = pa.FixedSizeListArray.from_arrays(X.ravel(), X.shape[1])
+            table = pa.table({name: column})
+            with (pa.ipc.new_stream if suffix == ".arrow" else pa.ipc.new_file)(
+                file, table.schema
+            ) as out:
+                out.write_table(table, 7)
+        elif suffix == ".jsonl":
+            file.writelines(json.dumps({name: row}).encode() + b"\n" for row in X.tolist())
+        elif suffix in (".vec", ".txt"):
+            file.write(b"%d %d\n" % X.shape if suffix == ".vec" else b"")
+            file.writelines(f"w {' '.join(map(str, row))}\n".encode() for row in X.tolist())
         elif suffix.endswith("vecs"):
             file.writelines(np.int32(len(row)).tobytes() + row.tobytes() for row in X)
         elif suffix.endswith("bin"):
@@ -31,9 +51,12 @@ def write(path, X):
     return path
 
 
+TEXT = (".csv", ".tsv", ".jsonl", ".vec", ".txt", ".csv.gz", ".jsonl.gz", ".vec.gz")
 DTYPES = {
-    **dict.fromkeys((".npy", ".npz", ".safetensors", ".h5", ".parquet", ".fvecs", ".fbin"), "f4"),
-    **{".bvecs": "u1", ".f16bin": "f2", ".u8bin": "u1", ".i8bin": "i1", ".csv": "f8", ".tsv": "f8"},
+    **dict.fromkeys((".npy", ".npz", ".safetensors", ".h5", ".fvecs", ".fbin"), "f4"),
+    **dict.fromkeys((".parquet", ".arrow", ".feather"), "f4"),
+    **{".bvecs": "u1", ".f16bin": "f2", ".u8bin": "u1", ".i8bin": "i1"},
+    **dict.fromkeys(TEXT, "f8"),
 }
 
 

@@ -3,20 +3,42 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from gpupca.io.readers import anndata, binary, delimited, npy, parquet, tensors
+from gpupca.io.readers import (
+    anndata,
+    binary,
+    delimited,
+    ipc,
+    json_lines,
+    npy,
+    parquet,
+    tensors,
+    words,
+)
+from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import Shard
 
-# These have named columns, so also take an `Aside`.
-TABLE_READERS = {
-    **dict.fromkeys((".parquet", ".pq"), parquet.read),
-    **dict.fromkeys((".csv", ".tsv"), delimited.read),
-}
-READERS: dict[str, Callable[[Path, str | None], Shard]] = {
+ARRAY_READERS: dict[str, Callable[[Path, str | None], Shard]] = {
     ".npy": npy.read_npy,
     ".npz": npy.read_npz,
     ".safetensors": tensors.read,
     **dict.fromkeys((".h5", ".hdf5", ".h5ad"), anndata.read),
     **dict.fromkeys(binary.VECS_DTYPES, binary.read_vecs),
     **dict.fromkeys(binary.BIN_DTYPES, binary.read_bin),
-    **TABLE_READERS,
 }
+TEXT_READERS = {
+    **dict.fromkeys((".csv", ".tsv"), delimited.read),
+    **dict.fromkeys((".jsonl", ".ndjson"), json_lines.read),
+    ".vec": words.read,
+    ".txt": words.read_any_text,
+}
+# These have named columns.
+TABLE_READERS: dict[str, Callable[[Path, str | None, Request], Shard]] = {
+    **dict.fromkeys((".parquet", ".pq"), parquet.read),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), ipc.read),
+    **TEXT_READERS,
+    **{f"{ending}.gz": reader for ending, reader in TEXT_READERS.items()},
+}
+ENDINGS = (*ARRAY_READERS, *TABLE_READERS)
+FORMATS = (
+    f"{', '.join(e for e in ENDINGS if not e.endswith('.gz'))}; text may be gzipped, as .csv.gz"
+)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpupca.dtypes import is_real
 from gpupca.extras import require
 from gpupca.io.readers import hdf5, sparse
 from gpupca.io.readers.shard import BadFile, Shard, listed, pick
@@ -20,9 +19,7 @@ def read(path: Path, key: str | None) -> Shard:
     with h5py.File(path, "r") as file:
         if not (_text(file.attrs.get("encoding-type")) == "anndata" or _has_old_layout(file)):
             return hdf5.read(path, key)
-        names: list[str] = []
-        file.visititems(lambda name, item: names.append(name) if _is_matrix(item) else None)
-        name = _choose(path, names, key)
+        name = _choose(path, hdf5.candidates(path, file, key, _is_matrix), key)
         item, genes = file[name], _gene_names(file, name)
         if layout := _layout(item):
 
@@ -35,7 +32,8 @@ def read(path: Path, key: str | None) -> Shard:
             shard = sparse.shard(path, layout, shape, values.dtype, len(values), opened)
         else:
             shard = hdf5.read(path, name)
-    return replace(shard, names=genes if genes and len(genes) == shard.width else None)
+    names = genes if genes and len(genes) == shard.width else None
+    return replace(shard, names=names, chosen=f"matrix {listed([name])}")
 
 
 def _has_old_layout(file: Any) -> bool:
@@ -54,7 +52,7 @@ def _choose(path: Path, names: list[str], key: str | None) -> str:
 
 
 def _is_matrix(item: Any) -> bool:
-    return bool(_layout(item)) or (getattr(item, "ndim", 0) == 2 and is_real(item.dtype))
+    return bool(_layout(item)) or hdf5.is_table(item)
 
 
 def _layout(item: Any) -> str | None:

@@ -5,12 +5,24 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias
 
-Kind: TypeAlias = Literal["number", "vector", "text", "blank", "index"]
+# "unread" is vectors in a form that is not read.
+Kind: TypeAlias = Literal["number", "vector", "unread", "text", "blank", "index"]
 
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
 VECTOR = re.compile(r"\[[-+\d\s.,;]*\d[-+\w\s.,;]*\]")
 # A number in a spelling that is not read. Its column has to be refused, not dropped as text.
 _DECORATED = re.compile(r"[-+−(\[$€£'\s]*\d[\d\s,.'’]*(e[-+]?\d+)?[\s%$€£)\]-]*", re.IGNORECASE)
+# The first or last value of a vector, stuck to a label or a bracket: "word\t0.1", "0.3], dtype".
+_VALUE = r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?"
+_LONG_VALUE = r"[-+]?\d\d?\.\d{3,}(e[-+]?\d+)?"
+_STUCK = re.compile(
+    rf".*[\t(\[{{] *{_VALUE}|.*[ ;|,=]{_LONG_VALUE}|{_VALUE} *[\t)\]}}].*|{_LONG_VALUE}[ ;|].*"
+    r'|.*"[-+]?\d+\.\d+'
+    rf"|\[?(np\.\w+|tensor)\({_VALUE}\)\]?",
+    re.IGNORECASE,
+)
+_WRAPPED = re.compile(r"(array|tensor|\w*Vector)\(\[.*\]", re.DOTALL)
+_BETWEEN_VALUES = re.compile(r"""[\s,;:|=()\[\]{}'"]+""")
 _DOTTED_DATE = re.compile(r"\d+\.\d\d?\.\d+")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?", re.IGNORECASE)
@@ -23,15 +35,41 @@ def kind_of(cell: str) -> Kind:
         return "blank"
     if VECTOR.fullmatch(cell):
         return "vector"
-    if NUMBER.fullmatch(cell) or (_DECORATED.fullmatch(cell) and not _DOTTED_DATE.fullmatch(cell)):
+    if NUMBER.fullmatch(cell):
         return "number"
-    return "text"
+    if _holds_many_numbers(cell):
+        return "unread"
+    return "number" if _DECORATED.fullmatch(cell) and not _DOTTED_DATE.fullmatch(cell) else "text"
+
+
+def _holds_many_numbers(cell: str) -> bool:
+    """As `tensor([1., 2., 3.])` does, or Postgres's `{1,2,3}`; but not a date, or prose."""
+    if _WRAPPED.match(cell):
+        return True
+    is_bracketed = cell.endswith((")", "]", "}"))
+    if not is_bracketed and "\n" in cell:  # rows that a stray quote mark has swallowed, perhaps
+        return False
+    pieces = list(filter(None, _BETWEEN_VALUES.split(cell[:500])))
+    numbers = [piece for piece in pieces if NUMBER.fullmatch(piece)]
+    if len(set(pieces).difference(numbers)) >= min(len(numbers), 6):
+        return False
+    return (len(numbers) if is_bracketed else sum("." in number for number in numbers)) >= 3
+
+
+def with_stuck_values(rows: Sequence[Sequence[str]], kinds: Sequence[Kind]) -> list[Kind]:
+    """Count as numbers, and so have refused, text beside numbers that is part of their vector."""
+
+    def is_stuck(j: int) -> bool:
+        found = sum(bool(_STUCK.fullmatch(row[j][-200:])) for row in rows)
+        return "number" in kinds[max(j - 1, 0) : j + 2] and 2 * found > len(rows)
+
+    return ["number" if kind == "text" and is_stuck(j) else kind for j, kind in enumerate(kinds)]
 
 
 def kind_of_column(cells: Sequence[str]) -> Kind:
     """By a sample. A third is enough, so that stray text cannot get a column dropped."""
     kinds: list[Kind] = [kind for cell in cells if (kind := kind_of(cell)) != "blank"]
-    wanted: tuple[Kind, ...] = ("vector", "number")
+    wanted: tuple[Kind, ...] = ("vector", "number", "unread")
     for kind in wanted:
         if kinds and 3 * kinds.count(kind) >= len(kinds):
             return kind

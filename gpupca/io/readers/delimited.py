@@ -15,20 +15,19 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.dtypes import FLOAT64, Array
+from gpupca.dtypes import FLOAT64
 from gpupca.extras import require
-from gpupca.io.readers import cells
-from gpupca.io.readers.header import Record, split_header
+from gpupca.io.readers import cells, header, quotes, text
+from gpupca.io.readers.choice import Choice, Request
+from gpupca.io.readers.header import Record
 from gpupca.io.readers.shard import EMPTY, BadFile, Kept, Shard, check_array
-from gpupca.io.readers.table import NOTHING_ASIDE, Aside, Table
+from gpupca.io.readers.table import Batches, Table
 
-SAMPLE_ROWS = 200
 SAMPLE_CHARACTERS = 1 << 20
-BLOCK_BYTES = 1 << 22  # also the longest row
 TOTALS = {b"total", b"totals", b"grand total", b"sum", b"average", b"mean"}
 
 
-def read(path: Path, key: str | None, aside: Aside = NOTHING_ASIDE) -> Shard:
+def read(path: Path, key: str | None, request: Request) -> Shard:
     pa = require("pyarrow", "formats")
     lines = _sample(path)
     separator, records = _best_split(lines)
@@ -39,55 +38,58 @@ def read(path: Path, key: str | None, aside: Aside = NOTHING_ASIDE) -> Shard:
         raise BadFile(f"{path} has no numbers that can be read in its first {len(lines)} lines")
     width = statistics.mode(len(record.cells) for record in numeric)
     whole = [record.cells for record in numeric if len(record.cells) == width]
-    header, body = split_header(records, _kinds(whole[-max(1, len(whole) - 1) :]))
+    given, body = header.split_header(records, _kinds(whole[-max(1, len(whole) - 1) :]))
     sample = [record.cells for record in body if len(record.cells) == width]
     if not sample:
         raise BadFile(f"{path} has no rows of numbers below its header")
-    kinds = cells.with_index(header, _kinds(sample)) if header else _kinds(sample)
+    kinds = cells.with_stuck_values(sample, _kinds(sample))
+    kinds = cells.with_index(given, kinds) if given else kinds
 
-    names = [name or f"column {j + 1}" for j, name in enumerate(header or [""] * width)]
-    keep = aside.kept(path, names)
-    table = Table.choose(path, names, kinds, key, [*keep, *aside.ignore])
-    commas = cells.uses_decimal_commas(row[j] for row in sample for j in table.used)
-    table = replace(table, decimal_commas=commas)
-    notes = table.notes
-    if header and all(cells.NUMBER.fullmatch(names[j]) for j in table.used):
-        notes += ("its first row of numbers was taken as names; if it is data, add a header",)
-    d = table.width(pa.array([row[table.used[0]] for row in sample]))
-    check_array(path, (1, d), FLOAT64)
-    labels = [] if key or table.is_vector else [j for j in range(width) if kinds[j] == "text"]
+    names = [name or f"column {j + 1}" for j, name in enumerate(given or [""] * width)]
+    choice = Choice.of(path, names, kinds, key, request)
+    commas = cells.uses_decimal_commas(row[j] for row in sample for j in choice.used)
+    table = Table(choice, request.bad_as_nan, commas)
+    _, d = check_array(
+        path, (1, table.width(pa.array(row[choice.used[0]] for row in sample))), FLOAT64
+    )
+    labels = [] if key or choice.is_vector else [j for j in range(width) if kinds[j] == "text"]
+    guard = quotes.Guard(path, separator, width, choice.used)
+    guard.check_heading(lines[: body[0].line], {record.line for record in records})
 
-    def rows() -> Iterator[Array]:
-        batches = _batches(path, separator, body[0].line, width)
-        return table.rows(_without_totals(path, batches, labels), d, FLOAT64)
+    def batches() -> Batches:
+        return _without_totals(
+            path, guard.checked(_batches(path, separator, body[0].line, width)), labels
+        )
 
     def kept_rows() -> Iterator[Any]:
         """As text, since 007 may not be the number 7."""
-        for batch in _batches(path, separator, body[0].line, width):
-            columns = pa.record_batch([batch[names.index(name)] for name in keep], keep)
-            try:
-                columns.validate(full=True)
-            except pa.ArrowInvalid:
-                raise BadFile(f"a kept column of {path} is not UTF-8; save it as such") from None
-            yield columns
+        for batch in batches():
+            columns = [batch[names.index(name)] for name in choice.kept]
+            yield text.checked_utf8(path, pa.record_batch(columns, choice.kept))
 
-    kept = Kept(pa.schema([(name, pa.string()) for name in keep]), kept_rows) if keep else None
-    return Shard(None, d, FLOAT64, rows, table.feature_names if header else None, notes, kept=kept)
+    found = table.shard((None, d), FLOAT64, batches, header.values(body, choice.used))
+    notes = found.notes
+    if given and sum(bool(cells.NUMBER.fullmatch(name)) for name in choice.used_names) > 1:
+        notes += ("its first row of numbers was taken as names; if it is data, add a header",)
+    kept = Kept(pa.schema([(name, pa.string()) for name in choice.kept]), kept_rows)
+    return replace(
+        found, names=found.names if given else None, notes=notes, kept=kept if choice.kept else None
+    )
 
 
 def _sample(path: Path) -> list[str]:
     """The lines of the first rows. A quoted cell may span many, as NumPy's printed vectors do."""
     lines: list[str] = []
-    rows = size = quotes = 0
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        while size < 2 * BLOCK_BYTES and (line := file.readline(BLOCK_BYTES)):
-            if "\0" in line or len(line) == BLOCK_BYTES:
-                raise BadFile(f"{path} is not UTF-8 text with lines under {BLOCK_BYTES >> 20} MB")
+    rows = size = marks = 0
+    with text.opened(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+        while size < 2 * text.BLOCK_BYTES and (line := file.readline(text.BLOCK_BYTES)):
+            if "\0" in line or len(line) == text.BLOCK_BYTES:
+                raise text.not_text(path)
             lines.append(line)
-            size, quotes = size + len(line), quotes + line.count('"')
-            if quotes % 2 == 0:
+            size, marks = size + len(line), marks + line.count('"')
+            if marks % 2 == 0:
                 rows += 1
-                if rows >= SAMPLE_ROWS or (rows >= 8 and size >= SAMPLE_CHARACTERS):
+                if rows >= text.SAMPLE_ROWS or (rows >= 8 and size >= SAMPLE_CHARACTERS):
                     break
     return lines
 
@@ -96,9 +98,9 @@ def _is_only_a_heading(lines: list[str], records: list[Record]) -> bool:
     """Whether a file is an empty shard, and not one whose rows were not understood."""
     if not records:
         return not "".join(lines).strip(' \t\n",;|')
-    *titles, header = (record.cells for record in records)
-    names_only = all(cells.kind_of(cell) == "text" for cell in header if cell)
-    return names_only and len(titles) < 4 and all(len(title) < len(header) for title in titles)
+    *titles, last = (record.cells for record in records)
+    names_only = all(cells.kind_of(cell) == "text" for cell in last if cell)
+    return names_only and len(titles) < 4 and all(len(title) < len(last) for title in titles)
 
 
 def _best_split(lines: list[str]) -> tuple[str, list[Record]]:
@@ -138,9 +140,7 @@ def _kinds(rows: list[list[str]]) -> list[cells.Kind]:
     return [cells.kind_of_column(column) for column in zip(*rows, strict=True)]
 
 
-def _without_totals(
-    path: Path, batches: Iterator[dict[int, Any]], labels: list[int]
-) -> Iterator[dict[int, Any]]:
+def _without_totals(path: Path, batches: Batches, labels: list[int]) -> Batches:
     """Refuse a spreadsheet's last row of totals, which would pass for one huge outlier."""
     count, last = 0, set()
     for batch in batches:
@@ -167,18 +167,24 @@ def _batches(path: Path, separator: str, skip: int, width: int) -> Iterator[dict
 
     names = [str(j) for j in range(width)]
     try:
-        with arrow_csv.open_csv(
-            path,
-            arrow_csv.ReadOptions(
-                use_threads=False, block_size=BLOCK_BYTES, skip_rows=skip, column_names=names
-            ),
-            arrow_csv.ParseOptions(
-                delimiter=separator, newlines_in_values=True, invalid_row_handler=on_uneven_row
-            ),
-            arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()), check_utf8=False
-            ),
-        ) as reader:
+        with (
+            pa.input_stream(path, "gzip" if text.is_gzipped(path) else None) as source,
+            arrow_csv.open_csv(
+                source,
+                arrow_csv.ReadOptions(
+                    use_threads=False,
+                    block_size=text.BLOCK_BYTES,
+                    skip_rows=skip,
+                    column_names=names,
+                ),
+                arrow_csv.ParseOptions(
+                    delimiter=separator, newlines_in_values=True, invalid_row_handler=on_uneven_row
+                ),
+                arrow_csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.string()), check_utf8=False
+                ),
+            ) as reader,
+        ):
             for batch in reader:
                 blank = np.ones(len(batch), bool)
                 for column in itertools.takewhile(lambda _: blank.any(), batch.columns):  # noqa: B023

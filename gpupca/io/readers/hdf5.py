@@ -1,38 +1,86 @@
 """HDF5."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gpupca.dtypes import Array, is_real
+import numpy as np
+
+from gpupca.dtypes import Array, is_real, result_dtype
 from gpupca.extras import require
-from gpupca.io.readers.shard import DECODED_VALUES, MAPPED_VALUES, Shard, check_array, pick
+from gpupca.inputs import stored
+from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array, listed, pick
 from gpupca.ranges import slices
+
+MISSING_MARKS = ("_FillValue", "missing_value")  # by which netCDF and its kin store a mask
 
 
 def read(path: Path, key: str | None) -> Shard:
     h5py = require("h5py", "formats")
-    tables = []
-
-    def note(name: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset) and item.ndim == 2 and is_real(item.dtype):
-            tables.append(name)
-
     with h5py.File(path, "r") as file:
-        file.visititems(note)
-        name = pick(path, tables, key, "2-D data set")
-        dtype, chunks = file[name].dtype, file[name].chunks
-        n, d = check_array(path, file[name].shape, dtype)
+        name = pick(path, candidates(path, file, key, is_table), key, "2-D data set")
+        data = file[name]
+        n, d = check_array(path, data.shape, dtype := data.dtype)
+        marks = [mark for kind in MISSING_MARKS for mark in np.ravel(data.attrs.get(kind, []))]
+        can_pick = not stored.has_tall_chunks(data)
+
+    @contextmanager
+    def opened() -> Iterator[Any]:
+        with h5py.File(path, "r") as file:
+            try:
+                yield file[name]
+            except OSError:
+                _check_filters(path, file[name])
+                raise
+
+    def marked(block: Array) -> Array:
+        is_missing = np.isin(block, marks) if marks else np.False_
+        return (
+            np.where(is_missing, np.nan, block.astype(result_dtype(dtype)))
+            if is_missing.any()
+            else block
+        )
 
     def batches() -> Iterator[Array]:
-        # Whole chunks where they fit, so that none is decompressed twice.
-        unit = chunks[0] if chunks and chunks[0] * d <= MAPPED_VALUES else 1
-        with h5py.File(path, "r") as file:
-            for rows in slices(n, max(1, DECODED_VALUES // (d * unit)) * unit):
-                yield file[name][rows]
+        with opened() as data:
+            yield from map(marked, stored.row_blocks(data, DECODED_VALUES))
 
     def picked(numbers: Array) -> Iterator[Array]:
-        with h5py.File(path, "r") as file:
-            yield from (file[name][numbers[s]] for s in slices(len(numbers), DECODED_VALUES // d))
+        with opened() as data:
+            yield from (marked(data[numbers[s]]) for s in slices(len(numbers), DECODED_VALUES // d))
 
-    return Shard(n, d, dtype, batches, pick=picked)
+    chosen = f"data set {listed([name])}"
+    return Shard(n, d, dtype, batches, pick=picked if can_pick else None, chosen=chosen)
+
+
+def is_table(item: Any) -> bool:
+    return getattr(item, "ndim", 0) == 2 and is_real(item.dtype)
+
+
+def candidates(path: Path, file: Any, key: str | None, suits: Callable[[Any], bool]) -> list[str]:
+    """The items that suit. A link is one only if `key` names it, or if there is nothing else."""
+    names: list[str] = []
+    file.visititems(lambda name, item: names.append(name) if suits(item) else None)
+    links = [key.strip("/")] if key and key.strip("/") else []
+    if not names and not links:
+        file.visit_links(links.append)
+    for name in links:
+        if (item := file.get(name)) is None and (link := file.get(name, getlink=True)) is not None:
+            where = getattr(link, "filename", "the same file")
+            raise BadFile(
+                f"{name!r} of {path} is a link to {link.path} in {where}, which is missing"
+            )
+        if name not in names and item is not None and suits(item):
+            names.append(name)
+    return names
+
+
+def _check_filters(path: Path, data: Any) -> None:
+    settings = data.id.get_create_plist()
+    for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+        if not require("h5py", "formats").h5z.filter_avail(number):
+            raise BadFile(
+                f"{path} is compressed by HDF5's filter {number}, which is not installed; import "
+                "hdf5plugin first, or set HDF5_PLUGIN_PATH"
+            ) from None

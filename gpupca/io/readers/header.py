@@ -1,6 +1,7 @@
 """Which of a CSV file's first rows are titles, which is the header, and where the data begins."""
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,9 @@ def split_header(records: list[Record], kinds: list[cells.Kind]) -> tuple[list[s
         row, below = records[at].cells, records[at + 1 :]
         if len(row) == width and not is_named_above(at):
             named = [j for j in wanted if not cells.is_unnamed(row[j])]
-            if _are_names(_values(records[at : at + 1], named), _values(below, named)):
+            numbered = [j for j in named if cells.kind_of(row[j]) != "text"]  # as in id,0,1,2
+            first, others = values(records[at : at + 1], numbered), values(below, numbered)
+            if _are_names(first, others, beside_words=numbered != named):
                 return row, below
         if len(row) == width - 1 > 1:  # R omits the name of its index; others end rows with a mark
             row = [*row, ""] if kinds[-1] == "blank" else ["", *row]
@@ -46,7 +49,7 @@ def split_header(records: list[Record], kinds: list[cells.Kind]) -> tuple[list[s
     return [], records[len(list(titles)) :]
 
 
-def _values(records: list[Record], columns: list[int]) -> Floats:
+def values(records: list[Record], columns: Sequence[int]) -> Floats:
     """The rows that have a finite number in each of these columns."""
     rows = (
         [float(record.cells[j].replace(",", ".")) for j in columns]
@@ -57,7 +60,7 @@ def _values(records: list[Record], columns: list[int]) -> Floats:
 
 
 @np.errstate(all="ignore")
-def _are_names(first: Floats, below: Floats) -> bool:
+def _are_names(first: Floats, below: Floats, beside_words: bool) -> bool:
     """Whether numbers label their columns, as pandas' 0, 1, 2, years or wavelengths do."""
     if first.size < 2 or not below.size:
         return False
@@ -74,7 +77,7 @@ def _are_names(first: Floats, below: Floats) -> bool:
     if abs(steps[0]) != 1 or row[0] % 1:
         return long
     # A ranking or a row of counts can run 1, 2, 3 too, so this takes two signs.
-    return sum(map(bool, (row[0] == 0, long, (below % 1).any()))) >= 2
+    return sum(map(bool, (row[0] == 0, long, (below % 1).any(), beside_words))) >= 2
 
 
 def _is_even(row: Floats) -> bool:

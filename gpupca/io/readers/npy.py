@@ -13,7 +13,15 @@ import numpy as np
 
 from gpupca.dtypes import Array, DType, is_real
 from gpupca.io.readers import sparse
-from gpupca.io.readers.shard import DECODED_VALUES, Shard, check_array, check_length, mapped, pick
+from gpupca.io.readers.shard import (
+    DECODED_VALUES,
+    Shard,
+    check_array,
+    check_length,
+    listed,
+    mapped,
+    pick,
+)
 from gpupca.ranges import slices
 
 SPARSE_MEMBERS = {"format.npy", "shape.npy", "data.npy"}
@@ -39,7 +47,8 @@ def read_npz(path: Path, key: str | None) -> Shard:
                     header = _header(file)
                     if len(header[0]) == 2 and is_real(header[2]):
                         tables[member.filename.removesuffix(".npy")] = member, header, file.tell()
-    member, (shape, by_column, dtype), start = tables[pick(path, [*tables], key, "2-D array")]
+    name = pick(path, [*tables], key, "2-D array")
+    member, (shape, by_column, dtype), start = tables[name]
     n, d = check_array(path, shape, dtype)
     check_length(path, member.file_size - start, n, d * dtype.itemsize)
 
@@ -56,7 +65,7 @@ def read_npz(path: Path, key: str | None) -> Shard:
                 count = rows.stop - rows.start
                 yield np.frombuffer(file.read(count * d * dtype.itemsize), dtype).reshape(count, d)
 
-    return Shard(n, d, dtype, read)
+    return Shard(n, d, dtype, read, chosen=f"array {listed([name])}")
 
 
 def _read_sparse(path: Path, archive: zipfile.ZipFile) -> Shard:

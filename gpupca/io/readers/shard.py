@@ -40,9 +40,16 @@ class Shard:
     kept: Kept | None = None
     # Blocks of the rows of some rising numbers, if that takes less than reading them all.
     pick: Callable[[Array], Iterator[Array]] | None = None
+    chosen: str | None = None  # the key or columns that are read, where there could be others
 
 
 EMPTY = Shard(0, 0, FLOAT32, lambda: iter(()))
+
+
+def ending(path: Path) -> str:
+    """In lower case, as ".csv" or ".csv.gz"."""
+    last = path.suffix.lower()
+    return path.with_suffix("").suffix.lower() + last if last == ".gz" else last
 
 
 def check_array(path: Path, shape: Sequence[int], dtype: DType) -> tuple[int, int]:

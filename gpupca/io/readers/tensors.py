@@ -7,7 +7,7 @@ import numpy as np
 from safetensors import safe_open
 
 from gpupca.dtypes import Array, named
-from gpupca.io.readers.shard import DECODED_VALUES, EMPTY, Shard, check_array, pick
+from gpupca.io.readers.shard import DECODED_VALUES, EMPTY, BadFile, Shard, check_array, listed, pick
 from gpupca.ranges import slices
 
 PICKED_ROWS = 1024  # for one map of the file
@@ -19,7 +19,10 @@ def read(path: Path, key: str | None) -> Shard:
         name = pick(path, [name for name in shapes if len(shapes[name]) == 2], key, "2-D tensor")
         if not shapes[name][0]:
             return EMPTY
-        if file.get_slice(name).get_dtype() == "BF16":
+        stored = file.get_slice(name).get_dtype()
+        if stored.partition("_")[0] in ("F8", "F6", "F4"):
+            raise BadFile(f"{path} holds {stored}, which is not read; save it as bfloat16 or wider")
+        if stored == "BF16":
             named("bfloat16")  # safetensors asks NumPy for it, and NumPy must have met it
         dtype = file.get_slice(name)[:1, :1].dtype
     n, d = check_array(path, shapes[name], dtype)
@@ -35,4 +38,4 @@ def read(path: Path, key: str | None) -> Shard:
                 rows = file.get_slice(name)
                 yield np.concatenate([rows[row : row + 1] for row in numbers[span].tolist()])
 
-    return Shard(n, d, dtype, batches, pick=picked)
+    return Shard(n, d, dtype, batches, pick=picked, chosen=f"tensor {listed([name])}")

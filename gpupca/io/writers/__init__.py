@@ -7,8 +7,8 @@ from typing import BinaryIO
 from gpupca.dtypes import Array, DType
 from gpupca.inputs import Matrix
 from gpupca.io.atomic import new_file
-from gpupca.io.readers import READERS
-from gpupca.io.readers.shard import Kept
+from gpupca.io.readers import ENDINGS
+from gpupca.io.readers.shard import Kept, ending
 from gpupca.io.writers import npy, parquet
 
 PARQUET_ENDINGS = (".parquet", ".pq")
@@ -22,8 +22,8 @@ def write_rows(
     path: Path, batches: Iterable[Matrix], width: int, dtype: DType, kept: Kept | None = None
 ) -> int:
     """In the format that the name says, or as .npy if it says none."""
-    suffix = path.suffix.lower()
-    if suffix in READERS.keys() - WRITERS.keys():
+    suffix = ending(path)
+    if suffix in ENDINGS and suffix not in WRITERS:
         raise ValueError(f"the output is written as .npy or Parquet, so {path} would mislead")
     with new_file(path) as file:
         write = WRITERS.get(suffix, npy.write)

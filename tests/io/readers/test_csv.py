@@ -46,6 +46,13 @@ SAME = {
     .to_csv(),
     "pandas defaults, saved twice": pd.DataFrame(VALUES).reset_index(names="Unnamed: 0").to_csv(),
     "pandas index of two levels": pd.DataFrame(VALUES, [[*"xyz"], [7, 8, 9]], [*"abc"]).to_csv(),
+    "pandas index with a name": pd.DataFrame(VALUES, [*"xyz"]).rename_axis("id").to_csv(),
+    "text of many lines": 'n,a,b,c\n"x,1\n2,3",0.5,-1.25,3\n"y\n\nz,",2.5,1e-3,4\n'
+    '",,,\n",7.75,12.5,5\n',
+    "text that ends in a number": "n,a,b,c\n" + "".join(f"GPT 3.5,{x}\n" for x in BODY.split()),
+    "times and addresses": "".join(
+        f"2024-01-02 10:00:00.123,{x},a 1.2.3.4\n" for x in BODY.split()
+    ),
     "years as names": "2000,2010,2020\n" + BODY,
     "R row names": '"a","b","c"\n"1",0.5,-1.25,3\n"2",2.5,1e-3,4\n"3",7.75,12.5,5\n',
     "text and dates": 'n,a,b,c,day\n"x, ""1""",0.5,-1.25,3,2024-01-02\n#y,2.5,1e-3,4,01/02/2024\n'
@@ -74,6 +81,32 @@ REFUSED = {
     "ragged vector": (VECTORS.replace("1e-3,", ""), "row 1 of .*'e', has 2 values, not 3"),
     "null vector": (VECTORS.replace('"[2.5,1e-3,4]"', ""), "row 1 of .*'e', holds ''"),
     "two vector columns": ('a,b\n"[1,2]","[3,4]"\n', "more than one column of vectors: 'a', 'b'"),
+    **{
+        f"vectors as {cell}": (
+            f'page,v\n1,"{cell}"\n2,"{cell}"\n',
+            "column 'v' of .* seems to hold vectors",
+        )
+        for cell in (
+            "[np.float32(0.5), np.float32(-1.25), np.float32(3.0)]",
+            "tensor([0.5, -1.25, 3.], device='cuda:0')",
+            "array([0.5, -1.25, 3.], dtype=float32)",
+            *("(0.5, -1.25, 3)", "{1,2,3}", "[[0.5, -1.25, 3]]", "0.5 -1.25 3.5"),
+            *("(12,[0,5],[0.5,1.5])", "{'values': [0.5, 1.5, 2.5]}", "1:0.5 7:0.25 9:1.5"),
+        )
+    },
+    "quoted vectors with semicolons": ("n,v\n" + '1,"0.5;1.5;2.5"\n' * 3, "not a plain number"),
+    "vectors in base64": (
+        "page,embedding\n1,AAAAPwAAoL8=\n2,AAAAPwAAoL9=\n",
+        "'embedding' of .* seems",
+    ),
+    **{
+        f"a vector split as {line}": (f"{line}\n" * 3, "row 0 of .* holds .* not a plain number")
+        for line in (
+            *("word\t0.512,-1.25,3,4.5,6", "word 0.512,-1.25,3,4.5,6", "word\t0.5 -1.25 3"),
+            *("{0.5,-1.25,3}", "tensor([0.5,-1.25,3])", "x,0.5,-1.25,3.5] # y"),
+            "7,[np.float32(0.5),np.float32(1.5)]",
+        )
+    },
     "a row of totals": ("n,a\nx,1\ny,2\nTotal,3\n", "row 2 of .* is labelled as a total"),
     "units everywhere": ("1%,2%\n", "no numbers"),
     "prose": ("Not found.\nTry again, later.\nSorry.\n", "no numbers"),
@@ -146,3 +179,28 @@ def test_rows_that_are_in_order_are_still_data(tmp_path, rng):
     for X in (np.arange(60).reshape(6, 10), rng.random((6, 10)).cumsum(axis=1)):
         assert read(tmp_path, pd.DataFrame(X).to_csv(header=False, index=False)) == X.tolist()
     assert read(tmp_path, "a,b,c\n0,1,2\n" + BODY) == [[0, 1, 2], *VALUES]
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+@pytest.mark.parametrize("column", [0, 2, 3])
+@pytest.mark.parametrize("marked", [(250, 300), (5, 6), (0, 399), (390,)], ids=str)
+def test_stray_quote_marks_swallow_no_rows(tmp_path, rng, separator, column, marked):
+    rows = [list(map(str, row)) for row in rng.random((400, 3))]
+    for at, row in enumerate(rows):
+        row.insert(column, '"' if at in marked else "word")
+    with pytest.raises(ValueError, match=rf"row {marked[0]} of .* has (a quote mark|. cells)"):
+        read(tmp_path, "\n".join(map(separator.join, rows)) + "\n")
+
+
+def test_a_quote_mark_in_a_title_swallows_no_rows(tmp_path):
+    lines = [f"{at}.5,0.25,{'word' if at != 3 else chr(34)}" for at in range(9)]
+    with pytest.raises(ValueError, match=r"the heading of .* has a quote mark"):
+        read(tmp_path, "\n".join(['"Title', *lines]))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("d", [2, 12])
+def test_numbered_columns_beside_named_ones(tmp_path, rng, d, whole):
+    X = rng.integers(0, 99, (9, d)) if whole else rng.random((9, d))
+    content = pd.DataFrame(X).rename_axis("id").assign(label=X[::-1, 0]).to_csv()
+    assert read(tmp_path, content, ",".join(map(str, range(d)))) == X.tolist()

@@ -26,13 +26,13 @@ def read(*args, **kwargs):
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    for module in (readers.shard, readers.npy, readers.tensors, readers.hdf5, readers.parquet):
+    for module in (readers.shard, readers.npy, readers.tensors, readers.hdf5, readers.columnar):
         for name in ("MAPPED_VALUES", "DECODED_VALUES"):
             monkeypatch.setattr(module, name, 60, raising=False)
-    monkeypatch.setattr(readers.delimited, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(readers.text, "BLOCK_BYTES", 1000)
 
 
-@pytest.mark.parametrize("suffix", [*files.DTYPES, ".NPY", ".FBIN"])
+@pytest.mark.parametrize("suffix", [*files.DTYPES, ".NPY", ".FBIN", ".CSV.GZ"])
 def test_streams_the_rows_in_their_own_dtype(tmp_path, suffix):
     X = rows_for(suffix)
     data = gpupca.open(write(tmp_path / f"it's [1]*{suffix}", X))
@@ -40,7 +40,7 @@ def test_streams_the_rows_in_their_own_dtype(tmp_path, suffix):
         batches = list(data)
         assert len(batches) >= 4
         np.testing.assert_array_equal(np.concatenate(batches), X, strict=True)
-    assert data.shape == (None if suffix.endswith("sv") else 40, 6)
+    assert data.shape == (None if suffix.lower() in files.TEXT else 40, 6)
 
 
 @pytest.mark.parametrize("suffix", files.DTYPES)
@@ -117,12 +117,12 @@ def test_several_candidates_are_listed(tmp_path, suffix):
     np.testing.assert_array_equal(read(path, key="train"), tables["Train"])
 
 
-@pytest.mark.parametrize("suffix", [s for s in files.DTYPES if not s.endswith("sv")])
+@pytest.mark.parametrize("suffix", [s for s in files.DTYPES if s not in files.TEXT or "gz" in s])
 def test_truncated_file_is_named(tmp_path, suffix):
     X = rows_for(suffix)
     path = write(tmp_path / f"cut{suffix}", X)
     path.write_bytes(path.read_bytes()[: -X[0].nbytes - 5])
-    has_index = suffix in (".npz", ".safetensors", ".h5", ".parquet")  # lost or refused whole
+    has_index = not suffix.endswith((".npy", "vecs", "bin"))  # lost or refused whole
     with pytest.raises(
         ValueError,
         match=rf"cut\{suffix} is truncated" + "" if has_index else "cut.*truncated.*row 38",
@@ -145,7 +145,9 @@ def test_nan_names_the_file_and_the_row(tmp_path, suffix):
     X[33, 1] = np.nan
     write(tmp_path / f"shard_2{suffix}", X)
     for call in (PCA().fit, pca.transform, codec.encode, lambda data: Codec.fit(data, 2)):
-        with pytest.raises(ValueError, match=rf"row 33 of .*shard_2\{suffix} holds NaN"):
+        with pytest.raises(
+            ValueError, match=rf"row 33 of .*shard_2\{suffix}.* (holds NaN|is null)"
+        ):
             call(gpupca.open(tmp_path))
 
 
@@ -163,10 +165,10 @@ def test_ragged_fvecs(tmp_path):
 
 
 def test_paths_that_give_nothing_or_a_mixture(tmp_path):
-    (tmp_path / "notes.txt").touch()
+    (tmp_path / "notes.doc").touch()
     with pytest.raises(FileNotFoundError, match="no file"):
         gpupca.open(tmp_path / "*.npy")
-    for path in (tmp_path, tmp_path / "notes.txt"):
+    for path in (tmp_path, tmp_path / "notes.doc"):
         with pytest.raises(ValueError, match="known format"):
             gpupca.open(path)
     write(tmp_path / "a.npy", np.eye(2))

@@ -1,0 +1,55 @@
+"""Refusing, before any work, an output that would lose something."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpupca import model_file
+from gpupca.io import container
+from gpupca.io.atomic import check_output
+from gpupca.io.listing import would_take
+from gpupca.io.readers import ENDINGS, parquet
+from gpupca.io.readers.shard import ending
+
+
+def check_model(output: Path, given: Sequence[str], inputs: Iterable[Path]) -> None:
+    """A slip such as `-o *.npy` makes the first file of data the output."""
+    check_output(output, inputs)
+    output = output.expanduser()
+    if output.exists() and output.stat().st_size:
+        kind = container.kind_of(output)
+        if kind != model_file.KIND and (kind or ending(output) in ENDINGS):
+            raise _holds_something_else(output, "a model")
+    if ending(output) != ".safetensors":  # under that name, a folder's models are passed over
+        _check_outside(output, given)
+
+
+def check_rows(output: Path, given: Sequence[str], inputs: Iterable[Path]) -> None:
+    """`given` is the paths, folders and globs that stand for `inputs`."""
+    check_output(output, inputs)
+    if container.kind_of(output.expanduser()):
+        raise _holds_something_else(output, "rows")
+    _check_outside(output, given)
+
+
+def check_hits(output: Path, columns: Sequence[str]) -> None:
+    """Hits replace only hits, which start with these `columns`."""
+    output = output.expanduser()
+    with suppress(ValueError, FileNotFoundError):  # nothing that can be read would be lost
+        if parquet.columns_of(output).schema.names[: len(columns)] != list(columns):
+            raise _holds_something_else(output, "hits")
+
+
+def _check_outside(output: Path, given: Sequence[str]) -> None:
+    for text in given:
+        if would_take(text, output):
+            raise ValueError(
+                f"{output} would be read as a part of {text} the next time; write it elsewhere"
+            )
+
+
+def _holds_something_else(output: Path, new: str) -> FileExistsError:
+    return FileExistsError(
+        f"{output} holds something other than {new}, which would be lost; choose another output, "
+        "or delete it first"
+    )

@@ -1,0 +1,113 @@
+"""What a column of each Arrow type holds, and its plain form: numbers, lists or text."""
+
+from typing import Any
+
+import numpy as np
+
+from gpupca.dtypes import FLOAT64, DType
+from gpupca.extras import require
+from gpupca.io.readers.cells import Kind
+
+_LISTS = ("list<", "large_list<", "fixed_size_list<", "list_view<", "large_list_view<")
+_SPARK_FIELDS = ["type", "size", "indices", "values"]
+
+
+def is_text(arrow_type: Any) -> bool:
+    return str(arrow_type) in ("string", "large_string", "string_view")
+
+
+def is_number(arrow_type: Any) -> bool:
+    types = _arrow().types
+    return any(test(arrow_type) for test in (types.is_floating, types.is_integer, types.is_boolean))
+
+
+def plain_type(arrow_type: Any) -> Any:
+    """The type of what `plain` gives, but for the sort of list."""
+    # Tensor columns wrap lists. Other extension types, such as periods, only look like numbers.
+    if _is_list(storage := getattr(arrow_type, "storage_type", None)):
+        return storage
+    if _is_spark_vector(arrow_type):
+        return arrow_type.field("values").type
+    return arrow_type.value_type if _arrow().types.is_dictionary(arrow_type) else arrow_type
+
+
+def plain(column: Any) -> Any:
+    if _is_spark_vector(column.type):
+        return _spark_lists(column)
+    if _is_list(getattr(column.type, "storage_type", None)):
+        column = column.storage
+    if _is_list(column.type) and "_view<" in str(column.type).partition(" ")[0]:
+        return _lists(column.value_lengths().fill_null(0).to_numpy(), column.flatten(), column)
+    return column.dictionary_decode() if _arrow().types.is_dictionary(column.type) else column
+
+
+def kind_of(arrow_type: Any) -> Kind:
+    """Of a plain type other than text."""
+    element = _element(arrow_type)
+    if is_number(element) or _arrow().types.is_decimal(element):
+        return "vector" if _is_list(arrow_type) else "number"
+    return "unread" if _floats_within(arrow_type) >= 3 else "text"
+
+
+def dtype_of(arrow_type: Any) -> DType:
+    element = _element(arrow_type)
+    if not is_number(element):
+        return FLOAT64
+    dtype: DType = _arrow().nulls(0, element).to_numpy(zero_copy_only=False).dtype
+    return dtype
+
+
+def _floats_within(arrow_type: Any) -> float:
+    """How many a value may hold, at any depth."""
+    arrow_type = getattr(arrow_type, "storage_type", arrow_type)
+    inner = (arrow_type.field(at).type for at in range(arrow_type.num_fields))
+    count = sum(map(_floats_within, inner)) + _arrow().types.is_floating(arrow_type)
+    is_map = _arrow().types.is_map(arrow_type)
+    repeats = _is_list(arrow_type) or (is_map and is_number(arrow_type.key_type))
+    return np.inf if count and repeats else float(count)
+
+
+def _spark_lists(column: Any) -> Any:
+    """A vector is dense if its type is 1. If it is 0, it has a size, and values at some indices."""
+    kinds, sizes, indices, values = column.flatten()
+    is_sparse = kinds.fill_null(1).to_numpy() == 0
+    if not is_sparse.any():
+        return values
+    counts, listed, sizes = (
+        part.fill_null(0).to_numpy()
+        for part in (values.value_lengths(), indices.value_lengths(), sizes)
+    )
+    lengths = np.where(is_sparse, sizes, counts).astype(np.int64)
+    rows = np.repeat(np.arange(len(column)), counts)
+    places = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    if (listed != counts)[is_sparse].any():
+        raise ValueError("a sparse vector has not as many indices as values")
+    places[is_sparse[rows]] = indices.filter(is_sparse).flatten().to_numpy()
+    if lengths.sum() > 1 << 31 or ((places < 0) | (places >= lengths[rows])).any():
+        raise ValueError("a sparse vector has an index beyond its size, or a size beyond reason")
+    flat = np.zeros(lengths.sum(), dtype_of(values.type))
+    flat[(np.cumsum(lengths) - lengths)[rows] + places] = values.flatten().to_numpy(False)
+    return _lists(lengths, _arrow().array(flat), column)
+
+
+def _lists(lengths: Any, values: Any, like: Any) -> Any:
+    offsets = np.r_[0, np.cumsum(lengths, dtype=np.int64)]
+    return _arrow().LargeListArray.from_arrays(offsets, values, mask=like.is_null())
+
+
+def _is_spark_vector(arrow_type: Any) -> bool:
+    return (
+        bool(_arrow().types.is_struct(arrow_type)) and [f.name for f in arrow_type] == _SPARK_FIELDS
+    )
+
+
+def _element(arrow_type: Any) -> Any:
+    return arrow_type.value_type if _is_list(arrow_type) else arrow_type
+
+
+def _is_list(arrow_type: Any) -> bool:
+    return str(arrow_type).startswith(_LISTS)
+
+
+def _arrow() -> Any:
+    return require("pyarrow", "formats")

@@ -1,0 +1,131 @@
+"""Which of a table's named columns make up its rows, and what the user should know of that."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from gpupca.dtypes import Floats
+from gpupca.io.readers.cells import Kind
+from gpupca.io.readers.shard import BadFile, listed, pick
+
+ID_NAME = re.compile(r"(?i:(.*[_ .])?(id|idx|index)|label|row|target)|.*[a-z]I[dD]")
+VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?)", re.IGNORECASE)
+MIN_ID_ROWS = 8  # fewer can be in order by chance
+
+
+class Request(NamedTuple):
+    """What is asked of a table, besides its key."""
+
+    keep: Sequence[str] = ()  # columns that travel with the rows, and must exist
+    ignore: Sequence[str] = ()  # others that are no features, if they exist
+    bad_as_nan: bool = False  # whether a bad cell gives NaN, and not an error
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One column of vectors, or several of numbers."""
+
+    path: Path
+    names: Sequence[str]
+    used: Sequence[int]
+    is_vector: bool
+    kept: Sequence[str]
+    unseen: Sequence[int] = ()  # left out for being blank in the sample, so have to stay blank
+    left_out: Sequence[str] = ()
+    by_key: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        path: Path,
+        names: Sequence[str],
+        kinds: Sequence[Kind],
+        key: str | None,
+        request: Request,
+    ) -> "Choice":
+        """`key` names the column of vectors, or lists columns of numbers between commas."""
+        kept = list(dict.fromkeys(pick(path, names, name, "column") for name in request.keep))
+        aside = {*kept, *request.ignore}
+
+        def of_kind(*wanted: Kind) -> list[int]:
+            return [j for j, kind in enumerate(kinds) if kind in wanted and names[j] not in aside]
+
+        if key is not None:
+            keys = [key] if key in names else key.split(",")
+            used = [names.index(pick(path, names, part, "column")) for part in keys]
+            if both := [names[j] for j in used if names[j] in aside]:
+                raise BadFile(f"{listed(both)} of {path} cannot be both kept and a feature")
+            if unread := [names[j] for j in used if kinds[j] == "unread"]:
+                raise _unread(path, unread)
+            is_vector = len(used) == 1 and kinds[used[0]] == "vector"
+            if not is_vector and (vectors := [names[j] for j in used if kinds[j] == "vector"]):
+                raise BadFile(f"{listed(vectors)} of {path} holds vectors, so must be the only key")
+            return cls(path, names, used, is_vector, kept, by_key=True)
+
+        found = of_kind("vector")
+        if found:
+            pick(path, [names[j] for j in found], None, "column of vectors")
+        # Whatever else were fitted in their place would give a wrong answer without a word.
+        named = [j for j in of_kind("unread", "text", "blank") if VECTOR_NAME.fullmatch(names[j])]
+        if not found and (rivals := of_kind("unread") or named):
+            raise _unread(path, [names[j] for j in rivals])
+        if (
+            found
+            and not VECTOR_NAME.fullmatch(names[found[0]])
+            and (rivals := [j for j in named if kinds[j] == "unread"])
+        ):
+            raise _unread(path, [names[j] for j in rivals])
+        used = found or of_kind("number")
+        if not used:
+            raise BadFile(f"{path} has no column of numbers or vectors among {listed(names)}")
+        taken = set(used)
+        others = [name for j, name in enumerate(names) if j not in taken and name not in aside]
+        return cls(path, names, used, bool(found), kept, () if found else of_kind("blank"), others)
+
+    @property
+    def used_names(self) -> tuple[str, ...]:
+        return tuple(self.names[j] for j in self.used)
+
+    def described(self) -> str:
+        if len(self.used) == 1:
+            return f"column {listed(self.used_names)}"
+        return f"{len(self.used):,} columns, {listed(self.used_names, 6)}"
+
+    def notes(self, sample: Floats | None) -> tuple[str, ...]:
+        """`sample` is the first rows, where they are made of columns."""
+        notes = [f"columns left out: {listed(self.left_out)}"] if self.left_out else []
+        if not (self.by_key or self.is_vector):
+            names, flags = self.used_names, like_ids(sample)
+            if ids := [
+                name for j, name in enumerate(names) if j in flags or ID_NAME.fullmatch(name)
+            ]:
+                notes.append(
+                    f"{listed(ids)} looks like an id, but is used as a feature; --key a,b,… "
+                    "chooses columns"
+                )
+        return tuple(notes)
+
+
+@np.errstate(all="ignore")
+def like_ids(sample: Floats | None) -> set[int]:
+    """Columns of whole numbers that only rise or fall, or that dwarf the fractions beside them."""
+    if sample is None or len(sample) < MIN_ID_ROWS:
+        return set()
+    sample = sample.astype(np.float64)
+    steps, is_whole, spread = np.diff(sample, axis=0), ~(sample % 1).any(axis=0), sample.std(axis=0)
+    in_order = ((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)) & (
+        (steps != 0).sum(axis=0) > 3
+    )
+    dwarfs = spread > (10 * spread[~is_whole].max() if 2 * is_whole.sum() < len(spread) else np.inf)
+    return set(np.flatnonzero(is_whole & (in_order | dwarfs)).tolist())
+
+
+def _unread(path: Path, names: Sequence[str]) -> BadFile:
+    return BadFile(
+        f"column {listed(names)} of {path} seems to hold vectors, in a form that is not read; save "
+        "each as a flat list such as [0.1, 0.2], or name other columns with --key (key=)"
+    )

@@ -1,0 +1,117 @@
+"""JSON Lines: an object on each line, or a bare list. Arrow parses; a sample gives the types."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gpupca.extras import require
+from gpupca.io.readers import columnar, text
+from gpupca.io.readers.cells import Kind, kind_of_column
+from gpupca.io.readers.choice import Request
+from gpupca.io.readers.shard import EMPTY, BadFile, Shard
+
+
+def read(path: Path, key: str | None, request: Request) -> Shard:
+    pa = require("pyarrow", "formats")
+    if not (lines := text.sample(path)):
+        return EMPTY
+    is_bare = lines[0].lstrip().startswith(b"[")
+
+    def as_objects(lines: list[bytes]) -> list[bytes]:
+        lines = [b'{"vector":%b}\n' % line.strip() for line in lines] if is_bare else lines
+        return list(map(_strict, lines))
+
+    records = [record for record in map(_record, as_objects(lines)) if record]
+    if 2 * len(records) < len(lines):
+        raise BadFile(f"{path} is not JSON Lines, which has one whole object on each line")
+    names = list(dict.fromkeys(name for record in records for name in record))
+    values = {name: [r[name] for r in records if r.get(name) is not None] for name in names}
+    kinds = [_kind(values[name]) for name in names]
+    keep = {name.strip().casefold() for name in request.keep}
+    schema = pa.schema(
+        (name, _kept_type(values[name]) if name.casefold() in keep else _type(values[name], kind))
+        for name, kind in zip(names, kinds, strict=True)
+    )
+
+    def batches(wanted: Sequence[str], size: int) -> Iterator[Any]:
+        fields, first = columnar.fields_of(schema, wanted), 0
+        are_kept = wanted[0].casefold() in keep
+        for block in map(as_objects, text.blocks(path)):
+            table = _parsed(path, block, fields, first, request.bad_as_nan)
+            table = text.checked_utf8(path, table) if are_kept else table
+            yield from columnar.cut(table.combine_chunks().to_batches(), size)
+            first += len(table)
+
+    return columnar.shard(path, columnar.Columnar(schema, None, batches), key, request, kinds)
+
+
+def _strict(line: bytes) -> bytes:
+    """With null for the NaN and Infinity that Python writes, which are not JSON."""
+    if b"NaN" in line or b"Infinity" in line:
+        with suppress(ValueError, RecursionError):
+            return json.dumps(json.loads(line, parse_constant=lambda _: None)).encode() + b"\n"
+    return line
+
+
+def _record(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _kind(values: list[Any]) -> Kind:
+    """Text that is blank so far is no feature, whatever comes later."""
+    kind = kind_of_column([v.strip() if isinstance(v, str) else json.dumps(v) for v in values])
+    if kind == "text" and any(map(_has_list_of_floats, values[:5])):
+        return "unread"
+    return "text" if kind == "blank" else kind
+
+
+def _has_list_of_floats(value: Any) -> bool:
+    inside = list(value.values()) if isinstance(value, dict) else value
+    if not isinstance(inside, list):
+        return False
+    is_vector = inside is value and sum(isinstance(item, float) for item in inside) >= 3
+    return is_vector or any(map(_has_list_of_floats, inside))
+
+
+def _type(values: list[Any], kind: Kind) -> Any:
+    """A feature is a float, since 1 may be followed by 1.5."""
+    pa = require("pyarrow", "formats")
+    usual = Counter(map(type, values)).most_common(1)[0][0] if values else str
+    if usual is not str and kind in ("number", "vector"):
+        return pa.list_(pa.float64()) if usual is list else pa.float64()
+    return pa.string() if usual is str else pa.null()
+
+
+def _kept_type(values: list[Any]) -> Any:
+    pa = require("pyarrow", "formats")
+    try:
+        return pa.array(values).type if values else pa.string()
+    except (pa.ArrowException, OverflowError):  # reading it then names the first row that differs
+        return pa.string()
+
+
+def _parsed(path: Path, lines: list[bytes], schema: Any, first: int, bad_as_null: bool) -> Any:
+    """A table of the lines. A bad one is found by halving."""
+    pa, arrow_json = require("pyarrow", "formats"), require("pyarrow.json", "formats")
+    data = b"".join(lines)
+    try:
+        return arrow_json.read_json(
+            pa.BufferReader(data),
+            arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            arrow_json.ParseOptions(schema, unexpected_field_behavior="ignore"),
+        )
+    except pa.ArrowInvalid as error:
+        reason = str(error).removeprefix("JSON parse error: ").removesuffix(" in row 0")
+    if half := len(lines) // 2:
+        halves = (lines[:half], first), (lines[half:], first + half)
+        return pa.concat_tables(_parsed(path, part, schema, at, bad_as_null) for part, at in halves)
+    if not bad_as_null:
+        raise BadFile(f"row {first:,} of {path} is not JSON like the rows before it: {reason}")
+    return pa.Table.from_pylist([{}], schema)

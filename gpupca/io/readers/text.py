@@ -1,0 +1,58 @@
+"""Lines of a text file, which may be gzipped."""
+
+import codecs
+import gzip
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, cast
+
+from gpupca.extras import require
+from gpupca.io.readers.shard import BadFile
+
+BLOCK_BYTES = 1 << 22  # also the longest line
+SAMPLE_ROWS = 200
+
+
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def opened(path: Path, mode: str, **options: Any) -> IO[Any]:
+    opener: Callable[..., Any] = gzip.open if is_gzipped(path) else open
+    return cast(IO[Any], opener(path, mode, **options))
+
+
+def not_text(path: Path) -> BadFile:
+    return BadFile(f"{path} is not UTF-8 text with lines under {BLOCK_BYTES >> 20} MB")
+
+
+def blocks(path: Path) -> Iterator[list[bytes]]:
+    """The lines that are not blank, some at a time."""
+    with opened(path, "rb") as file:
+        rest = file.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
+        while (more := file.read(BLOCK_BYTES)) or rest:
+            lines = (rest + more).splitlines(keepends=True)
+            rest = lines.pop() if len(more) == BLOCK_BYTES else b""
+            if b"\0" in more[:64] or len(rest) > BLOCK_BYTES:
+                raise not_text(path)
+            if lines := [line for line in lines if not line.isspace()]:
+                yield lines
+
+
+def sample(path: Path) -> list[bytes]:
+    """The first of those lines."""
+    lines: list[bytes] = []
+    for count, block in enumerate(blocks(path), 1):
+        lines += block
+        if len(lines) >= SAMPLE_ROWS or count == 3:
+            break
+    return lines[:SAMPLE_ROWS]
+
+
+def checked_utf8(path: Path, kept: Any) -> Any:
+    """Kept columns are written out as text. Elsewhere, other bytes do no harm."""
+    try:
+        kept.validate(full=True)
+    except require("pyarrow", "formats").ArrowInvalid:
+        raise BadFile(f"a kept column of {path} is not UTF-8; save it as such") from None
+    return kept

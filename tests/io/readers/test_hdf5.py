@@ -1,0 +1,75 @@
+"""HDF5's links, masks, filters and chunks."""
+
+import h5py
+import numpy as np
+import pytest
+
+import gpupca
+from gpupca.inputs import stored
+from tests.io.readers.test_readers import read
+from tests.support.reference import covariance, error
+
+
+@pytest.fixture
+def X(rng):
+    return rng.standard_normal((500, 12))
+
+
+def test_links(tmp_path, X):
+    with h5py.File(tmp_path / "far.h5", "w") as file:
+        file["rows"] = X + 1
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["data/rows"] = X
+        file["hard"], file["soft"] = file["data/rows"], h5py.SoftLink("/data")
+        file["far"], file["lost"] = (h5py.ExternalLink(n, "rows") for n in ("far.h5", "lost.h5"))
+    for key, expected in {None: X, "hard": X, "/soft/rows": X, "far": X + 1}.items():
+        np.testing.assert_array_equal(read(tmp_path / "a.h5", key), expected)
+    with pytest.raises(
+        ValueError, match=r"'lost' of .* link to rows in lost\.h5, which is missing"
+    ):
+        gpupca.open(tmp_path / "a.h5", "lost")
+    with h5py.File(tmp_path / "only.h5", "w") as file:
+        file["far"] = h5py.ExternalLink("far.h5", "rows")
+    np.testing.assert_array_equal(read(tmp_path / "only.h5"), X + 1)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i2"])
+def test_netcdfs_fill_value_is_no_number(tmp_path, X, dtype):
+    X[123, 4] = -9999
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=X.astype(dtype)).attrs["_FillValue"] = [-9999]
+    with pytest.raises(ValueError, match=r"row 123 of .* holds NaN"):
+        gpupca.PCA().fit(gpupca.open(tmp_path / "a.h5"))
+
+
+def test_a_missing_filter_is_not_called_damage(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        options = {"chunks": (2, 2), "compression": 32001, "allow_unknown_filter": True}
+        file.create_dataset("x", (2, 2), "f4", **options).id.write_direct_chunk((0, 0), bytes(9))
+    with pytest.raises(ValueError, match="filter 32001, which is not installed"):
+        read(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize("chunks", [(500, 1), (300, 5), (70, 12)])
+@pytest.mark.parametrize("is_open", [False, True])
+def test_no_chunk_is_unpacked_twice(tmp_path, X, monkeypatch, chunks, is_open):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=X, chunks=chunks, compression="gzip")
+    unpacked, get = [], h5py.Dataset.__getitem__
+
+    def counted(data, index):
+        index = index if isinstance(index, tuple) else (index, slice(None))
+        spans = tuple(slice(*s.indices(n)) for s, n in zip(index, data.shape, strict=True))
+        unpacked.extend(data.iter_chunks(spans))
+        return get(data, index)
+
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", counted)
+    monkeypatch.setattr(stored, "BAND_VALUES", 1000)
+    monkeypatch.setattr(stored, "TALL_ROWS", 50)
+    for size in ("io.readers.hdf5.DECODED_VALUES", "inputs.streams.DENSE_VALUES"):
+        monkeypatch.setattr(f"gpupca.{size}", 600)
+    monkeypatch.setattr("gpupca.backends.cpu.blas_sums.MAX_BLOCK_ROWS", 50)
+    with h5py.File(tmp_path / "a.h5") as file:
+        found = gpupca.covariance(file["x"] if is_open else gpupca.open(tmp_path / "a.h5"))
+        assert len(unpacked) == len(list(file["x"].iter_chunks()))
+    assert error(found, covariance(X)) <= 1e-12

@@ -1,0 +1,143 @@
+"""Which columns of a table are fitted, and the forms of vector that Arrow has."""
+
+import datetime
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+
+import gpupca
+from tests.io.readers.test_readers import read
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*columns left out")
+SPARK = pa.struct(
+    {
+        "type": pa.int8(),
+        "size": pa.int32(),
+        "indices": pa.list_(pa.int32()),
+        "values": pa.list_(pa.float64()),
+    }
+)
+
+
+@pytest.fixture
+def X(rng):
+    return rng.standard_normal((30, 4))
+
+
+@pytest.fixture(params=[".parquet", ".feather"])
+def save(request, tmp_path):
+    def save(**columns):
+        path, table = tmp_path / f"a{request.param}", pa.table(columns)
+        (pq.write_table if request.param == ".parquet" else pa.feather.write_feather)(table, path)
+        return path
+
+    return save
+
+
+@pytest.mark.parametrize("kind", [pa.list_view, pa.large_list_view])
+def test_list_views(tmp_path, X, kind):
+    column = pa.array(X.tolist(), kind(pa.float64())).take(np.arange(30)[::-1])
+    pa.feather.write_feather(pa.table({"page": range(30), "v": column}), tmp_path / "a.feather")
+    np.testing.assert_array_equal(read(tmp_path / "a.feather"), X[::-1])
+
+
+def as_spark(row, is_sparse):
+    places = np.flatnonzero(row)
+    sparse = {"type": 0, "size": len(row), "indices": places, "values": row[places]}
+    return sparse if is_sparse else {"type": 1, "values": row}
+
+
+@pytest.mark.parametrize("sparse_every", [1, 3, 99])
+def test_spark_vectors(save, X, sparse_every, monkeypatch):
+    monkeypatch.setattr("gpupca.io.readers.columnar.DECODED_VALUES", 28)
+    X[X < 0], X[2] = 0, 0
+    cells = [as_spark(row, (at + 1) % sparse_every == 0) for at, row in enumerate(X)]
+    np.testing.assert_array_equal(read(save(label=range(30), features=pa.array(cells, SPARK))), X)
+    cells[17] = None
+    with pytest.raises(ValueError, match=r"row 17 of .*, column 'features', is null"):
+        read(save(features=pa.array(cells, SPARK)))
+    cells[17] = {"type": 0, "size": 4, "indices": [4], "values": [1.0]}
+    with pytest.raises(ValueError, match="an index beyond its size"):
+        read(save(features=pa.array(cells, SPARK)))
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("v", lambda X: pa.array(X[:, None].tolist())),
+        ("v", lambda X: pa.array([{"values": row} for row in X.tolist()])),
+        ("v", lambda X: pa.array([dict(zip("abcd", row, strict=True)) for row in X])),
+        ("v", lambda X: pa.array([[(0, x)] for x in X[:, 0]], pa.map_(pa.int32(), pa.float64()))),
+        ("v", lambda X: pa.array([repr(tuple(row)) for row in X.tolist()])),
+        ("text_embedding", lambda X: pa.array([row.tobytes() for row in X])),
+        ("Vector", lambda X: pa.array(X.astype(str).tolist())),
+    ],
+)
+def test_side_columns_never_stand_in_for_unread_vectors(save, X, name, form):
+    path = save(page=X[:, 0], **{name: form(X)})
+    with pytest.raises(ValueError, match=f"column '{name}' of .* seems to hold vectors"):
+        gpupca.open(path)
+    with pytest.raises(ValueError, match=f"column '{name}' of .*(seems to hold|not numbers)"):
+        gpupca.open(path, name)
+    np.testing.assert_array_equal(read(path, "page"), X[:, :1])
+
+
+def test_which_of_a_read_and_an_unread_column_is_the_vector(save, X):
+    nested = X[:, None].tolist()
+    np.testing.assert_array_equal(read(save(embedding=X.tolist(), boxes=nested)), X)
+    with pytest.raises(ValueError, match=r"column 'embedding' of .* seems to hold vectors"):
+        gpupca.open(save(input_ids=[[1, 2]] * 30, embedding=nested))
+
+
+def test_a_key_of_another_type_is_named(save, X):
+    path = save(x=X[:, 0], day=[datetime.date(2024, 1, 2)] * 30, v=X.tolist())
+    with pytest.raises(ValueError, match=r"column 'day' of .* holds date32\[day\], not numbers"):
+        gpupca.open(path, "x,day")
+    with pytest.raises(ValueError, match=r"'v' of .* holds vectors, so must be the only key"):
+        gpupca.open(path, "x,v")
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".jsonl"])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("doc_id", np.ones(30)),
+        ("docId", np.ones(30)),
+        ("n", np.arange(30)),
+        ("n", np.arange(30)[::-1] // 4),
+        ("n", np.arange(30) * 7919 % 1000 * 1.0),
+    ],
+)
+def test_ids_are_noticed_by_name_or_by_value(tmp_path, X, suffix, name, values):
+    def save(frame):
+        writers = {".csv": frame.to_csv, ".parquet": frame.to_parquet}
+        if suffix == ".jsonl":
+            return frame.to_json(path, orient="records", lines=True)
+        return writers[suffix](path, index=False)
+
+    path, frame = tmp_path / f"a{suffix}", pd.DataFrame(X, columns=[*"abcd"])
+    save(frame.assign(rating=np.arange(30) % 5, valid=X[:, 0]))
+    gpupca.open(path)  # with no warning
+    save(frame.assign(**{name: values}))
+    with pytest.warns(UserWarning, match=f": '{name}' looks like an id"):
+        gpupca.open(path)
+    gpupca.open(path, f"a,{name}")
+
+
+def test_a_stream_cut_between_batches(tmp_path, X):
+    table = pa.table({"v": X.tolist()})
+    with (tmp_path / "a.arrow").open("wb") as file, pa.ipc.new_stream(file, table.schema) as out:
+        out.write_table(table[:10])
+        end = file.tell()
+        out.write_table(table[10:])
+    (tmp_path / "a.arrow").write_bytes((tmp_path / "a.arrow").read_bytes()[:end])
+    with pytest.raises(ValueError, match="is truncated"):
+        gpupca.open(tmp_path / "a.arrow")
+
+
+def test_a_stream_cut_after_a_zero(tmp_path):
+    test_a_stream_cut_between_batches(tmp_path, np.zeros((30, 4)))

@@ -1,0 +1,105 @@
+"""JSON Lines and word vectors, as people save them."""
+
+import json
+import warnings
+
+import numpy as np
+import pytest
+
+import gpupca
+
+VALUES = [[0.5, -1.25, 3], [2.5, 1e-3, 4], [7.75, 12.5, 5]]
+ROWS = [" ".join(map(str, row)) for row in VALUES]
+
+
+def json_lines(make):
+    return "".join(json.dumps(make(at, row)) + "\n" for at, row in enumerate(VALUES))
+
+
+def words(*names, head=""):
+    return head + "".join(f"{name} {row}\n" for name, row in zip(names, ROWS, strict=True))
+
+
+JSON, WORDS = json_lines(lambda at, row: {"id": at, "e": row}), words(*"abc")
+SAME = {
+    "clean.jsonl": JSON,
+    "windows.ndjson": "\ufeff" + JSON.replace("\n", "\r\n"),
+    "blank lines.jsonl": "\n" + JSON.replace("\n", "\n \n").strip(),
+    "bare.jsonl": json_lines(lambda _, row: row),
+    "columns.jsonl": json_lines(lambda _, row: dict(zip("abc", row, strict=True)) | {"n": None}),
+    "vectors as text.jsonl": json_lines(lambda _, row: {"e": str(row)}),
+    "fields that change.jsonl": json_lines(
+        lambda at, row: {f"k{at}": "x", "meta": [1, "a", {"b": 2}][at], "e": row}
+    ),
+    "NaN elsewhere.jsonl": json_lines(lambda _, row: {"score": np.nan, "text": "NaN", "e": row}),
+    "clean.vec": words(*"abc", head="3 3\n"),
+    "no counts.vec": WORDS,
+    "glove.txt": WORDS,
+    "counts.txt": words("1", "2", "3", head="3 3\n"),
+    "trailing spaces.vec": words(*"abc", head="3 3\n").replace("\n", " \n"),
+    "windows.txt": "\ufeff" + words(*"abc", head="3 3\n").replace("\n", "\r\n"),
+    "old mac.txt": WORDS.replace("\n", "\r"),
+    "blank lines.txt": "\n" + WORDS.replace("\n", "\n\n").strip(),
+    "quotes.txt": words('"', "a", '"'),
+    "spaces in a word.txt": words(". . .", "a", "b"),
+    "numbers as words.txt": words("2010", "a", "b"),
+    "odd spaces as words.txt": words("\x85", "\xa0", "a\u2028b"),
+    "a space as a word.vec": words("a", " ", "b", head="3 3\n"),
+    "a tab after the word.txt": WORDS.replace("a ", "a\t")
+    .replace("b ", "b\t")
+    .replace("c ", "c\t"),
+    "aligned.txt": WORDS.replace(" ", "   "),
+    "savetxt.txt": "# x y z\n" + "\n".join(ROWS),
+    "a header.txt": "word x y z\n" + WORDS,
+    "spreadsheet.txt": ("n x y z\n" + WORDS).replace(" ", "\t").replace(".", ","),
+}
+REFUSED = {
+    "short vector.jsonl": (JSON.replace("2.5, 0", "0"), "row 1 of .*'e', has 2 values, not 3"),
+    "no vector.jsonl": (JSON + '{"id": 3}\n', "row 3 of .*'e', is null"),
+    "text in a vector.jsonl": (JSON * 99 + '{"e": [1, "x", 3]}', "row 297 of .* changed from"),
+    "cut.jsonl": (JSON[:-9], "row 2 of .* is not JSON"),
+    "indented.jsonl": (json.dumps([{"e": VALUES}], indent=1), "is not JSON Lines"),
+    "nested.jsonl": (
+        json_lines(lambda at, row: {"n": at, "body": {"a": "b", "data": [{"x": [0.5, *row]}]}}),
+        "column 'body' of .* seems to hold vectors",
+    ),
+    "short row.txt": (WORDS + "d 1.5 2\n", "row 3 of .* has fewer than 3 values"),
+    "no word.txt": (WORDS + "1.5 2 3\n", "row 3 of .* has fewer than 3 values"),
+    "long row.txt": (WORDS + "d 0.5 1.5 2 3\n", "row 3 of .* has more than 3 values"),
+    "stray text.txt": (WORDS + "d 1 x 3\n", "row 3 of .* holds 'x'"),
+    "cut.vec": (words(*"abc", head="4 3\n"), "has 3 rows, but its first line says 4"),
+    "grown.vec": (words(*"abc", head="2 3\n"), "has 3 rows, but its first line says 2"),
+    "other width.vec": (words(*"abc", head="3 4\n"), "does not start with a word"),
+    "prose.txt": ("Not found.\nTry again, later.\nSorry.\n", "no numbers"),
+    "utf-16.txt": (WORDS.encode("utf-16"), "not UTF-8"),
+    "utf-16.jsonl": (JSON.encode("utf-16"), "not UTF-8"),
+    "plain.txt.gz": (WORDS, "in another format"),
+}
+
+
+def read(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*columns left out")
+        return [row for batch in gpupca.open(path) for row in batch.tolist()]
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_gives_the_clean_result(tmp_path, name):
+    assert read(tmp_path / name, SAME[name]) == VALUES
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_is_refused_by_name(tmp_path, name):
+    content, message = REFUSED[name]
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path / name, content)
+
+
+def test_words_need_not_be_utf8(tmp_path):
+    assert read(tmp_path / "a.txt", words("größe", "a", "b").encode("cp1252")) == VALUES
+
+
+def test_whole_numbers_may_be_followed_by_fractions(tmp_path):
+    content = '{"e": [1, 2]}\n' * 300 + '{"e": [1.5, 2]}\n'
+    np.testing.assert_array_equal(read(tmp_path / "a.jsonl", content)[-2:], [[1, 2], [1.5, 2]])

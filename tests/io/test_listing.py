@@ -1,0 +1,125 @@
+"""Which files a folder or a glob gives, and that they stay what they were."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import gpupca
+from tests.io.readers.test_readers import read
+from tests.support import files
+from tests.support.files import rows_for, write
+
+X = rows_for(".npy")
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, rows in {"data/1": X[:20], "elsewhere": X[20:]}.items():
+        Path(name).mkdir(parents=True)
+        write(Path(name, "0.npy"), rows)
+
+
+def test_linked_folders_are_read_and_each_only_once():
+    for name, target in {
+        "2": "../elsewhere",
+        "0": "1",
+        "3": "2",
+        "1/up": "../..",
+        "1/self": ".",
+    }.items():
+        Path("data", name).symlink_to(target)
+    np.testing.assert_array_equal(read("data"), X)
+
+
+def test_a_link_to_a_lost_folder_is_reported():
+    Path("data/2").symlink_to("../unmounted")
+    with pytest.warns(UserWarning, match="data/2 is a broken link"):
+        gpupca.open("data")
+
+
+@pytest.mark.parametrize("given", ["data", "data/*/*.npy", "data/*/0.npy", "data/**/*.npy"])
+def test_an_unreadable_folder_is_refused(monkeypatch, given):
+    def scandir(path):  # as for a user other than root
+        if Path(path).name in ("2", "lost+found"):
+            raise PermissionError(13, "Permission denied", os.fspath(path))
+        return real(path)
+
+    real = os.scandir
+    monkeypatch.setattr(os, "scandir", scandir)
+    monkeypatch.setattr(os, "access", lambda path, _: Path(path).name not in ("2", "lost+found"))
+    Path("data/lost+found").mkdir()
+    assert gpupca.open(given).shape == (20, 6)
+    Path("elsewhere").rename("data/2")
+    with pytest.raises(PermissionError, match="cannot read the folder data/2"):
+        gpupca.open(given)
+
+
+@pytest.mark.parametrize("given", ["data", "data/1/*"])
+def test_later_endings_leave_a_folder_as_it_was(given):
+    for name in ("README.txt", "ids.txt"):
+        Path("data/1", name).write_text("1\n2\n")
+    np.testing.assert_array_equal(read(given), X[:20])
+    for suffix in (".jsonl", ".csv.gz", ".arrow", ".vec"):
+        path = write(Path(f"data/1/meta{suffix}"), X)
+        with pytest.warns(UserWarning, match=f"its {suffix} files were passed over"):
+            np.testing.assert_array_equal(read(given), X[:20])
+        path.unlink()
+
+
+def test_a_hugging_face_folder_and_one_of_text():
+    Path("data/1/0.npy").unlink()
+    write(Path("data/glove.txt"), X)
+    for name in ("README.txt", "LICENSE.txt", "state.json", "dataset_info.json"):
+        Path("data", name).write_text("{}")
+    np.testing.assert_array_equal(read("data"), X)
+    write(Path("data/data-00000-of-00001.arrow"), X[:9])
+    write(Path("data/cache-0123456789abcdef.arrow"), X[:9])
+    np.testing.assert_array_equal(read("data"), X[:9])
+
+
+@pytest.mark.parametrize("suffix", files.DTYPES)
+@pytest.mark.parametrize("rows", [0, 30])
+def test_a_file_that_grew_after_open_is_refused(suffix, rows):
+    data = gpupca.open(write(Path(f"a{suffix}"), rows_for(suffix)[:rows]))
+    write(data.paths[0], rows_for(suffix))
+    with pytest.raises(ValueError, match=rf"a\{suffix} has changed since it was opened"):
+        gpupca.Moments().update(data)
+
+
+def test_a_file_rewritten_at_the_same_size_or_while_it_is_read():
+    path = Path("data/1/0.npy")
+    os.utime(path, (0, 0))
+    data, codec = gpupca.open(path), gpupca.Codec.fit(X, 3)
+    batches = iter(data)
+    next(batches)
+    write(path, X[20:])
+    for call in (lambda: next(batches), lambda: codec.search(X, codec.encode(X[:20]), rerank=data)):
+        with pytest.raises(ValueError, match="has changed"):
+            call()
+
+
+@pytest.mark.parametrize("url", ["https://example.invalid/a.npy", "s3://bucket/shards/*.parquet"])
+def test_a_url_is_called_one(url):
+    for call in (gpupca.open, gpupca.load, gpupca.PCA().fit(X).save):
+        with pytest.raises(FileNotFoundError, match="is a URL, but only local files"):
+            call(url)
+
+
+def test_a_sound_file_of_another_type_is_not_called_damaged():
+    stored = safetensors.numpy.save({"x": np.zeros((4, 4), np.uint8)})
+    size = int.from_bytes(stored[:8], "little")
+    header = stored[8 : 8 + size].replace(b'"U8"', b'"F8_E4M3"')
+    Path("a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + stored[-16:])
+    Path("a.feather").write_bytes(b"FEA1" + bytes(20))
+    np.save("a.npy", np.zeros((2, 2), "M8[s]"))
+    np.savez("a.npz", x=np.zeros((2, 2)))
+    packed = Path("a.npz").read_bytes()
+    at = packed.index(b"PK\x01\x02") + 10
+    Path("a.npz").write_bytes(packed[:at] + b"\x09" + packed[at + 1 :])  # Windows' Deflate64
+    for suffix in (".safetensors", ".feather", ".npy", ".npz"):
+        with pytest.raises(ValueError, match=r"is not read|not real numbers"):
+            read(f"a{suffix}")

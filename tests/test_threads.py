@@ -1,0 +1,50 @@
+"""One object, updated from several threads."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from gpupca import PCA, Moments
+from gpupca.torch import PCALayer
+from tests.support.reference import correlated, covariance, error
+
+# How to make each, add rows, read it in the meantime, and get its moments.
+GATHERERS = {
+    "Moments": (Moments, Moments.update, lambda m: (m + m).covariance(), lambda m: m),
+    "PCA": (lambda: PCA(2), PCA.partial_fit, lambda p: p.components_, lambda p: p.moments_),
+    "PCALayer": (
+        lambda: PCALayer(32, 2),
+        lambda layer, X: layer.update(torch.from_numpy(X)),
+        PCALayer.sync,
+        lambda layer: layer.to_pca().moments_,
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def eager_switching():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(before)
+
+
+@pytest.mark.parametrize("name", GATHERERS)
+@pytest.mark.parametrize("size", [100, 10_000], ids=["pooled", "multiplied"])
+def test_every_row_counts(rng, name, size):
+    make, add, read, moments_of = GATHERERS[name]
+    X, gatherer = correlated(rng, 40 * size, 32), make()
+
+    def step(at):
+        add(gatherer, X[at * size : (at + 1) * size])
+        if at % 5 == 0:
+            read(gatherer)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(step, range(40)))
+    assert moments_of(gatherer).count == len(X)
+    assert error(moments_of(gatherer).covariance(), covariance(X)) <= 1e-12
+    np.testing.assert_allclose(moments_of(gatherer).mean, X.mean(axis=0))
