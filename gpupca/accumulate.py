@@ -40,6 +40,7 @@ class Accumulator:
         self._sums: Sums | None = None
         self._pool: Pool | None = None  # rows accepted, but not yet in `_sums`
         self._with_pool: Sums | None = None  # a cache of the two together
+        self._kept = 1.0  # what `forget` has left of `_sums`, which do not show it yet
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -98,11 +99,11 @@ class Accumulator:
         return total
 
     def forget(self, keep: float) -> None:
-        """Multiply every weight so far by `keep`, with no wait."""
+        """Multiply every weight so far by `keep`. The device is left alone until `total`."""
         dispatch.refuse_capture(self._like)
-        self.empty_pool()
-        with self.scope():
-            self._sums = self._sums and self._sums.faded(keep)
+        if self._pool is not None:
+            self.empty_pool()
+        self._kept *= keep
 
     def plus(self, other: Self) -> "Accumulator":
         """Both sets of rows, on this one's device."""
@@ -131,9 +132,10 @@ class Accumulator:
 
     def near(self, data: Matrix) -> "Accumulator":
         """A copy on the device that holds `data`."""
-        twin: Accumulator = copy.copy(self)
         backend = dispatch.for_applying(self.device, data, 0)
-        twin._sums, twin._pool, twin._with_pool = self._total_on(backend, data), None, None
+        sums = self._total_on(backend, data)
+        twin: Accumulator = copy.copy(self)
+        twin._sums, twin._pool, twin._with_pool = sums, None, None
         twin.backend, twin._like = backend, data
         return twin
 
@@ -151,6 +153,8 @@ class Accumulator:
 
     def total(self) -> Sums | None:
         """All the sums. The pool is left as it is, so that reading changes no later bits."""
+        if self._kept != 1:
+            self._fade()
         pool = self._pool
         if pool is None or not pool.count:
             return self._sums
@@ -179,6 +183,13 @@ class Accumulator:
     def scope(self) -> AbstractContextManager[object]:
         """Arithmetic on the sums belongs inside this."""
         return self.backend.scope(self._like)
+
+    def _fade(self) -> None:
+        """This waits, since the sums may next be read on another stream."""
+        with self.scope():
+            if faded := self._sums and self._sums.faded(self._kept):
+                self.backend.to_host(faded.scatter[0, :1])
+        self._sums, self._kept = faded, 1.0
 
     def _joined(self, columns: Columns, label: str | None) -> Columns:
         if not columns.width:

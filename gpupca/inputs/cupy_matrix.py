@@ -9,6 +9,8 @@ from gpupca.dtypes import Array, DType
 from gpupca.extras import require
 from gpupca.inputs.matrix import ALL, Matrix
 
+PER_THREAD_STREAM = 2  # a handle that means another stream on each thread
+
 
 def is_cupy(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
@@ -37,7 +39,9 @@ class CupyMatrix(Matrix):
         with self._device:
             # Kept, because the CPU backend reads from threads with other current streams.
             self._stream = self._cupy.cuda.get_current_stream()
-        self.stream_id = self._stream.ptr
+            self.stream_id = self._stream.ptr
+            if self.stream_id == PER_THREAD_STREAM and not self._stream.is_capturing():
+                self._stream.synchronize()  # those threads could not wait for it
 
     def host(self, rows: slice, columns: slice = ALL) -> Array:
         with self.on_own_stream(self._cupy):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gpupca.dtypes import Array, DType, named
-from gpupca.inputs.cupy_matrix import using_stream
+from gpupca.inputs.cupy_matrix import PER_THREAD_STREAM, using_stream
 from gpupca.inputs.matrix import ALL, Matrix
 
 
@@ -75,6 +75,11 @@ class TensorMatrix(Matrix):
             yield
 
     def on_gpu(self, cupy: Any, rows: slice, columns: slice, dtype: DType) -> Array:
+        if (current := cupy.cuda.get_current_stream()).ptr == PER_THREAD_STREAM != self.stream_id:
+            with self.on_own_stream(cupy):  # PyTorch refuses to export to that one
+                part = self.on_gpu(cupy, rows, columns, dtype)
+                current.wait_event(cupy.cuda.get_current_stream().record())
+            return part
         with torch.cuda.device(self.gpu), as_memory_error():  # it exports only from its device
             return cupy.from_dlpack(self._part(rows, columns).to(getattr(torch, dtype.name)))
 

@@ -160,10 +160,12 @@ class PCALayer(nn.Module):
                 raise ValueError(
                     f"mask must have shape {tuple(x.shape[:-1])}, not {tuple(mask.shape)}"
                 )
-            keep = mask.to(x.device, non_blocking=x.is_cuda).reshape(-1) != 0
+            # Compared first, so that the copy is not of a pinned buffer that will be refilled.
+            keep = (mask != 0).to(x.device, non_blocking=x.is_cuda).reshape(-1)
             if x.is_cpu:
                 rows, keep = rows[keep], None
             else:  # picking rows would wait for their number; the padding itself may be NaN
+                rows = rows if rows.is_floating_point() or rows.itemsize == 1 else rows.double()
                 rows = rows.masked_fill(~keep[:, None], 0)
         self._statistics.local.update(rows, keep)
 
@@ -211,7 +213,7 @@ class PCALayer(nn.Module):
         try:
             for batch in [loader] if isinstance(loader, Tensor) else loader:
                 x = _selected(batch, select)
-                x = x if self.weight.is_cpu else x.to(self.weight.device, non_blocking=True)
+                x = x if self.weight.is_cpu else x.to(self.weight.device)
                 self.update(x, None if mask is None else _selected(batch, mask))
             return self.solve()
         except BaseException:

@@ -33,4 +33,5 @@ def _carrier(near: torch.device) -> torch.device:
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
     if "cpu" in kinds:
         return torch.device("cpu")
-    return near if near.type in kinds else torch.device(kinds[0])
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)  # init_process_group's device_id
+    return near if near.type in kinds else bound or torch.device(kinds[0])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gpupca.accumulate import Accumulator
+from gpupca.backends import dispatch
 from gpupca.backends.protocol import Backend
 from gpupca.dtypes import Array, Precision
 from gpupca.inputs import Matrix
@@ -49,12 +50,14 @@ class Tally(Accumulator):
         return host_tensors(values)
 
     def forget(self, keep: float) -> None:
-        before = self.total()
-        super().forget(keep)
-        if before is not None:
+        """At once, on the stream of the last batch, which the next one is ordered after."""
+        dispatch.refuse_capture(self._like)
+        self.empty_pool()
+        if self._sums is not None:
             place = self.backend, None if self._like is None else self._like.stream_id
             with self.scope():
-                lost = before.weight * (1 - keep) + self._forgotten.get(place, 0.0)
+                lost = self._sums.weight * (1 - keep) + self._forgotten.get(place, 0.0)
+                self._sums = self._sums.faded(keep)
             self._forgotten = self._forgotten | {place: lost}  # anew, since a copy shares the old
 
     def checked(

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -94,6 +95,13 @@ def test_nccl(card, tmp_path, rng):
     torch.save(X, tmp_path / "rows")
     check(run_ranks(tmp_path, "first", 2, "gloo"), X[:800])
     check(run_ranks(tmp_path, "resumed", min(2, torch.cuda.device_count()), "nccl"), X)
+
+
+def test_a_layer_on_the_cpu_uses_the_device_that_the_group_is_bound_to(monkeypatch):
+    world = SimpleNamespace(bound_device_id=torch.device("cuda:5"))
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: "cuda:nccl")
+    monkeypatch.setattr(torch.distributed, "group", SimpleNamespace(WORLD=world))
+    assert ranks._carrier(torch.device("cpu")) == torch.device("cuda:5")
 
 
 def printed(*command):

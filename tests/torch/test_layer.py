@@ -47,6 +47,12 @@ def test_mask_hides_padding_even_if_it_is_nan(backend, X):
     assert_projects_as(layer.solve(), PCA(3).fit(batches[mask].double()), X + 1000)
 
 
+def test_mask_over_unsigned_integers(backend, X):
+    x, layer = (100 * X.abs()).to(torch.uint16), PCALayer(8, 3)
+    layer.update(backend.put_tensor(x), X[:, 0] > X[:, 0].median())
+    assert_projects_as(layer.solve(), PCA(3).fit(x[X[:, 0] > X[:, 0].median()]), x, atol=1e-3)
+
+
 @pytest.mark.parametrize("position", [0, 2])
 @pytest.mark.sliced
 def test_bad_batch_is_skipped_and_counted(backend, X, position):

@@ -3,7 +3,7 @@
 import importlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from gpupca.backends.cuda.transfer import Downloads, uploads
 from gpupca.backends.protocol import Affine, Packing, Result, Step, Unpacking
 from gpupca.dtypes import Array, DType, Floats, Precision, is_float
 from gpupca.inputs import ALL, Matrix
+from gpupca.inputs.cupy_matrix import using_stream
 from gpupca.ranges import slices
 from gpupca.sums import Sums
 
@@ -48,9 +49,7 @@ class CudaBackend:
                 f"these moments are on {self.name}, but {FORKED}; pickle or save the model before "
                 'the fork, or start the process with "spawn"'
             )
-        with self.xp.cuda.Device(self.card.index), ExitStack() as stack:
-            if rows is not None and self._holds(rows):
-                stack.enter_context(rows.on_own_stream(self.xp))
+        with self.xp.cuda.Device(self.card.index), self._stream_for(rows):
             yield
 
     @contextmanager
@@ -249,6 +248,12 @@ class CudaBackend:
     def _transfer_rows(self, matrix: Matrix) -> int:
         row_bytes = max(1, matrix.shape[1] * matrix.dtype.itemsize)
         return max(1, self.card.tuning.transfer_bytes // row_bytes)
+
+    def _stream_for(self, rows: Matrix | None) -> AbstractContextManager[object]:
+        if rows is not None and self._holds(rows):
+            return rows.on_own_stream(self.xp)
+        # CuPy's `get` enters and leaves a stream, which would undo the caller's `use()`.
+        return using_stream(self.xp, self.xp.cuda.get_current_stream())
 
     def _holds(self, matrix: Matrix) -> bool:
         return matrix.gpu == self.card.index

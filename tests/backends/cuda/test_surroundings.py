@@ -19,6 +19,7 @@ import torch
 from gpupca import PCA, Codec, Moments, cli
 from gpupca.backends.cuda import probe
 from gpupca.backends.cuda.densify import dense_part
+from gpupca.inputs import adapt
 from gpupca.torch import PCALayer
 from tests.support import reference, simulator
 from tests.support.reference import assert_same_fit, correlated, error
@@ -237,7 +238,7 @@ def test_a_stream_that_the_caller_uses_stays_current(card, X):
     before, stream = cuda.get_current_stream(), cuda.Stream(non_blocking=True)
     stream.use()
     try:
-        for rows in (card.put(X), card.put_tensor(torch.from_numpy(X))):
+        for rows in (X, card.put(X), card.put_tensor(torch.from_numpy(X))):
             PCA(2).fit(rows).transform([rows, rows])
             assert cuda.get_current_stream().ptr == stream.ptr
     finally:
@@ -253,6 +254,34 @@ def test_pytorchs_default_stream_is_not_taken_for_the_per_thread_one(X, monkeypa
         state.streams_used.clear()
         Moments().update(torch.from_numpy(X).as_subclass(tensors.CardTensor))
         assert state.streams_used == {1}
+
+
+def test_cupys_per_thread_default_stream(simulated, X, monkeypatch):
+    def exported(tensor):
+        assert state.stream.ptr != 2, "PyTorch does not export to the per-thread stream"
+        return export(tensor)
+
+    export = tensors.CardTensor.simulated_values
+    monkeypatch.setattr(tensors.CardTensor, "simulated_values", exported)
+    monkeypatch.setattr(state.null_stream, "ptr", 2)
+    rows, weights = simulated.put(X), simulated.put_tensor(torch.arange(600.0))
+    found = Moments().update(rows, weights).covariance()
+    assert error(found, reference.covariance(X, np.arange(600.0))) <= 1e-12
+    state.waits = 0
+    adapt(rows)
+    assert state.waits == 1  # before any other thread can read them
+
+
+def test_forgetting_queues_nothing_that_another_stream_could_race(simulated, X):
+    m = Moments().update(X)
+    state.launched.clear()
+    with simulated.gpu.xp.cuda.Stream():
+        m.forget(0.5).forget(0.5)
+        assert not state.launched
+        state.waits = 0
+        m._accumulator.total()
+        assert state.waits == 1
+    assert m.weight == 150
 
 
 def test_a_sparse_matrix_on_another_card_than_the_current(simulated, X):

@@ -107,6 +107,9 @@ class ndarray(NDArrayOperatorsMixin):
         return int(self.get())
 
     def get(self, stream=None, order="C", out=None, blocking=True):
+        if not self.flags.c_contiguous:
+            with stream or state.stream:  # CuPy makes a plain copy so
+                pass
         if blocking:
             assert out is None
             state.wait(stream or state.stream)
