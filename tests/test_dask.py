@@ -172,6 +172,7 @@ def test_what_all_chunks_need_is_computed_once(rng, use):
         assert len(reads) == 1
 
 
+@pytest.mark.slow
 def test_chunks_in_turn_on_a_cluster(on_the_cluster, X):
     A = da.from_array(X, (len(X) // 8, 3)).persist()
     np.testing.assert_allclose(gpupca.covariance(A / A.std(0)), np.corrcoef(X.T), atol=1e-5)

@@ -91,6 +91,7 @@ def test_the_comparison_ignores_signs_but_catches_a_wrong_component(rng):
         assert_same_fit(other, right, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_few_of_many_components(backend, rng):
     X = rng.standard_normal((1100, 1024)) * np.r_[30, 20, 10, np.ones(1021)]
     ours, theirs = PCA(3).fit(X), exact(3).fit(X)

@@ -35,6 +35,7 @@ def test_error_contract(backend, name, precision):
 
 @pytest.mark.parametrize("name", HARD)
 @pytest.mark.sliced(when=lambda case: is_long(case["name"]))
+@pytest.mark.slow
 def test_error_contract_over_many_blocks(backend, name):
     X = reference.long_hard_sets(140_000, 5)[name]
     expected = reference.covariance(X)

@@ -78,6 +78,7 @@ def test_compress_then_decompress(backend, X, run, metric):
 
 
 @pytest.mark.parametrize("metric", ["cosine", "ip", "l2"])
+@pytest.mark.slow
 def test_evaluate_agrees_with_a_direct_count(backend, X, run, metric):
     report = json.loads(run(f"evaluate *.npy --bytes 8,2 --metric {metric} --json"))
     assert (report["rows"], report["queries"], report["searched_rows"]) == (900, 90, 810)

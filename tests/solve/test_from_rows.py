@@ -184,6 +184,7 @@ def test_few_wide_rows_from_csv_or_dask_as_from_npy(passes, rng, tmp_path, monke
     assert not passes
 
 
+@pytest.mark.slow
 def test_wide_files_are_not_held_whole(passes, rng, tmp_path, monkeypatch):
     monkeypatch.setattr(gram, "BLOCK_VALUES", 1 << 15)
     X = rng.standard_normal((200, 10_000))

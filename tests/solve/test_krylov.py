@@ -73,6 +73,7 @@ def dense_solves(monkeypatch):
     "options", [{}, {"standardize": True}, {"center": False}, {"whiten": True, "ddof": 0}], ids=str
 )
 @pytest.mark.parametrize("size", [1, 1e140, 1e-140])
+@pytest.mark.slow
 def test_equals_the_dense_fit(backend, rng, dense_solves, options, size):
     X = (rng.standard_normal((D, 12)) * 0.7 ** np.arange(12)) @ AXES[:12]
     X += 0.001 * rng.standard_normal(X.shape) + 0.1

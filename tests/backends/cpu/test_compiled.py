@@ -163,6 +163,7 @@ def test_repeated_tiles_do_not_err_alike(rounded, rng):
 
 
 @pytest.mark.parametrize(("n", "most"), [(99_999, 2e-7), (100_000, 4e-6), (1_000_000, 1.5e-6)])
+@pytest.mark.slow
 def test_error_on_gaussian_rows(rounded, rng, n, most):
     X = rng.standard_normal((n, 48), np.float32)
     found, expected = gpupca.covariance(X), reference.covariance(X)

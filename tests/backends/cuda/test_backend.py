@@ -34,6 +34,7 @@ def test_many_chunks_tiles_and_panels(card, rng, n, d, dtype, precision):
 
 
 @pytest.mark.parametrize(("precision", "allowed"), [("auto", 1e-6), ("fast", 2e-4)])
+@pytest.mark.slow
 def test_slicing_error_shrinks_with_rows(card, rng, precision, allowed):
     card.always_slice()
     gaussian = rng.standard_normal((400_000, 8), dtype=np.float32)
