@@ -74,7 +74,7 @@ def is_optional(device: str, rows: Matrix) -> bool:
 
 def refuse_capture(rows: Matrix | None) -> None:
     """Before a card is probed, which would itself break the capture."""
-    if rows is not None and rows.is_being_captured():
+    if rows is not None and not probe.is_forked() and rows.is_being_captured():
         raise RuntimeError(
             "gpupca cannot run while a CUDA graph is being captured, since a replay would not "
             "repeat its work; call it outside the graph (PCALayer's forward may be inside)"

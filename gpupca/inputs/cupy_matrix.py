@@ -40,8 +40,7 @@ class CupyMatrix(Matrix):
             # Kept, because the CPU backend reads from threads with other current streams.
             self._stream = self._cupy.cuda.get_current_stream()
             self.stream_id = self._stream.ptr
-            if self.stream_id == PER_THREAD_STREAM and not self._stream.is_capturing():
-                self._stream.synchronize()  # those threads could not wait for it
+            self._settle()
 
     def host(self, rows: slice, columns: slice = ALL) -> Array:
         with self.on_own_stream(self._cupy):
@@ -58,6 +57,7 @@ class CupyMatrix(Matrix):
         with self.on_own_stream(self._cupy):
             # The block may be a pinned buffer that is about to be refilled.
             self.data[rows] = self._cupy.asarray(block, blocking=True)
+            self._settle()
 
     @contextmanager
     def on_own_stream(self, cupy: Any) -> Iterator[None]:
@@ -77,6 +77,11 @@ class CupyMatrix(Matrix):
     def assign(self, rows: slice, other: Matrix) -> None:
         with self.on_own_stream(self._cupy):
             super().assign(rows, other)
+
+    def _settle(self) -> None:
+        """No other thread can wait for a thread's own stream, so its work is finished here."""
+        if self.stream_id == PER_THREAD_STREAM and not self._stream.is_capturing():
+            self._stream.synchronize()
 
 
 class CupySparseMatrix(CupyMatrix):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gpupca.dtypes import Array, DType, named
-from gpupca.inputs.cupy_matrix import PER_THREAD_STREAM, using_stream
+from gpupca.inputs.cupy_matrix import using_stream
 from gpupca.inputs.matrix import ALL, Matrix
 
 
@@ -75,13 +75,19 @@ class TensorMatrix(Matrix):
             yield
 
     def on_gpu(self, cupy: Any, rows: slice, columns: slice, dtype: DType) -> Array:
-        if (current := cupy.cuda.get_current_stream()).ptr == PER_THREAD_STREAM != self.stream_id:
-            with self.on_own_stream(cupy):  # PyTorch refuses to export to that one
-                part = self.on_gpu(cupy, rows, columns, dtype)
+        current = cupy.cuda.get_current_stream()
+        with torch.cuda.device(self.gpu), self._current(), as_memory_error():
+            part = self._part(rows, columns).to(getattr(torch, dtype.name))
+            if (current.ptr or 1) == (self.stream_id or 1):
+                return cupy.from_dlpack(part)
+            # As for the weights of another library's rows. PyTorch exports only to some streams.
+            with self.on_own_stream(cupy):
+                exported = cupy.from_dlpack(part)
                 current.wait_event(cupy.cuda.get_current_stream().record())
-            return part
-        with torch.cuda.device(self.gpu), as_memory_error():  # it exports only from its device
-            return cupy.from_dlpack(self._part(rows, columns).to(getattr(torch, dtype.name)))
+        if dtype != self.dtype:  # PyTorch would reuse its copy with no regard for this stream
+            exported = exported.copy()
+            current.synchronize()
+        return exported
 
     def is_being_captured(self) -> bool:
         if self.gpu is None or not torch.cuda.is_initialized():

@@ -268,8 +268,28 @@ def test_cupys_per_thread_default_stream(simulated, X, monkeypatch):
     found = Moments().update(rows, weights).covariance()
     assert error(found, reference.covariance(X, np.arange(600.0))) <= 1e-12
     state.waits = 0
-    adapt(rows)
+    matrix = adapt(rows)
     assert state.waits == 1  # before any other thread can read them
+    matrix.write(slice(0, 9), X[:9])
+    assert state.waits == 3  # for the upload, and for the assignment
+
+
+def test_widened_weights_are_not_left_in_pytorchs_pool(X, monkeypatch):
+    tensors.pretend_cuda(monkeypatch)
+    weights = torch.arange(600.0).bfloat16()
+    with simulator.installed("13.6.0"), sys.modules["cupy"].cuda.Stream():
+        gpu, matrix = probe.find(0), adapt(weights.as_subclass(tensors.CardTensor))
+        state.waits = 0
+        fetched = gpu.fetch(matrix, slice(0, 600))
+        assert (fetched._block.owner, state.waits) == (None, 1)
+        np.testing.assert_array_equal(fetched.get(), weights.float())
+
+
+def test_forget_after_a_fork_leaves_cuda_alone(simulated, X, monkeypatch):
+    m = Moments("cpu").update(simulated.put(X))
+    monkeypatch.setattr(probe, "_started_by", -1)
+    monkeypatch.setattr(machine.Device, "__enter__", None)
+    assert m.forget(0.5).weight == 300
 
 
 def test_forgetting_queues_nothing_that_another_stream_could_race(simulated, X):
