@@ -12,7 +12,9 @@ from gpupca.dtypes import Floats
 from gpupca.io.readers.cells import Kind
 from gpupca.io.readers.shard import BadFile, listed, pick
 
-ID_NAME = re.compile(r"(?i:(.*[_ .])?(id|idx|index)|label|row|target)|.*[a-z]I[dD]")
+ID_NAME = re.compile(
+    r"(?i:(.*[_ .])?(id|idx|index|date|timestamp)|label|row|target|day)|.*[a-z]I[dD]"
+)
 VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?)", re.IGNORECASE)
 MIN_ID_ROWS = 8  # fewer can be in order by chance
 
@@ -104,8 +106,8 @@ class Choice:
                 name for j, name in enumerate(names) if j in flags or ID_NAME.fullmatch(name)
             ]:
                 notes.append(
-                    f"{listed(ids)} looks like an id, but is used as a feature; --key a,b,… "
-                    "chooses columns"
+                    f"{listed(ids)} looks like an id or a date, but is used as a feature; "
+                    "--key a,b,… chooses columns"
                 )
         return tuple(notes)
 

@@ -83,8 +83,7 @@ def _sample(path: Path) -> list[str]:
     rows = size = marks = 0
     with text.opened(path, "rt", encoding="utf-8-sig", errors="replace") as file:
         while size < 2 * text.BLOCK_BYTES and (line := file.readline(text.BLOCK_BYTES)):
-            if "\0" in line or len(line) == text.BLOCK_BYTES:
-                raise text.not_text(path)
+            text.check_plain(path, "\0" in line, len(line))
             lines.append(line)
             size, marks = size + len(line), marks + line.count('"')
             if marks % 2 == 0:

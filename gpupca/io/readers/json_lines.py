@@ -113,5 +113,7 @@ def _parsed(path: Path, lines: list[bytes], schema: Any, first: int, bad_as_null
         halves = (lines[:half], first), (lines[half:], first + half)
         return pa.concat_tables(_parsed(path, part, schema, at, bad_as_null) for part, at in halves)
     if not bad_as_null:
-        raise BadFile(f"row {first:,} of {path} is not JSON like the rows before it: {reason}")
+        if _record(data) is None:
+            reason = f"it is not one whole object: {data.decode(errors='replace').strip()[:40]!r}"
+        raise BadFile(f"row {first:,} of {path} is not JSON like the other rows: {reason}")
     return pa.Table.from_pylist([{}], schema)

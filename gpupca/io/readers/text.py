@@ -22,8 +22,13 @@ def opened(path: Path, mode: str, **options: Any) -> IO[Any]:
     return cast(IO[Any], opener(path, mode, **options))
 
 
-def not_text(path: Path) -> BadFile:
-    return BadFile(f"{path} is not UTF-8 text with lines under {BLOCK_BYTES >> 20} MB")
+def check_plain(path: Path, has_nul: bool, line_length: int) -> None:
+    if has_nul:
+        raise BadFile(
+            f"{path} is not UTF-8 text: it holds NUL bytes, as UTF-16 and binary files do"
+        )
+    if line_length >= BLOCK_BYTES:
+        raise BadFile(f"{path} has a line of over {BLOCK_BYTES >> 20} MB")
 
 
 def blocks(path: Path) -> Iterator[list[bytes]]:
@@ -33,8 +38,7 @@ def blocks(path: Path) -> Iterator[list[bytes]]:
         while (more := file.read(BLOCK_BYTES)) or rest:
             lines = (rest + more).splitlines(keepends=True)
             rest = lines.pop() if len(more) == BLOCK_BYTES else b""
-            if b"\0" in more[:64] or len(rest) > BLOCK_BYTES:
-                raise not_text(path)
+            check_plain(path, b"\0" in more[:64], len(rest))
             if lines := [line for line in lines if not line.isspace()]:
                 yield lines
 

@@ -106,6 +106,7 @@ def test_a_key_of_another_type_is_named(save, X):
     ("name", "values"),
     [
         ("doc_id", np.ones(30)),
+        ("day", np.full(30, 45356)),
         ("docId", np.ones(30)),
         ("n", np.arange(30)),
         ("n", np.arange(30)[::-1] // 4),
