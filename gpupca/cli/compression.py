@@ -28,7 +28,7 @@ from gpupca.compression.codec import decoding_of, encoding_of
 from gpupca.compression.folder import NAMES, Folder
 from gpupca.compression.maps import BYTES
 from gpupca.dtypes import FLOAT32
-from gpupca.io.atomic import check_output, new_file, new_folder
+from gpupca.io.atomic import new_file, new_folder
 from gpupca.io.readers import ENDINGS
 from gpupca.io.readers.shard import ending
 from gpupca.io.writers import PARQUET_ENDINGS, parquet, write_rows
@@ -55,7 +55,7 @@ def compress(
     earlier = Folder(earlier).codec if earlier and earlier.is_dir() else earlier
     codec = _earlier_codec(context, earlier, device) if earlier else None
     data = open_inputs(inputs, key, keeping(keep))
-    check_output(output, [*data.paths, *filter(None, (model, earlier))], is_folder=True)
+    outputs.check_folder(output, [*data.paths, *filter(None, (model, earlier))])
     kept = data.kept()
     with new_folder(output, NAMES) as path:
         folder = Folder(path)

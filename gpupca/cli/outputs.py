@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpupca import model_file
+from gpupca.compression.folder import Folder
 from gpupca.io import container
 from gpupca.io.atomic import check_output
-from gpupca.io.listing import would_take
-from gpupca.io.readers import ENDINGS, parquet
+from gpupca.io.listing import is_own, would_take
+from gpupca.io.readers import parquet
 from gpupca.io.readers.shard import ending
 
 
@@ -16,10 +17,8 @@ def check_model(output: Path, given: Sequence[str], inputs: Iterable[Path]) -> N
     """A slip such as `-o *.npy` makes the first file of data the output."""
     check_output(output, inputs)
     output = output.expanduser()
-    if output.exists() and output.stat().st_size:
-        kind = container.kind_of(output)
-        if kind != model_file.KIND and (kind or ending(output) in ENDINGS):
-            raise _holds_something_else(output, "a model")
+    if output.exists() and output.stat().st_size and container.kind_of(output) != model_file.KIND:
+        raise _holds_something_else(output, "a model")
     if ending(output) != ".safetensors":  # under that name, a folder's models are passed over
         _check_outside(output, given)
 
@@ -27,9 +26,16 @@ def check_model(output: Path, given: Sequence[str], inputs: Iterable[Path]) -> N
 def check_rows(output: Path, given: Sequence[str], inputs: Iterable[Path]) -> None:
     """`given` is the paths, folders and globs that stand for `inputs`."""
     check_output(output, inputs)
-    if container.kind_of(output.expanduser()):
+    if container.kind_of(output.expanduser()) or is_own(output.expanduser()):
         raise _holds_something_else(output, "rows")
     _check_outside(output, given)
+
+
+def check_folder(output: Path, inputs: Iterable[Path]) -> None:
+    check_output(output, inputs, is_folder=True)
+    folder = Folder(output.expanduser())
+    if folder.files() and not folder.codec.exists():
+        raise _holds_something_else(output, "codes and their codec")
 
 
 def check_hits(output: Path, columns: Sequence[str]) -> None:

@@ -2,10 +2,12 @@
 
 import fnmatch
 import glob
+import json
 import os
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from gpupca.io import container
@@ -26,7 +28,7 @@ def expand(text: str) -> list[Path]:
         if ending(path) not in ENDINGS:
             raise ValueError(f"{path} is of no known format; expected {FORMATS}")
         return [path]
-    found = list(_walk(path)) if path.is_dir() else _matches(path)
+    found = list(_files_within(path)) if path.is_dir() else _matches(path)
     if not found and not path.is_dir():
         raise missing(text)
     # A broken link stays, and fails when it is opened: to pass over it would lose a shard.
@@ -35,8 +37,13 @@ def expand(text: str) -> list[Path]:
         raise ValueError(f"{text} has no files of a known format: {FORMATS}")
     best = min(ranks.values())
     files = [file for file, rank in ranks.items() if rank == best]
-    for passed in sorted({ending(file) for file, rank in ranks.items() if best < rank < TEXT}):
-        warnings.warn(f"{text}: its {passed} files were passed over", UserWarning, stacklevel=2)
+    passed = {ending(file) for file, rank in ranks.items() if best < rank < NO_DATA}
+    passed |= {"".join(file.suffixes[-2:]) for file in found if _is_packed_shard(file)}
+    for name in sorted(passed):
+        warnings.warn(f"{text}: its {name} files were passed over", UserWarning, stacklevel=2)
+    if len({file.resolve() for file in files}) < len(files):
+        message = f"{text}: links lead to one file more than once, so its rows are repeated"
+        warnings.warn(message, UserWarning, stacklevel=2)
     endings = sorted(set(map(ending, files)))
     if path.is_dir() and len(endings) > 1:  # such as labels.csv beside the embeddings
         example = path / f"*{endings[0]}"
@@ -51,32 +58,44 @@ def would_take(text: str, output: Path) -> bool:
     if ending(output) not in ENDINGS or path.is_file():
         return False
     if path.is_dir():
-        folder, output = path.resolve(), output.parent.resolve() / output.name
-        return folder in output.parents and not any(
-            map(_is_hidden, output.relative_to(folder).parts)
-        )
-    parents = glob.glob(f"{path.parent}{os.sep}", recursive=True)
-    is_within = any(Path(parent).resolve() == output.parent.resolve() for parent in parents)
-    return is_within and fnmatch.fnmatch(output.name, path.name) and not _is_hidden(output.name)
+        folders, pattern = [folder for folder, _ in _walk(path)], "*"
+    else:
+        folders, pattern = _matches(path.parent), path.name
+    is_within = output.parent.resolve() in map(Path.resolve, folders)
+    return is_within and fnmatch.fnmatch(output.name, pattern) and not _is_hidden(output.name)
 
 
-def _rank(file: Path) -> int:
-    if _NO_DATA.fullmatch(file.name) or _is_own(file):
-        return NO_DATA
-    if ending(file) in FIRST:
-        return 0
-    return {".h5ad": ANNDATA, ".txt": TEXT, ".txt.gz": TEXT}.get(ending(file), LATER)
-
-
-def _is_own(file: Path) -> bool:
+def is_own(file: Path) -> bool:
     """A model, a codec, or part of what `compress` wrote."""
     if file.name in ("codes.npy", "columns.parquet"):
         file = file.with_name("codec.safetensors")
     return ending(file) == ".safetensors" and container.kind_of(file) is not None
 
 
-def _walk(root: Path) -> Iterator[Path]:
-    """Linked folders come last, so that one which is also there itself is read once, as itself."""
+def _rank(file: Path) -> int:
+    if _NO_DATA.fullmatch(file.name) or is_own(file) or _is_left_over(file):
+        return NO_DATA
+    if ending(file) in FIRST:
+        return 0
+    return {".h5ad": ANNDATA, ".txt": TEXT, ".txt.gz": TEXT}.get(ending(file), LATER)
+
+
+def _is_left_over(file: Path) -> bool:
+    """Hugging Face leaves caches and earlier shards beside those that its state.json lists."""
+    if ending(file) == ".arrow":
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            state = json.loads(file.with_name("state.json").read_bytes())
+            return file.name not in [entry["filename"] for entry in state["_data_files"]]
+    return False
+
+
+def _is_packed_shard(file: Path) -> bool:
+    is_packed = file.suffix.lower() in (".bz2", ".gz", ".lz4", ".xz", ".zip", ".zst")
+    return is_packed and ending(file) not in ENDINGS and ending(file.with_suffix("")) in ENDINGS
+
+
+def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder once, with its files. Links come last, so that a folder goes by its own name."""
     seen, tops = set(root.resolve().parents), [root]
     for top in tops:
         for folder, folders, names in os.walk(top, onerror=_unreadable):
@@ -86,21 +105,31 @@ def _walk(root: Path) -> Iterator[Path]:
             seen.add(real)
             folders[:] = sorted(name for name in folders if not _is_hidden(name))
             tops += [Path(folder, name) for name in folders if Path(folder, name).is_symlink()]
-            for file in (Path(folder, name) for name in names if not _is_hidden(name)):
-                if not file.suffix and not file.exists():  # it may be a folder on a lost disk
-                    warnings.warn(f"{file} is a broken link", UserWarning, stacklevel=2)
-                yield file
+            yield Path(folder), [name for name in names if not _is_hidden(name)]
+
+
+def _files_within(root: Path) -> Iterator[Path]:
+    for file in (folder / name for folder, names in _walk(root) for name in names):
+        if not file.suffix and not file.exists():  # it may be a folder on a lost disk
+            warnings.warn(f"{file} is a broken link", UserWarning, stacklevel=2)
+        yield file
 
 
 def _matches(pattern: Path) -> list[Path]:
-    """`glob`, which by itself passes over the folders that it cannot read."""
-    for level in (pattern, *pattern.parents):
-        if glob.has_magic(str(level)):
-            for folder in glob.glob(f"{level.parent}{os.sep}", recursive=True):
-                needed = os.R_OK | os.X_OK if glob.has_magic(level.name) else os.X_OK
-                if not (os.access(folder, needed) or _is_hidden(Path(folder).name)):
-                    _unreadable(PermissionError(None, "Permission denied", folder))
-    return [Path(name) for name in glob.glob(str(pattern), recursive=True)]
+    """As `glob`, which would pass over unreadable folders, and follow a loop of links for ever."""
+    if not glob.has_magic(str(pattern)):
+        return [pattern] if os.path.lexists(pattern) else []
+    found: list[Path] = []
+    for folder in filter(Path.is_dir, _matches(pattern.parent)):
+        if pattern.name == "**":
+            found += [
+                path for at, names in _walk(folder) for path in (at, *(at / n for n in names))
+            ]
+        elif os.access(folder, os.R_OK | os.X_OK if glob.has_magic(pattern.name) else os.X_OK):
+            found += [folder / name for name in glob.glob(pattern.name, root_dir=folder)]
+        elif not _is_hidden(folder.name):
+            _unreadable(PermissionError(None, "Permission denied", os.fspath(folder)))
+    return found
 
 
 def _unreadable(error: OSError) -> None:

@@ -53,11 +53,20 @@ def notes(capsys, line):
         ("transform model d*/*.npy -o data/out.npy", "read as a part of d*/*.npy"),
         ("search codes --queries a.npy --rerank data -o data/hits.parquet", "read as a part of"),
         ("fit data -o data/model.npz", "read as a part of data"),
+        ("fit a.npy -o own/notes.md", "other than a model"),
+        ("transform model a.npy -o codes/codes.npy", "other than rows"),
+        ("compress a.npy --bytes 2 -o own", "other than codes"),
+        ("transform model data -o linked/out.npy", "read as a part of data"),
         ("fit data -o data", "not a plain file"),
         ("evaluate data --plot nowhere/a.png", "no folder"),
     ],
 )
 def test_refused_before_any_work(X, run, monkeypatch, line, message):
+    for name in ("own", "linked"):
+        Path(name).mkdir()
+    Path("data/more").symlink_to("../linked")
+    write(Path("own/codes.npy"), X)
+    Path("own/notes.md").write_text("Mine.")
     before = snapshot()
     monkeypatch.setattr(Files, "batches", None)
     assert message in run(line, status=1)
@@ -193,3 +202,20 @@ def test_columns_are_kept_from_any_table(X, run, name):
     found = pq.read_table("out.parquet").to_pydict()
     assert found["word"] == words
     np.testing.assert_allclose(found["embedding"], PCA().fit_transform(X), atol=1e-8)
+
+
+def test_kept_json_loses_nothing(X, run):
+    def save():
+        Path("a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+
+    records = [{"v": x, "m": {"a": 1}, "late": None, "n": 1, "big": 2**63} for x in X.tolist()]
+    records[-1] |= {"m": {"a": 1, "b": [2]}, "late": 7}
+    save()
+    run("transform model a.jsonl --keep m,late,n,big -o out.parquet")
+    last = pq.read_table("out.parquet").drop(["embedding"]).to_pylist()[-1]
+    assert last == {"m": '{"a": 1, "b": [2]}', "late": "7", "n": 1, "big": str(2**63)}
+    records[-1]["n"] = 1.5
+    save()
+    assert "row 299 of a.jsonl, column 'n', holds '1.5'" in run(
+        "transform model a.jsonl --keep n -o out.parquet", status=1
+    )

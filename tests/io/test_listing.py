@@ -32,7 +32,10 @@ def test_linked_folders_are_read_and_each_only_once():
         "1/self": ".",
     }.items():
         Path("data", name).symlink_to(target)
-    np.testing.assert_array_equal(read("data"), X)
+    for given in ("data", "data/**/*.npy", "data/**"):
+        np.testing.assert_array_equal(read(given), X)
+    with pytest.warns(UserWarning, match="its rows are repeated"):
+        gpupca.open("data/*/*.npy")
 
 
 def test_a_link_to_a_lost_folder_is_reported():
@@ -60,10 +63,9 @@ def test_an_unreadable_folder_is_refused(monkeypatch, given):
 
 @pytest.mark.parametrize("given", ["data", "data/1/*"])
 def test_later_endings_leave_a_folder_as_it_was(given):
-    for name in ("README.txt", "ids.txt"):
-        Path("data/1", name).write_text("1\n2\n")
+    Path("data/1/README.txt").write_text("1\n2\n")
     np.testing.assert_array_equal(read(given), X[:20])
-    for suffix in (".jsonl", ".csv.gz", ".arrow", ".vec"):
+    for suffix in (".jsonl", ".csv.gz", ".arrow", ".vec", ".txt", ".csv.bz2"):
         path = write(Path(f"data/1/meta{suffix}"), X)
         with pytest.warns(UserWarning, match=f"its {suffix} files were passed over"):
             np.testing.assert_array_equal(read(given), X[:20])
@@ -76,8 +78,14 @@ def test_a_hugging_face_folder_and_one_of_text():
     for name in ("README.txt", "LICENSE.txt", "state.json", "dataset_info.json"):
         Path("data", name).write_text("{}")
     np.testing.assert_array_equal(read("data"), X)
+    Path("data/glove.txt").unlink()
     write(Path("data/data-00000-of-00001.arrow"), X[:9])
     write(Path("data/cache-0123456789abcdef.arrow"), X[:9])
+    np.testing.assert_array_equal(read("data"), X[:9])
+    write(Path("data/data-00000-of-00002.arrow"), X)
+    Path("data/state.json").write_text(
+        '{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}'
+    )
     np.testing.assert_array_equal(read("data"), X[:9])
 
 

@@ -46,7 +46,7 @@ def kind_of(arrow_type: Any) -> Kind:
     element = _element(arrow_type)
     if is_number(element) or _arrow().types.is_decimal(element):
         return "vector" if _is_list(arrow_type) else "number"
-    return "unread" if _floats_within(arrow_type) >= 3 else "text"
+    return "unread" if _floats_within(arrow_type) >= 3 else "opaque"
 
 
 def dtype_of(arrow_type: Any) -> DType:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias
 
-# "unread" is vectors in a form that is not read.
-Kind: TypeAlias = Literal["number", "vector", "unread", "text", "blank", "index"]
+# "unread" is vectors in a form that is not read; "opaque" could be, as bytes or base64 could.
+Kind: TypeAlias = Literal["number", "vector", "unread", "opaque", "text", "blank", "index"]
 
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
 VECTOR = re.compile(r"\[[-+\d\s.,;]*\d[-+\w\s.,;]*\]")
@@ -23,11 +23,12 @@ _STUCK = re.compile(
 )
 _WRAPPED = re.compile(r"(array|tensor|\w*Vector)\(\[.*\]", re.DOTALL)
 _BETWEEN_VALUES = re.compile(r"""[\s,;:|=()\[\]{}'"]+""")
+_ENCODED = re.compile(r"[\w+/]{11,}={1,2}|\S{32,}")
 _DOTTED_DATE = re.compile(r"\d+\.\d\d?\.\d+")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?", re.IGNORECASE)
 _INDEX_LEVEL = re.compile(r"__index_level_\d+__")
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "#div/0!", "#value!"}
 
 
 def kind_of(cell: str) -> Kind:
@@ -51,9 +52,10 @@ def _holds_many_numbers(cell: str) -> bool:
         return False
     pieces = list(filter(None, _BETWEEN_VALUES.split(cell[:500])))
     numbers = [piece for piece in pieces if NUMBER.fullmatch(piece)]
-    if len(set(pieces).difference(numbers)) >= min(len(numbers), 6):
+    words = set(pieces).difference(numbers)
+    if len(words) >= min(len(numbers), 6):
         return False
-    return (len(numbers) if is_bracketed else sum("." in number for number in numbers)) >= 3
+    return (len(numbers) if is_bracketed and not words else sum("." in n for n in numbers)) >= 3
 
 
 def with_stuck_values(rows: Sequence[Sequence[str]], kinds: Sequence[Kind]) -> list[Kind]:
@@ -63,7 +65,10 @@ def with_stuck_values(rows: Sequence[Sequence[str]], kinds: Sequence[Kind]) -> l
         found = sum(bool(_STUCK.fullmatch(row[j][-200:])) for row in rows)
         return "number" in kinds[max(j - 1, 0) : j + 2] and 2 * found > len(rows)
 
-    return ["number" if kind == "text" and is_stuck(j) else kind for j, kind in enumerate(kinds)]
+    return [
+        "number" if kind in ("text", "opaque") and is_stuck(j) else kind
+        for j, kind in enumerate(kinds)
+    ]
 
 
 def kind_of_column(cells: Sequence[str]) -> Kind:
@@ -73,6 +78,8 @@ def kind_of_column(cells: Sequence[str]) -> Kind:
     for kind in wanted:
         if kinds and 3 * kinds.count(kind) >= len(kinds):
             return kind
+    if kinds and all(_ENCODED.fullmatch(cell) for cell in cells if cell):
+        return "opaque"
     return "text" if kinds else "blank"
 
 

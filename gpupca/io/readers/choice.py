@@ -15,7 +15,7 @@ from gpupca.io.readers.shard import BadFile, listed, pick
 ID_NAME = re.compile(
     r"(?i:(.*[_ .])?(id|idx|index|date|timestamp)|label|row|target|day)|.*[a-z]I[dD]"
 )
-VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?)", re.IGNORECASE)
+VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?|feats?|features)", re.IGNORECASE)
 MIN_ID_ROWS = 8  # fewer can be in order by chance
 
 
@@ -39,6 +39,7 @@ class Choice:
     unseen: Sequence[int] = ()  # left out for being blank in the sample, so have to stay blank
     left_out: Sequence[str] = ()
     by_key: bool = False
+    displaces_numbers: bool = False  # whether vectors were preferred to columns of numbers
 
     @classmethod
     def of(
@@ -72,7 +73,7 @@ class Choice:
         if found:
             pick(path, [names[j] for j in found], None, "column of vectors")
         # Whatever else were fitted in their place would give a wrong answer without a word.
-        named = [j for j in of_kind("unread", "text", "blank") if VECTOR_NAME.fullmatch(names[j])]
+        named = [j for j in of_kind("unread", "opaque", "blank") if VECTOR_NAME.fullmatch(names[j])]
         if not found and (rivals := of_kind("unread") or named):
             raise _unread(path, [names[j] for j in rivals])
         if (
@@ -86,7 +87,9 @@ class Choice:
             raise BadFile(f"{path} has no column of numbers or vectors among {listed(names)}")
         taken = set(used)
         others = [name for j, name in enumerate(names) if j not in taken and name not in aside]
-        return cls(path, names, used, bool(found), kept, () if found else of_kind("blank"), others)
+        if found:
+            return cls(path, names, used, True, kept, (), others, False, bool(of_kind("number")))
+        return cls(path, names, used, False, kept, of_kind("blank"), others)
 
     @property
     def used_names(self) -> tuple[str, ...]:

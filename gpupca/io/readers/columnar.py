@@ -58,7 +58,7 @@ def shard(
         kinds = _kinds(file.schema, types, next(read(texts, SAMPLE_ROWS)) if texts else {})
     choice = Choice.of(path, names, with_index(names, kinds), key, request)
     for j in choice.used:
-        if kinds[j] == "text" and not arrow_types.is_text(types[j]):
+        if kinds[j] in ("text", "opaque") and not arrow_types.is_text(types[j]):
             raise BadFile(f"column {names[j]!r} of {path} holds {types[j]}, not numbers")
     table, wanted = Table(choice, request.bad_as_nan), sorted({*choice.used, *choice.unseen})
     first = next(read(wanted, SAMPLE_ROWS))

@@ -8,6 +8,7 @@ one that gives the most numbers.
 import csv
 import itertools
 import statistics
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +25,7 @@ from gpupca.io.readers.shard import EMPTY, BadFile, Kept, Shard, check_array
 from gpupca.io.readers.table import Batches, Table
 
 SAMPLE_CHARACTERS = 1 << 20
-TOTALS = {b"total", b"totals", b"grand total", b"sum", b"average", b"mean"}
+TOTALS = {b"total", b"totals", b"grand total", b"sum", b"average", b"mean", b"all"}
 
 
 def read(path: Path, key: str | None, request: Request) -> Shard:
@@ -52,7 +53,11 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
     _, d = check_array(
         path, (1, table.width(pa.array(row[choice.used[0]] for row in sample))), FLOAT64
     )
-    labels = [] if key or choice.is_vector else [j for j in range(width) if kinds[j] == "text"]
+    labels = (
+        []
+        if key or choice.is_vector
+        else [j for j in range(width) if kinds[j] in ("text", "opaque")]
+    )
     guard = quotes.Guard(path, separator, width, choice.used)
     guard.check_heading(lines[: body[0].line], {record.line for record in records})
 
@@ -71,6 +76,8 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
     notes = found.notes
     if given and sum(bool(cells.NUMBER.fullmatch(name)) for name in choice.used_names) > 1:
         notes += ("its first row of numbers was taken as names; if it is data, add a header",)
+    if not given and width > 2 and sample[0][-3:] == [str(d - 3), str(d - 2), str(d - 1)]:
+        notes += ("its first row counts up as pandas' names do, but was taken as data",)
     kept = Kept(pa.schema([(name, pa.string()) for name in choice.kept]), kept_rows)
     return replace(
         found, names=found.names if given else None, notes=notes, kept=kept if choice.kept else None
@@ -156,7 +163,7 @@ def _without_totals(path: Path, batches: Batches, labels: list[int]) -> Batches:
 
 def _batches(path: Path, separator: str, skip: int, width: int) -> Iterator[dict[int, Any]]:
     pa, pc, arrow_csv = (require(f"pyarrow{name}", "formats") for name in ("", ".compute", ".csv"))
-    ragged = []
+    ragged, empty = [], 0
 
     def on_uneven_row(row: Any) -> str:
         if not row.text.strip(f' \t"{separator}'):
@@ -188,6 +195,7 @@ def _batches(path: Path, separator: str, skip: int, width: int) -> Iterator[dict
                 blank = np.ones(len(batch), bool)
                 for column in itertools.takewhile(lambda _: blank.any(), batch.columns):  # noqa: B023
                     blank &= pc.binary_length(pc.ascii_trim_whitespace(column)).to_numpy() == 0
+                empty += int(blank.sum())
                 yield dict(enumerate((batch.filter(~blank) if blank.any() else batch).columns))
     except pa.ArrowInvalid:
         if not ragged:
@@ -197,3 +205,5 @@ def _batches(path: Path, separator: str, skip: int, width: int) -> Iterator[dict
             f"row {row.number - skip - 1:,} of {path} has {row.actual_columns} cells, not {width}: "
             f"{row.text[:40]!r}"
         ) from None
+    if empty:  # pandas writes a row of NaN so
+        warnings.warn(f"{path}: {empty:,} row(s) of empty cells were passed over", stacklevel=2)

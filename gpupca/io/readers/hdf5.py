@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.dtypes import Array, is_real, result_dtype
+from gpupca.dtypes import FLOAT64, Array, is_real, result_dtype
 from gpupca.extras import require
 from gpupca.inputs import stored
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array, listed, pick
 from gpupca.ranges import slices
 
 MISSING_MARKS = ("_FillValue", "missing_value")  # by which netCDF and its kin store a mask
+NETCDF_FILL = 15 * 2.0**119  # its mark for floats, where none is named
+UNPACKING = {"scale_factor": 1, "add_offset": 0}
 
 
 def read(path: Path, key: str | None) -> Shard:
@@ -23,6 +25,10 @@ def read(path: Path, key: str | None) -> Shard:
         data = file[name]
         n, d = check_array(path, data.shape, dtype := data.dtype)
         marks = [mark for kind in MISSING_MARKS for mark in np.ravel(data.attrs.get(kind, []))]
+        if data.dtype.kind == "f" and float(data.fillvalue) == NETCDF_FILL:
+            marks.append(data.fillvalue)
+        scale, offset = (np.ravel(data.attrs.get(*pair))[0] for pair in UNPACKING.items())
+        _check_sources(path, data)
         can_pick = not stored.has_tall_chunks(data)
 
     @contextmanager
@@ -34,13 +40,16 @@ def read(path: Path, key: str | None) -> Shard:
                 _check_filters(path, file[name])
                 raise
 
+    is_packed = (scale, offset) != (1, 0)
+    dtype = FLOAT64 if is_packed else dtype
+
     def marked(block: Array) -> Array:
         is_missing = np.isin(block, marks) if marks else np.False_
-        return (
-            np.where(is_missing, np.nan, block.astype(result_dtype(dtype)))
-            if is_missing.any()
-            else block
-        )
+        if is_packed:
+            block = block * np.float64(scale) + offset
+        if is_missing.any():
+            block = np.where(is_missing, np.nan, block.astype(result_dtype(dtype)))
+        return block
 
     def batches() -> Iterator[Array]:
         with opened() as data:
@@ -59,21 +68,32 @@ def is_table(item: Any) -> bool:
 
 
 def candidates(path: Path, file: Any, key: str | None, suits: Callable[[Any], bool]) -> list[str]:
-    """The items that suit. A link is one only if `key` names it, or if there is nothing else."""
+    """The items that suit, and links to other files. A second name counts only as the `key`."""
+    external = require("h5py", "formats").ExternalLink
     names: list[str] = []
     file.visititems(lambda name, item: names.append(name) if suits(item) else None)
-    links = [key.strip("/")] if key and key.strip("/") else []
-    if not names and not links:
-        file.visit_links(links.append)
-    for name in links:
-        if (item := file.get(name)) is None and (link := file.get(name, getlink=True)) is not None:
+    links: list[str] = []
+    file.visititems_links(
+        lambda name, link: links.append(name) if isinstance(link, external) else None
+    )
+    if wanted := (key or "").strip("/"):
+        if file.get(wanted) is None and (link := file.get(wanted, getlink=True)) is not None:
             where = getattr(link, "filename", "the same file")
             raise BadFile(
-                f"{name!r} of {path} is a link to {link.path} in {where}, which is missing"
+                f"{wanted!r} of {path} is a link to {link.path} in {where}, which is missing"
             )
-        if name not in names and item is not None and suits(item):
-            names.append(name)
-    return names
+        links.append(wanted)
+    found = (name for name in links if (item := file.get(name)) is not None and suits(item))
+    return list(dict.fromkeys([*names, *found]))
+
+
+def _check_sources(path: Path, data: Any) -> None:
+    """HDF5 fills in for the missing parts of a virtual data set, without a word."""
+    for source in data.virtual_sources() if data.is_virtual else ():
+        name = source.file_name
+        places = Path(name), path.parent / name, path.parent / Path(name).name
+        if name != "." and "%" not in name and not any(map(Path.exists, places)):
+            raise BadFile(f"some rows of {path} are in {name}, which is missing")
 
 
 def _check_filters(path: Path, data: Any) -> None:

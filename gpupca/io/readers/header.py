@@ -41,12 +41,19 @@ def split_header(records: list[Record], kinds: list[cells.Kind]) -> tuple[list[s
             first, others = values(records[at : at + 1], numbered), values(below, numbered)
             if _are_names(first, others, beside_words=numbered != named):
                 return row, below
-        if len(row) == width - 1 > 1:  # R omits the name of its index; others end rows with a mark
-            row = [*row, ""] if kinds[-1] == "blank" else ["", *row]
+        if len(row) == width - 1 > 1 and kinds[-1] == "blank":  # rows that end with a separator
+            row = [*row, ""]
+        elif len(row) == width - 1 > 1 and _may_follow_an_index(row, below):
+            row = ["", *row]
         if is_header(row):
             return row, below
     titles = itertools.takewhile(lambda r: not count(r.cells, "number", "vector", "blank"), records)
     return [], records[len(list(titles)) :]
+
+
+def _may_follow_an_index(row: list[str], below: list[Record]) -> bool:
+    """R omits the name of its index. But a title or a comment may have as many words by chance."""
+    return not row[0].startswith("#") and not (values(below, [0]) % 1).any()
 
 
 def values(records: list[Record], columns: Sequence[int]) -> Floats:

@@ -38,10 +38,11 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
 
     def batches(wanted: Sequence[str], size: int) -> Iterator[Any]:
         fields, first = columnar.fields_of(schema, wanted), 0
-        are_kept = wanted[0].casefold() in keep
-        for block in map(as_objects, text.blocks(path)):
-            table = _parsed(path, block, fields, first, request.bad_as_nan)
-            table = text.checked_utf8(path, table) if are_kept else table
+        for block in text.blocks(path):
+            if wanted[0].casefold() in keep:
+                table = _kept(path, block, fields, first)
+            else:
+                table = _parsed(path, as_objects(block), fields, first, request.bad_as_nan)
             yield from columnar.cut(table.combine_chunks().to_batches(), size)
             first += len(table)
 
@@ -65,11 +66,11 @@ def _record(line: bytes) -> dict[str, Any] | None:
 
 
 def _kind(values: list[Any]) -> Kind:
-    """Text that is blank so far is no feature, whatever comes later."""
+    """A field that is null so far is no feature, whatever comes later."""
     kind = kind_of_column([v.strip() if isinstance(v, str) else json.dumps(v) for v in values])
-    if kind == "text" and any(map(_has_list_of_floats, values[:5])):
+    if kind in ("text", "opaque") and any(map(_has_list_of_floats, values[:5])):
         return "unread"
-    return "text" if kind == "blank" else kind
+    return "opaque" if kind == "blank" else kind
 
 
 def _has_list_of_floats(value: Any) -> bool:
@@ -90,11 +91,40 @@ def _type(values: list[Any], kind: Kind) -> Any:
 
 
 def _kept_type(values: list[Any]) -> Any:
+    """Text, unless the first rows are all of one plainer type."""
+    pa, found = require("pyarrow", "formats"), set(map(type, values))
+    if found == {int} and all(abs(value) < 2**63 for value in values):
+        return pa.int64()
+    return (
+        pa.bool_()
+        if found == {bool}
+        else pa.float64()
+        if float in found <= {int, float}
+        else pa.string()
+    )
+
+
+def _kept(path: Path, lines: list[bytes], schema: Any, first: int) -> Any:
+    """Not by Arrow, which would drop the members that an object gains later. Those stay JSON."""
     pa = require("pyarrow", "formats")
-    try:
-        return pa.array(values).type if values else pa.string()
-    except (pa.ArrowException, OverflowError):  # reading it then names the first row that differs
-        return pa.string()
+    allowed = {pa.int64(): (int,), pa.float64(): (int, float), pa.bool_(): (bool,)}
+    columns: dict[str, list[Any]] = {name: [] for name in schema.names}
+    for row, line in enumerate(lines, first):
+        try:
+            record = dict(json.loads(line))
+        except (ValueError, TypeError):
+            raise BadFile(f"row {row:,} of {path} is not one whole object in UTF-8") from None
+        for field in schema:
+            value = record.get(field.name)
+            if value is not None and type(value) not in allowed.get(field.type, (str,)):
+                if field.type in allowed:
+                    raise BadFile(
+                        f"row {row:,} of {path}, column {field.name!r}, holds {str(value)[:40]!r}, "
+                        f"but is kept as {field.type} since the first rows are"
+                    )
+                value = json.dumps(value, ensure_ascii=False)
+            columns[field.name].append(value)
+    return pa.table(columns, schema)
 
 
 def _parsed(path: Path, lines: list[bytes], schema: Any, first: int, bad_as_null: bool) -> Any:

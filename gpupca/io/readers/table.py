@@ -30,7 +30,13 @@ class Table:
         if not self.choice.is_vector:
             return len(self.choice.used)
         lengths = _compute().list_value_length(_as_lists(sample)).drop_null()
-        return int(_compute().mode(lengths)[0]["mode"].as_py()) if len(lengths) else 0
+        width = int(_compute().mode(lengths)[0]["mode"].as_py()) if len(lengths) else 0
+        if width <= self.choice.displaces_numbers:  # such as tags, or "[1]" for a reference
+            raise BadFile(
+                f"the lists in {self.choice.described()} of {self.choice.path} start with {width} "
+                "value(s) each, so are hardly its vectors; name the columns with --key (key=)"
+            )
+        return width
 
     def shard(
         self,

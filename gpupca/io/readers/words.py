@@ -6,7 +6,7 @@ A word may hold quotes and spaces, so nothing is quoted, and the values are coun
 import itertools
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,19 @@ from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
 
 _NUMBER = re.compile(rb"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
-_ENDS_IN_A_VALUE = r"\S\s+[-+]?\d*\.\d+([eE][-+]?\d+)?$"
+_ENDS_IN_A_VALUE = r"^\x01\s+\S|\S\s+[-+]?\d*\.\d+([eE][-+]?\d+)?$"  # \x01 stands in for no word
 
 
 def read_any_text(path: Path, key: str | None, request: Request) -> Shard:
     """Word vectors if the first lines are, and else a table as a spreadsheet or NumPy saves it."""
     lines = text.sample(path)
+    if d := _aligned_width(lines):
+        return _shard(path, key, request, None, d, _with_a_word)
     is_words = bool(lines) and (_counts(lines) is not None or _width(lines) is not None)
     return (read if is_words else delimited.read)(path, key, request)
 
 
 def read(path: Path, key: str | None, request: Request) -> Shard:
-    pa, pc = require("pyarrow", "formats"), require("pyarrow.compute", "formats")
     lines = text.sample(path)
     n, d = _counts(lines) or (None, _width(lines))
     if not lines or n == 0:
@@ -36,6 +37,18 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
         raise BadFile(
             f"{path} does not start with a word and then numbers, or with a line of 'n d'"
         )
+    return _shard(path, key, request, n, d, list)
+
+
+def _shard(
+    path: Path,
+    key: str | None,
+    request: Request,
+    n: int | None,
+    d: int,
+    prepared: Callable[[list[bytes]], list[bytes]],
+) -> Shard:
+    pa, pc = require("pyarrow", "formats"), require("pyarrow.compute", "formats")
     schema = pa.schema({"word": pa.string(), "vector": pa.list_(pa.float64())})
 
     def split(block: list[bytes], first: int) -> Any:
@@ -48,9 +61,7 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
         )
         if (at := pc.index(is_bad, True).as_py()) >= 0 and not request.bad_as_nan:
             amount = "fewer" if is_short[at].as_py() else "more"
-            raise BadFile(
-                f"row {first + at:,} of {path} has {amount} than {d} values after its word"
-            )
+            raise BadFile(f"row {first + at:,} of {path} has {amount} than {d} values")
         values = pc.list_slice(parts, 1)
         return pa.record_batch(
             [words, pc.if_else(is_bad, None, values) if at >= 0 else values], schema.names
@@ -59,7 +70,7 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
     def batches(wanted: Sequence[str], size: int) -> Iterator[Any]:
         count = 0
         for at, block in enumerate(text.blocks(path)):
-            if rows := block[n is not None and not at :]:
+            if rows := prepared(block[n is not None and not at :]):
                 batch = split(rows, count).select(wanted)
                 yield from columnar.cut(
                     [text.checked_utf8(path, batch) if "word" in wanted else batch], size
@@ -74,6 +85,19 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
     file = columnar.Columnar(schema, None, batches)
     request = request._replace(ignore=["word"])
     return columnar.shard(path, file, key, request, ["text", "vector"])
+
+
+def _with_a_word(lines: list[bytes]) -> list[bytes]:
+    return [b"\x01 " + line for line in lines if not line.startswith(b"#")]
+
+
+def _aligned_width(lines: list[bytes]) -> int:
+    """Of bare numbers that are padded with spaces, as `savetxt` and Fortran write them; else 0."""
+    rows = [line.rstrip() for line in lines[:50] if not line.startswith(b"#")]
+    is_padded = any(row.startswith(b" ") or b"  " in row for row in rows)
+    if is_padded and all(_NUMBER.fullmatch(piece) for row in rows for piece in row.split()):
+        return statistics.mode(len(row.split()) for row in rows)
+    return 0
 
 
 def _counts(lines: list[bytes]) -> tuple[int, int] | None:

@@ -53,6 +53,9 @@ SAME = {
     "times and addresses": "".join(
         f"2024-01-02 10:00:00.123,{x},a 1.2.3.4\n" for x in BODY.split()
     ),
+    "a title of one word fewer": "Run two,final\n" + BODY,
+    "a column of JSON": "a,b,c,m\n" + BODY.replace("\n", ',"{""a"": 1, ""b"": [1,2]}"\n'),
+    "words under the name vector": "a,b,c,vector\n" + BODY.replace("\n", ",mosquito\n"),
     "years as names": "2000,2010,2020\n" + BODY,
     "R row names": '"a","b","c"\n"1",0.5,-1.25,3\n"2",2.5,1e-3,4\n"3",7.75,12.5,5\n',
     "text and dates": 'n,a,b,c,day\n"x, ""1""",0.5,-1.25,3,2024-01-02\n#y,2.5,1e-3,4,01/02/2024\n'
@@ -107,6 +110,9 @@ REFUSED = {
             "7,[np.float32(0.5),np.float32(1.5)]",
         )
     },
+    "references": ("a,b,ref\n0.5,1,[1]\n1.5,2,[2]\n", "column 'ref' of .* hardly its vectors"),
+    "mostly unknown": ("a,b\n" + "1,?\n" * 150 + "1,2\n" * 9, r"column 'b', holds '\?'"),
+    "pandas' margins": ("n,a\nx,1\ny,2\nAll,3\n", "row 2 of .* is labelled as a total"),
     "a row of totals": ("n,a\nx,1\ny,2\nTotal,3\n", "row 2 of .* is labelled as a total"),
     "units everywhere": ("1%,2%\n", "no numbers"),
     "prose": ("Not found.\nTry again, later.\nSorry.\n", "no numbers"),
@@ -118,7 +124,7 @@ REFUSED = {
 def read(tmp_path, content, key=None):
     (tmp_path / "a.csv").write_bytes(content.encode() if isinstance(content, str) else content)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(columns left out|taken as names)")
+        warnings.filterwarnings("ignore", ".*(columns left out|taken as (names|data)|empty cells)")
         return [row for batch in gpupca.open(tmp_path / "a.csv", key) for row in batch.tolist()]
 
 
@@ -204,3 +210,16 @@ def test_numbered_columns_beside_named_ones(tmp_path, rng, d, whole):
     X = rng.integers(0, 99, (9, d)) if whole else rng.random((9, d))
     content = pd.DataFrame(X).rename_axis("id").assign(label=X[::-1, 0]).to_csv()
     assert read(tmp_path, content, ",".join(map(str, range(d)))) == X.tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + ",,\n" + BODY, "1 row.s. of empty cells"),
+        ("0,1,2\n9,4,7\n3,8,1\n", "taken as data"),
+    ],
+)
+def test_doubtful_rows_are_reported(tmp_path, content, message):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.warns(UserWarning, match=message):
+        list(gpupca.open(tmp_path / "a.csv"))

@@ -22,12 +22,14 @@ def test_links(tmp_path, X):
         file["data/rows"] = X
         file["hard"], file["soft"] = file["data/rows"], h5py.SoftLink("/data")
         file["far"], file["lost"] = (h5py.ExternalLink(n, "rows") for n in ("far.h5", "lost.h5"))
-    for key, expected in {None: X, "hard": X, "/soft/rows": X, "far": X + 1}.items():
+    for key, expected in {"data/rows": X, "hard": X, "/soft/rows": X, "far": X + 1}.items():
         np.testing.assert_array_equal(read(tmp_path / "a.h5", key), expected)
     with pytest.raises(
         ValueError, match=r"'lost' of .* link to rows in lost\.h5, which is missing"
     ):
         gpupca.open(tmp_path / "a.h5", "lost")
+    with pytest.raises(ValueError, match="more than one 2-D data set: 'data/rows', 'far';"):
+        gpupca.open(tmp_path / "a.h5")
     with h5py.File(tmp_path / "only.h5", "w") as file:
         file["far"] = h5py.ExternalLink("far.h5", "rows")
     np.testing.assert_array_equal(read(tmp_path / "only.h5"), X + 1)
@@ -40,6 +42,30 @@ def test_netcdfs_fill_value_is_no_number(tmp_path, X, dtype):
         file.create_dataset("x", data=X.astype(dtype)).attrs["_FillValue"] = [-9999]
     with pytest.raises(ValueError, match=r"row 123 of .* holds NaN"):
         gpupca.PCA().fit(gpupca.open(tmp_path / "a.h5"))
+
+
+def test_netcdfs_packing_and_its_default_fill(tmp_path, X):
+    packed, fill = np.round(1000 * X).astype("i2"), 9.969209968386869e36
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("packed", data=packed).attrs.update(
+            scale_factor=[0.001], add_offset=[1]
+        )
+        file.create_dataset("filled", X.shape, "f4", fillvalue=fill)[:499] = X[:499]
+    np.testing.assert_allclose(read(tmp_path / "a.h5", "packed"), X + 1, atol=5e-4)
+    with pytest.raises(ValueError, match=r"row 499 of .* holds NaN"):
+        gpupca.PCA().fit(gpupca.open(tmp_path / "a.h5", "filled"))
+
+
+def test_a_virtual_data_set_needs_all_its_sources(tmp_path, X):
+    layout = h5py.VirtualLayout(X.shape, X.dtype)
+    layout[:] = h5py.VirtualSource("part.h5", "x", X.shape)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    with pytest.raises(ValueError, match=r"are in part\.h5, which is missing"):
+        gpupca.open(tmp_path / "a.h5")
+    with h5py.File(tmp_path / "part.h5", "w") as file:
+        file["x"] = X
+    np.testing.assert_array_equal(read(tmp_path / "a.h5"), X)
 
 
 def test_a_missing_filter_is_not_called_damage(tmp_path):

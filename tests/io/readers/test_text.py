@@ -50,6 +50,10 @@ SAME = {
     .replace("c ", "c\t"),
     "aligned.txt": WORDS.replace(" ", "   "),
     "savetxt.txt": "# x y z\n" + "\n".join(ROWS),
+    "savetxt comment.txt": "# data\n" + "\n".join(ROWS),
+    "padded.txt": "# x\n"
+    + "".join("{:9.4f} {:9.4f} {:9.4f}\n".format(*x) for x in VALUES)
+    + "# end\n",
     "a header.txt": "word x y z\n" + WORDS,
     "spreadsheet.txt": ("n x y z\n" + WORDS).replace(" ", "\t").replace(".", ","),
 }
@@ -67,6 +71,8 @@ REFUSED = {
     "no word.txt": (WORDS + "1.5 2 3\n", "row 3 of .* has fewer than 3 values"),
     "long row.txt": (WORDS + "d 0.5 1.5 2 3\n", "row 3 of .* has more than 3 values"),
     "stray text.txt": (WORDS + "d 1 x 3\n", "row 3 of .* holds 'x'"),
+    "long padded row.txt": (" 1  2  3\n" * 60 + " 1  2  3  4\n", "row 60 of .* more than 3 values"),
+    "late vectors.jsonl": ('{"n": 1, "features": null}\n' * 250, "'features' of .* seems to hold"),
     "cut.vec": (words(*"abc", head="4 3\n"), "has 3 rows, but its first line says 4"),
     "grown.vec": (words(*"abc", head="2 3\n"), "has 3 rows, but its first line says 2"),
     "other width.vec": (words(*"abc", head="3 4\n"), "does not start with a word"),
