@@ -41,6 +41,8 @@ class CupyMatrix(Matrix):
             self._stream = self._cupy.cuda.get_current_stream()
             self.stream_id = self._stream.ptr
             self._settle()
+        # Kept, because it may be read or written while a tensor's allocator is in force.
+        self._allocator = self._cupy.cuda.get_allocator()
 
     def host(self, rows: slice, columns: slice = ALL) -> Array:
         with self.on_own_stream(self._cupy):
@@ -61,7 +63,11 @@ class CupyMatrix(Matrix):
 
     @contextmanager
     def on_own_stream(self, cupy: Any) -> Iterator[None]:
-        with cupy.cuda.Device(self.gpu), using_stream(cupy, self._stream):
+        with (
+            cupy.cuda.Device(self.gpu),
+            using_stream(cupy, self._stream),
+            cupy.cuda.using_allocator(self._allocator),
+        ):
             yield
 
     def on_gpu(self, cupy: Any, rows: slice, columns: slice, dtype: DType) -> Array:

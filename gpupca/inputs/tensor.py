@@ -78,7 +78,7 @@ class TensorMatrix(Matrix):
         current = cupy.cuda.get_current_stream()
         with torch.cuda.device(self.gpu), self._current(), as_memory_error():
             part = self._part(rows, columns).to(getattr(torch, dtype.name))
-            if (current.ptr or 1) == (self.stream_id or 1):
+            if current.ptr == (self.stream_id or 1):
                 return cupy.from_dlpack(part)
             # As for the weights of another library's rows. PyTorch exports only to some streams.
             with self.on_own_stream(cupy):

@@ -274,6 +274,15 @@ def test_cupys_per_thread_default_stream(simulated, X, monkeypatch):
     assert state.waits == 3  # for the upload, and for the assignment
 
 
+def test_a_cupy_array_keeps_its_own_allocator_beside_a_tensor(simulated, X):
+    cupy = simulated.gpu.xp
+    array, tensor = adapt(simulated.put(X)), adapt(simulated.put_tensor(torch.from_numpy(X)))
+    with simulated.gpu.scope(tensor):
+        assert cupy.empty(4)._block.owner is not None
+        with array.on_own_stream(cupy):
+            assert cupy.empty(4)._block.owner is None
+
+
 def test_widened_weights_are_not_left_in_pytorchs_pool(X, monkeypatch):
     tensors.pretend_cuda(monkeypatch)
     weights = torch.arange(600.0).bfloat16()

@@ -102,6 +102,10 @@ def get_current_stream():
     return state.stream
 
 
+def get_allocator():
+    return state.current.allocator
+
+
 def get_cublas_handle():
     return cublas.HANDLE
 
@@ -141,7 +145,7 @@ def modules():
     cuda = _module(
         "cuda",
         *(machine.Device, machine.Stream, machine.Event, UnownedMemory, machine.MemoryPointer),
-        machine.ExternalStream,
+        *(machine.ExternalStream, get_allocator),
         *(machine.using_allocator, get_current_stream, get_cublas_handle, get_elapsed_time),
         runtime=_module("runtime", getDevice, getDeviceProperties),
         cublas=_module("cublas", cublas.gemmStridedBatchedEx, cublas.CUBLASError),
