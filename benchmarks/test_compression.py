@@ -173,6 +173,7 @@ def test_memory_of_the_commands(report, tmp_path):
         "search week1 week2 --queries q.npy --rerank corpus corpus/0.parquet -o hits.parquet",
         "transform model corpus --keep id,text -o reduced.parquet",
         "evaluate corpus --recall 0.95 --max-rows 30000",
+        "evaluate corpus/0.parquet",  # every row is searched, so its blocks are the fullest
     ]:
         command = [sys.executable, "-c", measure, sys.executable, "-m", "gpupca", *line.split()]
         peak = int(subprocess.check_output(command, cwd=tmp_path).split()[-1])

@@ -73,14 +73,12 @@ class Choice:
         if found:
             pick(path, [names[j] for j in found], None, "column of vectors")
         # Whatever else were fitted in their place would give a wrong answer without a word.
-        named = [j for j in of_kind("unread", "opaque", "blank") if VECTOR_NAME.fullmatch(names[j])]
-        if not found and (rivals := of_kind("unread") or named):
-            raise _unread(path, [names[j] for j in rivals])
-        if (
-            found
-            and not VECTOR_NAME.fullmatch(names[found[0]])
-            and (rivals := [j for j in named if kinds[j] == "unread"])
-        ):
+        is_named = [bool(VECTOR_NAME.fullmatch(name)) for name in names]
+        if found:
+            rivals = [j for j in of_kind("unread") if is_named[j] and not is_named[found[0]]]
+        else:
+            rivals = of_kind("unread") or [j for j in of_kind("opaque", "blank") if is_named[j]]
+        if rivals:
             raise _unread(path, [names[j] for j in rivals])
         used = found or of_kind("number")
         if not used:
@@ -122,9 +120,8 @@ def like_ids(sample: Floats | None) -> set[int]:
         return set()
     sample = sample.astype(np.float64)
     steps, is_whole, spread = np.diff(sample, axis=0), ~(sample % 1).any(axis=0), sample.std(axis=0)
-    in_order = ((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)) & (
-        (steps != 0).sum(axis=0) > 3
-    )
+    in_order = (steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)
+    in_order &= np.count_nonzero(steps, axis=0) > 3
     dwarfs = spread > (10 * spread[~is_whole].max() if 2 * is_whole.sum() < len(spread) else np.inf)
     return set(np.flatnonzero(is_whole & (in_order | dwarfs)).tolist())
 

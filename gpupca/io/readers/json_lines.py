@@ -95,13 +95,9 @@ def _kept_type(values: list[Any]) -> Any:
     pa, found = require("pyarrow", "formats"), set(map(type, values))
     if found == {int} and all(abs(value) < 2**63 for value in values):
         return pa.int64()
-    return (
-        pa.bool_()
-        if found == {bool}
-        else pa.float64()
-        if float in found <= {int, float}
-        else pa.string()
-    )
+    if float in found and found <= {int, float}:
+        return pa.float64()
+    return pa.bool_() if found == {bool} else pa.string()
 
 
 def _kept(path: Path, lines: list[bytes], schema: Any, first: int) -> Any:
