@@ -50,7 +50,8 @@ class Command(TyperCommand):
             p.get_help_record(context) for p in self.get_params(context) if p not in arguments
         )
         sections = {
-            "Arguments": [(argument.metavar, argument.help) for argument in arguments],
+            # An old typer beside a new click loses an argument's help.
+            "Arguments": [(argument.metavar, argument.help or "") for argument in arguments],
             "Options": list(filter(None, options)),
         }
         for title, rows in sections.items():
