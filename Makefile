@@ -32,11 +32,10 @@ lint: $(VENV)/.has-test
 package: $(VENV)/.has-test
 	.ci/check-package $(BIN)/python
 
-# Old releases call things that their own dependencies have since deprecated. scikit-learn
-# 1.6.0's checks do not import without SCIPY_ARRAY_API beside array-api-compat, which anndata brings.
+# Old releases call things that their own dependencies have since deprecated.
 test-lowest:
 	PIP_CONSTRAINT=$(CURDIR)/.ci/lowest.txt PYTEST_ADDOPTS="-W ignore::DeprecationWarning" \
-		SCIPY_ARRAY_API=1 $(MAKE) test-all VENV=.venv-lowest
+		$(MAKE) test-all VENV=.venv-lowest
 
 # Some machines pin OpenBLAS to an older kernel with these variables.
 bench: $(VENV)/.has-bench
