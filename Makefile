@@ -32,10 +32,11 @@ lint: $(VENV)/.has-test
 package: $(VENV)/.has-test
 	.ci/check-package $(BIN)/python
 
-# Old releases call things that their own dependencies have since deprecated.
+# Old releases call things that their own dependencies have since deprecated. scikit-learn
+# 1.6.0's checks do not import without SCIPY_ARRAY_API beside array-api-compat, which anndata brings.
 test-lowest:
 	PIP_CONSTRAINT=$(CURDIR)/.ci/lowest.txt PYTEST_ADDOPTS="-W ignore::DeprecationWarning" \
-		$(MAKE) test-all VENV=.venv-lowest
+		SCIPY_ARRAY_API=1 $(MAKE) test-all VENV=.venv-lowest
 
 # Some machines pin OpenBLAS to an older kernel with these variables.
 bench: $(VENV)/.has-bench

@@ -153,6 +153,7 @@ def modules():
     cupy = _module(
         "cupy",
         *(ndarray, RawModule, empty, zeros, full, arange, asarray, ascontiguousarray, from_dlpack),
+        type("generic", (), {}),  # SciPy asks for it under SCIPY_ARRAY_API
         *(copy, max, concatenate, take_along_axis, searchsorted, get_default_memory_pool),
         random=_module("random", seed, standard_normal),
         **{name: _ufunc(name) for name in UFUNCS},
