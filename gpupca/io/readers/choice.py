@@ -1,5 +1,6 @@
 """Which of a table's named columns make up its rows, and what the user should know of that."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ ID_NAME = re.compile(
     r"(?i:(.*[_ .])?(id|idx|index|date|timestamp)|label|row|target|day)|.*[a-z]I[dD]"
 )
 VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?|feats?|features)", re.IGNORECASE)
-MIN_ID_ROWS = 8  # fewer can be in order by chance
+MIN_ID_ROWS = 8
+FALSE_ALARMS = 1e-3  # columns in a file that may be in order by chance
 
 
 class Request(NamedTuple):
@@ -122,6 +124,8 @@ def like_ids(sample: Floats | None) -> set[int]:
     steps, is_whole, spread = np.diff(sample, axis=0), ~(sample % 1).any(axis=0), sample.std(axis=0)
     in_order = (steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)
     in_order &= np.count_nonzero(steps, axis=0) > 3
+    if 2 * int(is_whole.sum()) / math.factorial(len(sample)) > FALSE_ALARMS:
+        in_order &= (steps == steps[0]).all(axis=0)  # so many columns, so few rows: only a count
     dwarfs = spread > (10 * spread[~is_whole].max() if 2 * is_whole.sum() < len(spread) else np.inf)
     return set(np.flatnonzero(is_whole & (in_order | dwarfs)).tolist())
 

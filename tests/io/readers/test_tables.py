@@ -129,6 +129,15 @@ def test_ids_are_noticed_by_name_or_by_value(tmp_path, X, suffix, name, values):
     gpupca.open(path, f"a,{name}")
 
 
+def test_among_many_counts_only_a_true_id_is_noticed(tmp_path, rng):
+    counts = rng.integers(0, 1000, (8, 500))
+    counts[:, 3].sort()  # as some of so many columns are by chance
+    counts[:, 7] = np.arange(8)
+    pd.DataFrame(counts).add_prefix("gene").to_csv(tmp_path / "a.csv", index=False)
+    with pytest.warns(UserWarning, match=": 'gene7' looks like an id"):
+        gpupca.open(tmp_path / "a.csv")
+
+
 def test_a_stream_cut_between_batches(tmp_path, X):
     table = pa.table({"v": X.tolist()})
     with (tmp_path / "a.arrow").open("wb") as file, pa.ipc.new_stream(file, table.schema) as out:
