@@ -48,6 +48,8 @@ def expand(text: str) -> list[Path]:
     if path.is_dir() and len(endings) > 1:  # such as labels.csv beside the embeddings
         example = path / f"*{endings[0]}"
         raise ValueError(f"{text} has {listed(endings)} files; choose with a glob: '{example}'")
+    if path.is_dir():
+        _check_complete(files)
     return sorted(files, key=_natural_order)
 
 
@@ -81,12 +83,26 @@ def _rank(file: Path) -> int:
 
 
 def _is_left_over(file: Path) -> bool:
-    """Hugging Face leaves caches and earlier shards beside those that its state.json lists."""
-    if ending(file) == ".arrow":
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            state = json.loads(file.with_name("state.json").read_bytes())
-            return file.name not in [entry["filename"] for entry in state["_data_files"]]
-    return False
+    """Hugging Face leaves caches and earlier shards beside those that it lists."""
+    shards = _hugging_face_shards(file.parent) if ending(file) == ".arrow" else None
+    return shards is not None and file not in shards
+
+
+def _check_complete(files: list[Path]) -> None:
+    for folder in sorted({file.parent for file in files if ending(file) == ".arrow"}):
+        for shard in _hugging_face_shards(folder) or ():
+            if not shard.exists():
+                raise FileNotFoundError(
+                    f"{shard} is missing, though the state.json beside it lists it; to read the "
+                    "others alone, name them or use a glob"
+                )
+
+
+def _hugging_face_shards(folder: Path) -> list[Path] | None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        state = json.loads((folder / "state.json").read_bytes())
+        return [folder / entry["filename"] for entry in state["_data_files"]]
+    return None
 
 
 def _is_packed_shard(file: Path) -> bool:

@@ -89,6 +89,17 @@ def test_a_hugging_face_folder_and_one_of_text():
     np.testing.assert_array_equal(read("data"), X[:9])
 
 
+def test_a_hugging_face_folder_that_lacks_a_shard_is_refused():
+    Path("saved").mkdir()
+    write(Path("saved/0.arrow"), X)
+    Path("saved/state.json").write_text(
+        '{"_data_files": [{"filename": "0.arrow"}, {"filename": "1.arrow"}]}'
+    )
+    with pytest.raises(FileNotFoundError, match=r"1\.arrow is missing"):
+        gpupca.open("saved")
+    np.testing.assert_array_equal(read("saved/*.arrow"), X)
+
+
 @pytest.mark.parametrize("suffix", files.DTYPES)
 @pytest.mark.parametrize("rows", [0, 30])
 def test_a_file_that_grew_after_open_is_refused(suffix, rows):
