@@ -3,6 +3,7 @@
 import glob
 import re
 import shlex
+from importlib.metadata import version
 from pathlib import Path
 
 import matplotlib
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from packaging.version import Version
 
 from gpupca import cli
 from tests.support import ROOT
@@ -17,6 +19,11 @@ from tests.support.reference import correlated
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def skl2onnx_is_too_old():
+    ours, theirs = (Version(version(name)).release[:2] for name in ("skl2onnx", "scikit-learn"))
+    return ours <= (1, 20) and theirs >= (1, 10)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +48,8 @@ def test_examples_run(page, tmp_path, monkeypatch, rng):
         pq.write_table(part, f"{name}/0.parquet")
     names = {}
     for language, code in BLOCK.findall(page.read_text("utf-8")):
+        if "import skl2onnx" in code and skl2onnx_is_too_old():
+            continue
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         for line in re.findall(r"^\$ gpupca (.*)", code, re.MULTILINE):
