@@ -32,7 +32,9 @@ def expand(text: str) -> list[Path]:
     if not found and not path.is_dir():
         raise missing(text)
     # A broken link stays, and fails when it is opened: to pass over it would lose a shard.
-    ranks = {file: _rank(file) for file in found if ending(file) in ENDINGS and not file.is_dir()}
+    known = [file for file in found if ending(file) in ENDINGS and not file.is_dir()]
+    saved = _hugging_face_shards(known)
+    ranks = {file: _rank(file, saved) for file in known}
     if not ranks:
         raise ValueError(f"{text} has no files of a known format: {FORMATS}")
     best = min(ranks.values())
@@ -49,7 +51,7 @@ def expand(text: str) -> list[Path]:
         example = path / f"*{endings[0]}"
         raise ValueError(f"{text} has {listed(endings)} files; choose with a glob: '{example}'")
     if path.is_dir():
-        _check_complete(files)
+        _check_complete(files, saved)
     return sorted(files, key=_natural_order)
 
 
@@ -74,23 +76,22 @@ def is_own(file: Path) -> bool:
     return ending(file) == ".safetensors" and container.kind_of(file) is not None
 
 
-def _rank(file: Path) -> int:
-    if _NO_DATA.fullmatch(file.name) or is_own(file) or _is_left_over(file):
+def _rank(file: Path, saved: dict[Path, set[Path]]) -> int:
+    if _NO_DATA.fullmatch(file.name) or is_own(file) or _is_left_over(file, saved):
         return NO_DATA
     if ending(file) in FIRST:
         return 0
     return {".h5ad": ANNDATA, ".txt": TEXT, ".txt.gz": TEXT}.get(ending(file), LATER)
 
 
-def _is_left_over(file: Path) -> bool:
+def _is_left_over(file: Path, saved: dict[Path, set[Path]]) -> bool:
     """Hugging Face leaves caches and earlier shards beside those that it lists."""
-    shards = _hugging_face_shards(file.parent) if ending(file) == ".arrow" else None
-    return shards is not None and file not in shards
+    return ending(file) == ".arrow" and file.parent in saved and file not in saved[file.parent]
 
 
-def _check_complete(files: list[Path]) -> None:
-    for folder in sorted({file.parent for file in files if ending(file) == ".arrow"}):
-        for shard in _hugging_face_shards(folder) or ():
+def _check_complete(files: list[Path], saved: dict[Path, set[Path]]) -> None:
+    for folder in _arrow_folders(files):
+        for shard in sorted(saved.get(folder, ())):
             if not shard.exists():
                 raise FileNotFoundError(
                     f"{shard} is missing, though the state.json beside it lists it; to read the "
@@ -98,11 +99,18 @@ def _check_complete(files: list[Path]) -> None:
                 )
 
 
-def _hugging_face_shards(folder: Path) -> list[Path] | None:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        state = json.loads((folder / "state.json").read_bytes())
-        return [folder / entry["filename"] for entry in state["_data_files"]]
-    return None
+def _hugging_face_shards(files: list[Path]) -> dict[Path, set[Path]]:
+    """What each folder's state.json lists, where it has one."""
+    saved = {}
+    for folder in _arrow_folders(files):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            state = json.loads((folder / "state.json").read_bytes())
+            saved[folder] = {folder / entry["filename"] for entry in state["_data_files"]}
+    return saved
+
+
+def _arrow_folders(files: list[Path]) -> list[Path]:
+    return sorted({file.parent for file in files if ending(file) == ".arrow"})
 
 
 def _is_packed_shard(file: Path) -> bool:
