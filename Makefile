@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-C_FILES := $(wildcard gpupca/backends/cpu/c/*)
+C_FILES := $(shell find gpupca -name '*.[ch]')
 INCLUDE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 
 .PHONY: demo test test-all lint package test-lowest bench
@@ -26,7 +26,7 @@ lint: $(VENV)/.has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 	for source in $(filter %.c,$(C_FILES)); do \
-		$(CC) -std=gnu11 -O1 -Wall -Wextra -Wshadow -Werror -isystem $(INCLUDE) -c $$source -o /dev/null || exit 1; \
+		$(CC) -std=gnu11 -O1 -Wall -Wextra -Wshadow -Werror -I gpupca -isystem $(INCLUDE) -c $$source -o /dev/null || exit 1; \
 	done
 
 package: $(VENV)/.has-test

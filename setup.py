@@ -7,9 +7,10 @@ from setuptools import Extension, setup
 setup(
     ext_modules=[
         Extension(
-            "gpupca.backends.cpu.extension",
-            sorted(glob("gpupca/backends/cpu/c/*.c")),
-            depends=sorted(glob("gpupca/backends/cpu/c/*.h")),
+            "gpupca.native.extension",
+            sorted(glob("gpupca/**/*.c", recursive=True)),
+            depends=sorted(glob("gpupca/**/*.h", recursive=True)),
+            include_dirs=["gpupca"],
             extra_compile_args=[
                 "-std=gnu11",
                 "-O3",

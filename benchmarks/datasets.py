@@ -33,14 +33,14 @@ def token_table(model: str) -> Path:
 
 
 def glosses() -> Path:
-    """The .npy file of every third WordNet gloss, embedded by all-MiniLM-L6-v2."""
+    """The .npy file of WordNet's glosses, embedded by all-MiniLM-L6-v2."""
 
     def embed() -> NDArray[np.float32]:
         from sentence_transformers import SentenceTransformer
 
-        return SentenceTransformer(MINILM, device="cpu").encode(_gloss_texts()[::3], batch_size=128)
+        return SentenceTransformer(MINILM, device="cpu").encode(_gloss_texts(), batch_size=128)
 
-    return _cached("glosses", embed)
+    return _cached("all-glosses", embed)
 
 
 def tf_idf(words: int) -> Any:

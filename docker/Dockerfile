@@ -12,7 +12,7 @@ COPY gpupca /src/gpupca
 # pip would go on without the extension, so importing it is the check.
 RUN python3 -m venv /opt/venv \
     && /opt/venv/bin/pip install --no-cache-dir "/src[${EXTRAS}]" \
-    && /opt/venv/bin/python -c "import gpupca.backends.cpu.extension"
+    && /opt/venv/bin/python -c "import gpupca.native.extension"
 
 FROM ${BASE} AS installed
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1

@@ -20,10 +20,9 @@ from gpupca.dtypes import (
     arithmetic_noise,
     check_precision,
     roundoff,
-    working_dtype,
 )
 from gpupca.inputs import Columns, Matrix
-from gpupca.pool import Pool
+from gpupca.pool import KernelPool, Pool, RowPool
 from gpupca.sums import Sums, add, divisor
 
 
@@ -60,6 +59,7 @@ class Accumulator:
         If `last`, no more rows are expected, so none are left in the pool.
         """
         is_stream, expected_rows = inputs.is_stream(X), self.count + inputs.known_rows(X)
+        is_source = is_stream and inputs.is_source(X)
         # One batch goes in whole or not at all; a stream has to be tried on a copy.
         trial: Accumulator = copy.copy(self) if is_stream else self
         for batch, weights in inputs.weighted_batches(X, sample_weight):
@@ -69,8 +69,9 @@ class Accumulator:
                 check(batch)
             columns = trial._joined(Columns.of(batch), batch.source)
             backend = trial._backend_for(batch, expected_rows)
-            may_pool = weights is None and backend is trial.backend and (is_stream or not last)
-            if not (may_pool and trial._pooled(batch)):
+            may_pool = weights is None and backend is trial.backend is CPU
+            may_pool &= is_stream or not last
+            if not (may_pool and trial._pooled(batch, expected_rows, is_source)):
                 before = trial._total_on(backend, batch)
                 with backend.handover(trial._like, batch), backend.scope(batch):
                     part = backend.sums(batch, weights, self.precision, before, expected_rows)
@@ -79,10 +80,20 @@ class Accumulator:
                         trial.checked(before, part, backend, batch, weights), backend, batch
                     )
             trial.columns, trial._with_pool = columns, None
-        if last:
+        if last or isinstance(trial._pool, KernelPool):
             trial.empty_pool()
         self.__dict__ = trial.__dict__
         return self
+
+    def hold(self, rows: Matrix) -> None:
+        """Start from a copy of these rows, to be multiplied only if their sums are ever read."""
+        pool = RowPool(rows, self.precision, rows.shape[0])
+        with self.scope():
+            is_held = pool.take(rows)
+        if is_held:
+            self._pool, self.columns = pool, Columns.of(rows)
+        else:
+            self.update(rows, last=True)
 
     def checked(
         self,
@@ -160,7 +171,7 @@ class Accumulator:
             return self._sums
         if self._with_pool is None:
             with self.scope():
-                part = self.backend.sums(pool.rows(), None, self.precision, self._sums, 0)
+                part = pool.sums(self._sums, self.precision)
                 self._with_pool = add(self._sums, self._stamped(part, pool.source), spend=True)
         return self._with_pool
 
@@ -220,17 +231,23 @@ class Accumulator:
         self._like = None if batch.gpu is None else batch.empty((0, batch.shape[1]), FLOAT64)
         self._sums, self.backend, self._pool = total, backend, None
 
-    def _pooled(self, batch: Matrix) -> bool:
-        is_bytes = batch.dtype.itemsize == 1  # kept so, since they are multiplied exactly
-        working = batch.dtype if is_bytes else working_dtype(batch.dtype, self.precision)
-        capacity = self.backend.pools(batch, working)
-        if not capacity:
-            return False
-        pool = self._pool
-        if pool is not None and not pool.has_room(batch, working):
-            self._sums, self._with_pool, pool.count = self.total(), None, 0
-        if pool is None or not pool.has_room(batch, working):
-            pool = Pool(capacity, batch.shape[1], batch.dtype, working)
+    def _pooled(self, batch: Matrix, expected_rows: int, is_source: bool) -> bool:
+        pool, precision = self._pool, self.precision
+        by_kernel = is_source and KernelPool.suits(batch, precision)
+        if isinstance(pool, RowPool) and not by_kernel and RowPool.suits(batch, precision):
+            if not pool.has_room(batch, precision):  # its memory is used again
+                self._sums, self._with_pool, pool.count = self.total(), None, 0
+        elif isinstance(pool, RowPool):
+            pool = None
+        if pool is None or not pool.has_room(batch, precision):
+            if not (by_kernel or RowPool.suits(batch, precision)):
+                return False
+            self.empty_pool()
+            pool = (
+                KernelPool(batch, self._sums, expected_rows)
+                if by_kernel
+                else RowPool(batch, precision)
+            )
         with self.scope():
             taken = pool.take(batch)
         if taken:

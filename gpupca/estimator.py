@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
-from gpupca import cluster, inputs, model_file, solve
+from gpupca import cluster, inputs, model_file
 from gpupca.accumulate import Accumulator
 from gpupca.backends import dispatch
 from gpupca.basis import Basis
@@ -24,7 +24,9 @@ from gpupca.likelihood import LogDensity
 from gpupca.locks import lock_of, locked
 from gpupca.mapping import AffineMap, RowMap
 from gpupca.moments import Moments, accumulator_of
-from gpupca.solve.options import checked_flag
+from gpupca.solve.assemble import Rows, Solution
+from gpupca.solve.options import Options, checked_flag, gathering_precision, is_count
+from gpupca.solve.run import plan_of_rows, solve_rows, solve_sums
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -132,14 +134,16 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
             raise ValueError(
                 f"X has 0 feature(s) (shape={rows.shape}) while a minimum of 1 is required."
             )
-        moments = gathered = None
-        route = solve.route_for(rows, options, self.moments, self.device)
-        if route is solve.Route.MOMENTS:
+        given, moments = Rows(rows, sample_weight, self.device), None
+        precision = gathering_precision(self.precision, self.whiten)
+        plan = plan_of_rows(given, options, precision, self.moments)
+        found = solve_rows(given, options, precision, plan) if plan else None
+        if found is None:
             moments = self._gather(Moments(), rows, sample_weight, options, last=True)
-            gathered = accumulator_of(moments)
-        problem = solve.Problem(options, gathered, rows, sample_weight, self.device, route)
-        solver = solve.choose(problem)
-        return self._keep(solver.solve(problem), options, moments)
+            found = solve_sums(accumulator_of(moments), options, plan)
+        elif plan and plan.of_sums and self.moments:
+            self._configure(accumulator_of(moments := Moments())).hold(rows)
+        return self._keep(found, options, moments)
 
     @locked
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -162,8 +166,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         options, own = self._options(), Moments()
         self._configure(accumulator_of(own))
         own += moments
-        problem = solve.Problem(options, accumulator_of(own))
-        return self._keep(solve.choose(problem).solve(problem), options, own)
+        return self._keep(solve_sums(accumulator_of(own), options), options, own)
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """`fit(X).transform(X)`, so `X` is read twice."""
@@ -209,7 +212,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     def truncate(self, k: int) -> Self:
         """A new model of the first `k` components, with no refit."""
         fitted = self._state
-        if not (solve.is_count(k) and k <= self.n_components_):
+        if not (is_count(k) and k <= self.n_components_):
             raise ValueError(f"k must be a whole number from 0 to {self.n_components_}, not {k!r}")
         options, moments = replace(fitted.options, n_components=k), copy.copy(fitted.moments)
         model = self._holding(
@@ -307,7 +310,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     @property
     def moments_(self) -> Moments | None:
         """A copy of the moments; None if they were not kept, or the rows were too wide for them."""
-        return copy.copy(self._state.moments)
+        if (moments := self._state.moments) is not None:
+            with lock_of(moments):
+                accumulator_of(moments).total()  # here, so that each copy need not multiply a pool
+        return copy.copy(moments)
 
     @property
     def device_(self) -> str:
@@ -355,8 +361,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
             twin.__dict__.update(_sklearn_output_config=dict(config))
         return twin
 
-    def _options(self) -> solve.Options:
-        options = solve.Options.checked(
+    def _options(self) -> Options:
+        options = Options.checked(
             self.n_components, self.whiten, self.center, self.standardize, self.ddof
         )
         checked_flag("moments", self.moments)
@@ -366,11 +372,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
 
     def _configure(self, accumulator: Accumulator) -> Accumulator:
         accumulator.device = self.device
-        accumulator.precision = solve.gathering_precision(self.precision, self.whiten)
+        accumulator.precision = gathering_precision(self.precision, self.whiten)
         return accumulator
 
     def _gather(
-        self, moments: Moments, X: Any, sample_weight: Any, options: solve.Options, *, last: bool
+        self, moments: Moments, X: Any, sample_weight: Any, options: Options, *, last: bool
     ) -> Moments:
         accumulator = self._configure(accumulator_of(moments))
 
@@ -386,7 +392,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         return moments
 
     @locked
-    def _keep(self, found: solve.Solution, options: solve.Options, moments: Moments | None) -> Self:
+    def _keep(self, found: Solution, options: Options, moments: Moments | None) -> Self:
         self._fitted = Fitted(
             found.columns, options, found.device, moments if self.moments else None, found.basis
         )

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpupca import solve
 from gpupca.backends.protocol import Affine
 from gpupca.basis import Basis
 from gpupca.inputs import Columns
 from gpupca.locks import lock_of
 from gpupca.memo import remembered
 from gpupca.moments import Moments, accumulator_of, no_moments_to
-from gpupca.solve.options import checked_flag
+from gpupca.solve.options import Options, checked_flag
+from gpupca.solve.run import solve_sums
 
 EDITABLE = ("mean", "scale", "components", "variances")
 
@@ -21,7 +21,7 @@ EDITABLE = ("mean", "scale", "components", "variances")
 @dataclass(eq=False)
 class Fitted:
     columns: Columns
-    options: solve.Options
+    options: Options
     device: str
     moments: Moments | None
     solved: Basis | None = None
@@ -31,8 +31,7 @@ class Fitted:
         """Solved when first read, so that `partial_fit` does not pay for it on every batch."""
         if self.solved is None:
             with lock_of(moments := self.moments_to("be solved")):
-                problem = solve.Problem(self.options, accumulator_of(moments))
-                self.solved = solve.choose(problem).solve(problem).basis
+                self.solved = solve_sums(accumulator_of(moments), self.options).basis
         return self.solved
 
     def set_whiten(self, whiten: object) -> None:

@@ -9,7 +9,7 @@ from gpupca.fitted import Fitted
 from gpupca.io import container
 from gpupca.io.paths import PathLike
 from gpupca.moments import Moments, accumulator_of
-from gpupca.solve import Options
+from gpupca.solve.options import Options
 from gpupca.sums import Sums
 
 KIND, VERSION = "pca", 1

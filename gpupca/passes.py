@@ -9,7 +9,7 @@ import numpy as np
 
 from gpupca import inputs
 from gpupca.backends import dispatch
-from gpupca.backends.cpu import sparse, threads
+from gpupca.backends.cpu import compiled_sums, products, sparse, threads
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
 from gpupca.dtypes import FLOAT64, Floats, roundoff
@@ -124,6 +124,8 @@ def _survey(batch: Matrix, weights: Matrix | None, device: str) -> Survey:
     with backend.scope(batch), CPU.scope():
         if _stays_sparse(batch, device):
             sums = sparse.row_sums(batch, weights, diagonal_only=True)
+        elif backend is CPU and weights is None and compiled_sums.can_sum(batch, "auto"):
+            sums = compiled_sums.column_sums(batch)
         else:
             sums = reduce(add, _over_blocks(backend, of_block, batch, weights))
         if not sums.finite(np):
@@ -138,7 +140,10 @@ def _product(
     if _stays_sparse(batch, device):
         pieces = list(_pieces(batch, weights, shift))
         return batch.shape[0], _sparse_product(pieces, sums, shift, vectors)
-    backend = dispatch.for_fitting(device, batch, 0)
+    backend, n = dispatch.for_fitting(device, batch, 0), batch.shape[0]
+    if backend is CPU and products.suits_dense(vectors):
+        rest, own = (sums.anchor - sums.mean) + sums.offset, sparse.host_weights(weights, n)
+        return n, products.of_dense(batch, own, sums.mean, rest, vectors)
     with backend.scope(batch):
         anchor, offset, across = map(backend.to_device, (sums.anchor, sums.offset, vectors))
 
@@ -148,7 +153,7 @@ def _product(
             return ((across @ block.T) * own) @ block
 
         total = sum(_over_blocks(backend, of_block, batch, weights))
-        return batch.shape[0], backend.to_host(total)
+        return n, backend.to_host(total)
 
 
 def _over_blocks(
@@ -162,7 +167,7 @@ def _over_blocks(
     def of_span(span: slice) -> Result:
         return of_block(backend.widen(backend.fetch(batch, span), FLOAT64), all_weights[span])
 
-    workers = min(threads.available(batch), threads.MAX_WORKERS) if backend is CPU else 1
+    workers = threads.available(batch) if backend is CPU else 1
     return threads.ordered(of_span, spans, min(workers, len(spans)))
 
 
@@ -173,7 +178,4 @@ def _pieces(batch: Matrix, weights: Matrix | None, shift: Floats) -> Iterable[sp
 def _sparse_product(
     pieces: list[sparse.Piece], sums: Sums, shift: Floats, vectors: Floats
 ) -> Floats:
-    mean = (sums.anchor - shift) + sums.offset
-    workers = min(len(pieces), sparse.workers_for(sum(piece.rows.nnz for piece in pieces)))
-    of_piece = partial(sparse.centred_product, mean=mean, vectors=vectors)
-    return reduce(np.add, threads.ordered(of_piece, pieces, workers))
+    return products.of_sparse(pieces, (sums.anchor - shift) + sums.offset, vectors)

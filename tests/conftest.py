@@ -9,9 +9,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from gpupca.backends.cpu import kernels
 from gpupca.backends.cuda import paths, probe, sliced
 from gpupca.inputs.tensor import as_numpy
+from gpupca.native import kernels
 from tests.support import simulator, torch_backend
 
 settings.register_profile(

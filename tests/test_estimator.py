@@ -123,7 +123,7 @@ def test_without_centring_it_is_the_svd(backend, rng):
 def test_wide_fit_equals_the_covariance_fit(backend, rng, monkeypatch, options):
     X, weights = correlated(rng, 12, 40), rng.integers(1, 4, 12)
     expected = PCA(5, **options).fit(X, sample_weight=weights)
-    monkeypatch.setattr("gpupca.solve.gram.MIN_COLUMNS", 40)
+    monkeypatch.setattr("gpupca.solve.plan.WIDE_COLUMNS", 40)
     monkeypatch.setattr("gpupca.solve.gram.BLOCK_VALUES", 100)
     found = PCA(5, **options).fit(backend.put(X), sample_weight=weights)
     assert found.moments_ is None

@@ -60,6 +60,14 @@ def for_applying(device: str, rows: Matrix | None, products: int) -> Backend:
     return _gpu_or_cpu(_index(device, rows))
 
 
+def would_use_gpu(device: str, rows: Matrix | None, products: int) -> bool:
+    """For a plan's estimates. Unlike `for_fitting`, it does not start a card to find out."""
+    if effective(device) != "auto":
+        return effective(device) != "cpu"
+    is_there = rows is not None and rows.gpu is not None
+    return is_there or (products >= MIN_GPU_PRODUCTS and probe.count_cards() > 0)
+
+
 def working(device: str) -> list[Backend]:
     """Every backend that works here, or only the one that `device` orders."""
     if effective(check_device(device)) != "auto":

@@ -1,12 +1,15 @@
 """Codes by array operations, for a backend that has no kernels for them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpupca.backends.protocol import GRID_CELLS, Affine, Backend, Packing, Step, Unpacking
 from gpupca.dtypes import FLOAT32, Array, DType
+
+# Fills codes from cells, a factor for each row of them if any, and the fields of the head.
+Packer: TypeAlias = Callable[[Array, Array | None, list[Array], Array], None]
 
 LEAST_SQUARED_LENGTH = 1e-30  # below it, float32 squares have lost digits
 
@@ -23,39 +26,29 @@ def lowest(xp: Any, costs: Array, k: int) -> tuple[Array, Array]:
     return xp.take_along_axis(costs, places, axis=1), places
 
 
-def encoder(backend: Backend, packing: Packing, dtype: DType) -> Step:
+def encoder(backend: Backend, packing: Packing, dtype: DType, pack: Packer | None = None) -> Step:
     xp, cosine, m = backend.xp, packing.is_cosine, len(packing.bits)
-    project, pack = backend.projector(packing.grid, dtype), _packer(backend, packing)
-    nearest = backend.to_device(packing.nearest.astype(np.float32))
-    centres = backend.to_device(
-        packing.bits.clip(0, 8).astype(np.float32) * GRID_CELLS + GRID_CELLS / 2
-    )
+    project, pack = backend.projector(packing.grid, dtype), pack or _packer(backend, packing)
     lead_edges = backend.to_device(packing.lead_edges.astype(dtype))
     gain = [backend.to_device(table.astype(dtype)) for table in packing.gain or ()]
 
     def encode(block: Array, into: Array) -> Array:
         if cosine and block.dtype != dtype:
             block = backend.widen(block, dtype)
-        cells = project(block, xp.empty((len(block), m), dtype))
+        cells, factors = project(block, xp.empty((len(block), m), dtype)), None
         if cosine:  # normalising after the product touches fewer values
             witness = squared_lengths(backend, block)
             lengths = xp.sqrt(witness)
             lead = -cells[:, 0] / lengths
-            cells *= (1 / (lengths * xp.sqrt(xp.fmax(1 - lead * lead, 1e-12))))[:, None]
+            factors = 1 / (lengths * xp.sqrt(xp.fmax(1 - lead * lead, 1e-12)))
         else:
             witness = lead = xp.copy(cells[:, 0]) if m else backend.widen(block, dtype)
+        heads = [xp.searchsorted(lead_edges, lead)] if len(lead_edges) else []
         if gain:
             lengths = xp.sqrt(backend.squared_lengths(cells * gain[0]))
-            cells /= xp.fmax(lengths, gain[1][0])[:, None]
-        # These drop NaN, so that a bad row cannot index outside the table.
-        xp.fmax(xp.fmin(cells, GRID_CELLS / 2 - 1, out=cells), -GRID_CELLS / 2, out=cells)
-        cells += centres
-        fields = xp.take(nearest, xp.astype(cells, np.intp))
-        if len(lead_edges):
-            fields[:, 0] = xp.searchsorted(lead_edges, lead)
-        if gain:
-            fields[:, 1] = xp.searchsorted(gain[1], lengths)
-        pack(fields, into)
+            factors = 1 / xp.fmax(lengths, gain[1][0])
+            heads.append(xp.searchsorted(gain[1], lengths))
+        pack(cells, factors, heads, into)
         return witness
 
     return encode
@@ -98,7 +91,7 @@ def unpacker(backend: Backend, unpacking: Unpacking, dtype: DType) -> Callable[[
     return decode
 
 
-def _packer(backend: Backend, packing: Packing) -> Callable[[Array, Array], None]:
+def _packer(backend: Backend, packing: Packing) -> Packer:
     """Packing as an exact float32 product: each field is shifted into the byte where it starts."""
     xp, bits = backend.xp, packing.bits.astype(np.intp)
     starts = np.cumsum(bits) - bits
@@ -106,7 +99,18 @@ def _packer(backend: Backend, packing: Packing) -> Callable[[Array, Array], None
     places[np.arange(len(bits)), starts // 8] = 1 << (starts % 8)
     multiply = backend.projector(Affine(np.zeros(len(bits)), places), FLOAT32)
 
-    def pack(fields: Array, into: Array) -> None:
+    nearest = backend.to_device(packing.nearest.astype(np.float32))
+    centres = backend.to_device(((bits.clip(0, 8) + 0.5) * GRID_CELLS).astype(np.float32))
+
+    def pack(cells: Array, factors: Array | None, heads: list[Array], into: Array) -> None:
+        if factors is not None:
+            cells *= factors[:, None]
+        # These drop NaN, so that a bad row cannot index outside the table.
+        xp.fmax(xp.fmin(cells, GRID_CELLS / 2 - 1, out=cells), -GRID_CELLS / 2, out=cells)
+        cells += centres
+        fields = xp.take(nearest, xp.astype(cells, np.intp))
+        for at, head in enumerate(heads):
+            fields[:, at] = head
         words = xp.astype(multiply(fields, xp.empty(into.shape, np.float32)), np.uint16)
         words[:, 1:] |= words[:, :-1] >> 8
         into[...] = xp.astype(words, np.uint8)

@@ -91,7 +91,7 @@ class Unpacking:
 
 
 class Backend(Protocol):
-    """All but `scope`, `handover`, `memory`, `block_values` and `pools` belong inside `scope`."""
+    """All but `scope`, `handover`, `memory` and `block_values` belong inside `scope`."""
 
     name: str  # "cpu" or "cuda:N"
     xp: Any  # numpy, cupy, or the part of them that `torch/arrays.py` has
@@ -111,9 +111,6 @@ class Backend(Protocol):
 
     def block_values(self) -> int:
         """How many costs a search should work out at a time."""
-
-    def pools(self, rows: Matrix, dtype: DType) -> int:
-        """How many rows to gather from batches like this before multiplying; 0 for none."""
 
     def to_device(self, array: Array) -> Array: ...
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from gpupca.bench import machine
 from gpupca.bench.contenders import BASELINE, Contender
 from gpupca.bench.rows import true_variances, variance_error
 from gpupca.bench.timing import Race
@@ -26,6 +27,9 @@ class Result:
     rows_per_second: float
     ratio: float | None  # of speed, to the baseline's; None if that failed
     error: float
+    spread: float | None  # from the quickest round to the slowest, over the median
+    method: str  # where it has several
+    blas: str  # the library and kernel that took its products
 
 
 def usual_sizes(most: int) -> list[int]:
@@ -40,7 +44,8 @@ def measure(
     deadline, running = time.monotonic() + seconds, list(contenders)
     for contender in list(running):  # the first fit pays for imports, and for starting CUDA
         with _dropped_on_failure(contender, running):
-            contender.fit(contender.place(X[: min(sizes[0], max(WARM_UP_ROWS, k))]), k)
+            few = X[: int(min(sizes[0], max(WARM_UP_ROWS, k), contender.most_rows))]
+            next(iter(contender.methods(len(few), X.shape[1], k).values()))(contender.place(few), k)
     for at, n in enumerate(sizes):
         # Larger sizes need more of the time, but small ones are noisier, and need more rounds.
         share = n**0.5 / sum(size**0.5 for size in sizes[at:])
@@ -50,28 +55,50 @@ def measure(
 def _at_size(running: list[Contender], X: Array, k: int, seconds: float) -> list[Result]:
     deadline, truth = time.monotonic() + seconds, true_variances(X, k)
     race = Race(patience=seconds / max(len(running), 1))
-    jobs: dict[str, Callable[[], Any]] = {}
+    jobs: dict[str, tuple[str, Callable[[], Any]]] = {}  # each contender's method, and its fit
     for rounds in range(MOST_ROUNDS):
         if rounds and time.monotonic() > deadline:
             break
-        for contender in list(running):
+        for contender in [c for c in running if len(X) <= c.most_rows]:
             with _dropped_on_failure(contender, running):
-                if not rounds:
-                    jobs[contender.name] = partial(contender.fit, contender.place(X), k)
-                race.round({contender.name: jobs[contender.name]})
-    medians = {contender.name: race.median(contender.name) for contender in running}
-    return [
-        Result(
+                if rounds:
+                    race.round({contender.name: jobs[contender.name][1]})
+                else:
+                    jobs[contender.name] = _first_round(race, contender, X, k)
+
+    def result(contender: Contender) -> Result:
+        name = contender.name
+        times, median = race.times[name], race.median(name)
+        return Result(
             len(X),
             name,
             median,
-            len(race.times[name]),
+            len(times),
             len(X) / median,
-            medians[BASELINE] / median if BASELINE in medians else None,
+            race.median(BASELINE) / median if race.times[BASELINE] else None,
             variance_error(race.results[name], truth),
+            (max(times) - min(times)) / median if len(times) > 1 else None,
+            jobs[name][0],
+            machine.blas_of(contender.package) if contender.package else "",
         )
-        for name, median in medians.items()
-    ]
+
+    return [result(contender) for contender in running if contender.name in jobs]
+
+
+def _first_round(
+    race: Race, contender: Contender, X: Array, k: int
+) -> tuple[str, Callable[[], Any]]:
+    """Tries each of its methods, and enters the quickest."""
+    rows, trial = contender.place(X), Race(0)
+    methods = contender.methods(len(X), X.shape[1], k)
+    jobs = {name: partial(fit, rows, k) for name, fit in methods.items()}
+    trial.round(jobs)
+    best = min(jobs, key=trial.median)
+    race.times[contender.name], race.results[contender.name] = (
+        trial.times[best],
+        trial.results[best],
+    )
+    return best, jobs[best]
 
 
 @contextmanager

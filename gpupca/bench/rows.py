@@ -1,5 +1,7 @@
 """Rows to be timed on, and the right answer for them."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -27,18 +29,31 @@ def made_up(n: int, d: int, offset: float = 0.0, dtype: DTypeLike = np.float32) 
     return rows
 
 
+class FirstRows(inputs.Source):
+    def __init__(self, source: inputs.Source, most: int) -> None:
+        self._source, self._most = source, most
+
+    @property
+    def shape(self) -> tuple[int | None, int]:
+        n, d = self._source.shape
+        return n and min(n, self._most), d
+
+    def batches(self) -> Iterator[inputs.Matrix]:
+        wanted = self._most
+        for batch in self._source.batches():
+            yield batch.section(slice(0, wanted))
+            if (wanted := wanted - batch.shape[0]) <= 0:
+                return
+
+
 def first_rows(source: inputs.Source, most: int, dtype: DType | None) -> Array:
     """Up to `most` rows of some files, in memory."""
-    blocks, count = [], 0
-    for batch in inputs.dense_batches(source):
-        wanted = batch.section(slice(0, most - count))
-        if fault := inputs.find_fault(wanted):
+    blocks = []
+    for batch in inputs.dense_batches(FirstRows(source, most)):
+        if fault := inputs.find_fault(batch):
             raise fault
-        blocks.append(wanted.data if dtype is None else _converted(wanted.data, dtype))
-        count += wanted.shape[0]
-        if count == most:
-            break
-    if count < 2:
+        blocks.append(batch.data if dtype is None else _converted(batch.data, dtype))
+    if (count := sum(map(len, blocks))) < 2:
         raise ValueError(f"timing a fit takes at least 2 rows, not {count}")
     return np.ascontiguousarray(np.concatenate(blocks))
 
@@ -60,11 +75,12 @@ def true_variances(X: Array, k: int) -> Floats:
     """By two passes in float64, which use nothing of gpupca's."""
     spans = list(slices(len(X), max(BLOCK_VALUES // X.shape[1], 4096)))
     mean = sum(X[span].astype(np.float64).sum(axis=0) for span in spans) / len(X)
-    scatter = np.zeros((X.shape[1], X.shape[1]))
-    for span in spans:
-        centred = X[span].astype(np.float64)
-        centred -= mean
-        scatter += centred.T @ centred
+    if len(X) < X.shape[1]:  # the Gram matrix has the same eigenvalues, and is smaller
+        centred = X.astype(np.float64) - mean
+        scatter = centred @ centred.T
+    else:
+        blocks = (X[span].astype(np.float64) - mean for span in spans)
+        scatter = sum(block.T @ block for block in blocks)
     return np.asarray(np.linalg.eigvalsh(scatter / (len(X) - 1))[::-1][:k], np.float64)
 
 

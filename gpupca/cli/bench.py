@@ -23,7 +23,8 @@ USUAL_COLUMNS = 384
 USUAL_ROWS = 10**7
 USUAL_PRODUCTS = 500_000 * USUAL_COLUMNS**2  # a few seconds for each contender on two cores
 USUAL_VALUES = 200_000_000
-LINE = "{:>11}  {:<24}{:>9}{:>15}{:>9}{:>8}"
+LINE = "{:>11}  {:<25}{:>8}{:>8}{:>15}{:>7}{:>9}{:<2}{}"
+HEADING = "rows", "", "seconds", "spread", "rows a second", "error", "ratio", "", "method"
 BYTES_PER_VALUE = 16  # the rows, and the copies that the peers make of them
 
 
@@ -60,29 +61,34 @@ def bench(
     sizes = None if rows is None else _parse_rows(rows)
     backends = dispatch.working(device)
     data = open_inputs(inputs, key) if inputs else None
-    X, origin = _rows(data, sizes, columns, dtypes.named(dtype) if dtype else None)
+    X, origin, distinct = _rows(data, sizes, columns, dtypes.named(dtype) if dtype else None)
     sizes = sizes or growth.usual_sizes(len(X))
     k = min(components, X.shape[1], sizes[0])
     job = f"{X.shape[1]:,} {X.dtype} columns, k={k}"
 
+    entrants, pinned = list(contenders.installed(backends)), machine.pinned_blas()
+    if data and not dtype:
+        entrants += contenders.from_files(backends, data, distinct)
+
     results: list[growth.Result] = []
     if not as_json:
-        print(f"Fit of {origin}, {job}; CPU kernel: {machine.facts()['kernel']}")
-        print(
-            f"\n{'rows':>11}  {'':<24}{'seconds':>9}{'rows a second':>15}{'ratio':>9}{'error':>8}"
-        )
+        print(*machine.in_words(machine.facts()), sep="\n")
+        print(f"\nFit of {origin}, {job}\n\n{LINE.format(*HEADING)}")
     remaining = seconds - (time.monotonic() - start)
-    for found in growth.measure(contenders.installed(backends), X, sizes, k, remaining):
+    for found in growth.measure(entrants, X, sizes, k, remaining):
         results += found
         if not as_json:
-            print(*map(_line, found), "", sep="\n", flush=True)
+            print(*(_line(result, bool(pinned)) for result in found), "", sep="\n", flush=True)
     if as_json:
         described = {"data": origin, "columns": X.shape[1], "dtype": X.dtype.name, "components": k}
         figures = {"machine": machine.facts(), "results": list(map(asdict, results))}
-        print(json.dumps(described | figures, indent=2))
+        print(json.dumps(described | figures | {"warning": pinned}, indent=2))
     else:
-        print(f"ratio: speed over {contenders.BASELINE}'s covariance_eigh")
+        print("spread: from the quickest round to the slowest, over the median")
         print("error: the largest relative error of a variance, against float64")
+        print(f"ratio: speed over {contenders.BASELINE}'s quickest exact solver, on rows in memory")
+        if pinned:
+            print(f"*: {pinned}")
     if plot:
         sheet.save(plot, [partial(growth.draw, results, f"Fit of {job}")])
     if not any(result.contender.startswith("gpupca") for result in results):
@@ -100,8 +106,8 @@ def _parse_rows(text: str) -> list[int]:
 
 def _rows(
     data: Files | None, sizes: list[int] | None, columns: int | None, dtype: DType | None
-) -> tuple[Array, str]:
-    """Enough for the largest size, and what they are."""
+) -> tuple[Array, str, int]:
+    """Enough for the largest size; what they are; and how many come before any is repeated."""
     d = max(1, data.shape[1]) if data else columns or USUAL_COLUMNS
     room = CPU.memory() // (BYTES_PER_VALUE * d)
     usual = min(USUAL_ROWS, USUAL_PRODUCTS // d**2, USUAL_VALUES // d, room / 2)
@@ -112,14 +118,22 @@ def _rows(
             f"{readable_size(CPU.memory())}; ask for fewer rows or columns"
         )
     if data is None:
-        return made_up(n, d, 1, dtypes.FLOAT32 if dtype is None else dtype), "made-up rows"
+        return made_up(n, d, 1, dtypes.FLOAT32 if dtype is None else dtype), "made-up rows", n
     X = first_rows(data, n, dtype)
     if sizes and n > len(X):
-        return repeated(X, n), f"the input's {len(X):,} rows, repeated"
-    return X, "the input's first rows"
+        return repeated(X, n), f"the input's {len(X):,} rows, repeated", len(X)
+    return X, "the input's first rows", len(X)
 
 
-def _line(result: growth.Result) -> str:
-    ratio = "" if result.ratio is None else f"{result.ratio:.2f}×"
-    speed = f"{result.seconds:.4f}", f"{result.rows_per_second:,.0f}"
-    return LINE.format(f"{result.rows:,}", result.contender, *speed, ratio, f"{result.error:.0e}")
+def _line(result: growth.Result, is_pinned: bool) -> str:
+    return LINE.format(
+        f"{result.rows:,}",
+        result.contender,
+        f"{result.seconds:.4f}",
+        "" if result.spread is None else f"{result.spread:.0%}",
+        f"{result.rows_per_second:,.0f}",
+        f"{result.error:.0e}",
+        "" if result.ratio is None else f"{result.ratio:.2f}×",
+        "*" if is_pinned else "",
+        " on ".join(filter(None, (result.method, result.blas))),
+    ).rstrip()

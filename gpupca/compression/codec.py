@@ -166,7 +166,7 @@ def moments_for_codec(X: Any, largest_size: int, metric: Metric, device: str) ->
     check_options(largest_size, metric, None)
     moments = Moments(device)
     accumulator_of(moments).update(
-        unit_rows.unit_batches(X) if metric == "cosine" else X,
+        unit_rows.normalised(X) if metric == "cosine" else X,
         check=lambda batch: check_options(largest_size, metric, batch.shape[1]),
         last=True,
     )

@@ -17,7 +17,8 @@ from gpupca.dtypes import FLOAT64, Array, Floats
 from gpupca.inputs import Columns, Matrix
 from gpupca.moments import accumulator_of
 from gpupca.ranges import slices
-from gpupca.solve import Options, Problem, choose
+from gpupca.solve.options import Options
+from gpupca.solve.run import solve_sums
 
 NEIGHBOURS = 10
 SHORTLIST = 100
@@ -133,8 +134,7 @@ class Trial:
     def _plain(self, width: int) -> Candidate:
         """Centring keeps distances, but would change cosines and inner products."""
         is_l2 = self._metric == "l2"
-        problem = Problem(Options(width, center=is_l2, ddof=0), accumulator_of(self.moments))
-        basis = choose(problem).solve(problem).basis
+        basis = solve_sums(accumulator_of(self.moments), Options(width, center=is_l2, ddof=0)).basis
 
         def project(rows: Array) -> Floats:
             scores: Floats = (rows - basis.mean) @ basis.components.T
@@ -203,9 +203,7 @@ def _given(queries: inputs.Source, d: int, metric: Metric) -> list[Array]:
 def _marked(source: inputs.Source, chosen: Array, metric: Metric) -> Iterator[tuple[Matrix, Array]]:
     """Each block, with a mask of its rows that are in `chosen`."""
     first = 0
-    for batch in (
-        unit_rows.unit_batches(source) if metric == "cosine" else inputs.dense_batches(source)
-    ):
+    for batch in inputs.dense_batches(unit_rows.UnitRows(source) if metric == "cosine" else source):
         if metric != "cosine" and (fault := inputs.find_fault(batch)):  # while its file is known
             raise fault
         marked = np.zeros(batch.shape[0], bool)

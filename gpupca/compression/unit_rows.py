@@ -1,7 +1,7 @@
 """Rows scaled to length 1, for the cosine metric."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.portable import squared_lengths
 from gpupca.backends.protocol import Backend, Step
 from gpupca.dtypes import Array, DType, result_dtype
-from gpupca.inputs import Columns, Matrix
+from gpupca.inputs import ALL, Columns, Matrix
 from gpupca.inputs.faults import SEARCH_VALUES
 from gpupca.mapping import RowMap
 from gpupca.ranges import first_true, slices
@@ -42,8 +42,35 @@ def unit_rows(rows: Matrix) -> Matrix:
     return unit
 
 
+class _ScaledWhenRead(Matrix):
+    """Host rows. The thread that reads a block scales it, and so has it in cache to multiply."""
+
+    def __init__(self, rows: Matrix) -> None:
+        self._rows, self.shape, self.dtype = rows, rows.shape, result_dtype(rows.dtype)
+        self.names, self.source, self.first_row = rows.names, rows.source, rows.first_row
+        self.is_dense, self.is_thread_bound = rows.is_dense, rows.is_thread_bound
+
+    @np.errstate(all="ignore")
+    def host(self, rows: slice, columns: slice = ALL) -> Array:
+        block = self._rows.host(rows)
+        block = block if block.dtype == self.dtype else CPU.widen(block, self.dtype)
+        squares = squared_lengths(CPU, block)
+        if not np.isfinite(squares).all():  # an earlier row, on another thread, may be bad too
+            raise find_fault(self._rows) or ValueError("the rows changed while they were read")
+        # Most embeddings have length 1 already, as nearly as scaling them would make it.
+        if (np.abs(squares - 1) <= 4 * np.finfo(self.dtype).eps).all():
+            return block[:, columns]
+        return block[:, columns] * (1 / np.sqrt(squares))[:, None]
+
+    def section(self, rows: slice) -> Self:
+        return type(self)(self._rows.section(rows))
+
+
 def unit_batches(X: Any) -> Iterator[Matrix]:
     for batch in inputs.batches(X):
+        if batch.gpu is None:
+            yield _ScaledWhenRead(batch)
+            continue
         for rows in slices(batch.shape[0], BLOCK_VALUES // max(batch.shape[1], 1)):
             yield unit_rows(batch.section(rows))
 
@@ -60,17 +87,22 @@ class UnitRows(inputs.Source):
         return unit_batches(self._source)
 
 
+def normalised(X: Any) -> UnitRows | Iterator[Matrix]:
+    rows = inputs.as_rows(X)
+    return UnitRows(rows) if isinstance(rows, inputs.Source) else unit_batches(rows)
+
+
 def find_fault(rows: Matrix) -> ValueError | None:
     """As `inputs.find_fault`, and also a row whose direction cannot be found."""
-    if fault := inputs.find_fault(rows):
-        return fault
     dtype = result_dtype(rows.dtype)
     for span in slices(rows.shape[0], SEARCH_VALUES // rows.shape[1]):
-        block = rows.host(span).astype(dtype)
         with np.errstate(all="ignore"):
+            block = rows.host(span).astype(dtype)
             usable = np.isfinite(squared_lengths(CPU, block))
         if (index := first_true(~usable)) is not None:
-            row = inputs.name_row(rows, span.start + index)
+            row = inputs.name_row(rows, at := span.start + index)
+            if fault := inputs.find_fault(rows.section(slice(at, at + 1))):
+                return fault
             if block[index].any():
                 return ValueError(f"the length of {row} is beyond {dtype}; rescale the rows")
             return ValueError(f"{row} is all zeros, so has no cosine; drop it, or use ip or l2")

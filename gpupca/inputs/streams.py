@@ -91,6 +91,10 @@ def _source_of(X: Any) -> Source | None:
     return _Backed(X) if hasattr(type(X), "to_memory") and hasattr(X, "format") else None
 
 
+def is_source(X: Any) -> bool:
+    return _source_of(X) is not None
+
+
 def is_stream(X: Any) -> bool:
     """Whether `X` is a series of batches and not one matrix."""
     if isinstance(X, np.ndarray | Matrix):

@@ -1,17 +1,18 @@
 """Files, folders and globs as one stream of rows."""
 
 import errno
+import itertools
 import os
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from gpupca.backends.cpu import threads
 from gpupca.dtypes import Array, DType, result_dtype
 from gpupca.extras import require
 from gpupca.inputs import Columns, Matrix, Source, adapt, picked_from
@@ -19,11 +20,13 @@ from gpupca.inputs.matrix import is_thin
 from gpupca.io.kept import check_alike
 from gpupca.io.listing import expand
 from gpupca.io.paths import PathLike
+from gpupca.io.read_ahead import in_order
 from gpupca.io.readers import ARRAY_READERS, TABLE_READERS
 from gpupca.io.readers.choice import Request
-from gpupca.io.readers.shard import BadFile, Kept, Shard, ending
+from gpupca.io.readers.shard import BadFile, BadRow, Kept, Shard, ending
 
 Item = TypeVar("Item")
+_Placed: TypeAlias = tuple[int, int, Matrix | None]  # the numbers of a file and a part; a batch
 
 
 class Files(Source):
@@ -62,7 +65,7 @@ class Files(Source):
 
     def picked(self, numbers: Array) -> Iterator[tuple[Array, Array]]:
         if self.shape[0] is None:
-            yield from picked_from(self._read(), numbers)
+            yield from picked_from(self.batches(), numbers)
             return
         end = 0
         for path, shard in self._shards:
@@ -106,25 +109,40 @@ class Files(Source):
                 raise BadFile(f"{path} has changed since it was opened; open it again")
 
     def batches(self) -> Iterator[Matrix]:
-        """Each is read and decoded while the caller works on the one before."""
-        with closing(self._read()) as batches, ThreadPoolExecutor(1) as reader:
-            coming = reader.submit(next, batches, None)
-            while (batch := coming.result()) is not None:
-                coming = reader.submit(next, batches, None)
-                yield batch
-        self.check_unchanged()  # the last batch may have been a window on its file
-
-    def _read(self) -> Generator[Matrix, None, None]:
+        """They are decoded on other threads, while the caller works on earlier ones."""
         self.check_unchanged()
-        for path, shard in self._shards:
-            first_row = 0
-            for block in self._guarded(path, shard.read):
-                batch = adapt(block)
-                batch.names, batch.source, batch.first_row = shard.names, str(path), first_row
-                first_row += block.shape[0]
-                yield batch
+        last_file, last_part, part_start, first_row = -1, -1, 0, 0
+        try:
+            for file, part, batch in in_order(self._parts(), threads.available(), _bytes_of):
+                if file != last_file:
+                    last_file, first_row = file, 0
+                if part != last_part:
+                    last_part, part_start = part, first_row
+                if batch is not None:
+                    self.check_unchanged(self._shards[file][0])  # it may be a window on the file
+                    batch.first_row = first_row
+                    first_row += batch.shape[0]
+                    yield batch
+        except BadRow as fault:
+            fault.row += part_start
+            raise BadFile(str(fault)) from None
+        self.check_unchanged()
 
-    def _guarded(self, path: Path, read: Callable[[], Iterator[Item]]) -> Iterator[Item]:
+    def _parts(self) -> Iterator[Iterator[_Placed]]:
+        def placed(file: int, part: int, blocks: Iterator[Array]) -> Iterator[_Placed]:
+            path, shard = self._shards[file]
+            yield file, part, None  # so that a fault in its first batch can be placed
+            for block in self._guarded(path, lambda: blocks):
+                batch = adapt(block)
+                batch.names, batch.source = shard.names, str(path)
+                yield file, part, batch
+
+        numbers = itertools.count()
+        for file, (path, shard) in enumerate(self._shards):
+            for blocks in self._guarded(path, shard.parts):
+                yield placed(file, next(numbers), blocks)
+
+    def _guarded(self, path: Path, read: Callable[[], Iterable[Item]]) -> Iterator[Item]:
         self.check_unchanged(path)
         try:
             with _naming(path):
@@ -144,7 +162,14 @@ def _stamp(path: Path) -> tuple[int, int]:
 def _picked(shard: Shard, numbers: Array) -> Iterator[Array]:
     if shard.pick:
         return shard.pick(numbers)
-    return (block for _, block in picked_from(map(adapt, shard.read()), numbers))
+    batches = map(adapt, itertools.chain.from_iterable(shard.parts()))
+    return (block for _, block in picked_from(batches, numbers))
+
+
+def _bytes_of(placed: _Placed) -> int:
+    if (batch := placed[2]) is None:
+        return 0
+    return int(batch.data.nbytes if batch.is_dense else batch.data.nnz * (8 + batch.dtype.itemsize))
 
 
 def _shard(path: Path, key: str | None, request: Request) -> Shard:

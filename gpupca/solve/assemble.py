@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,11 +10,26 @@ from gpupca.accumulate import Accumulator
 from gpupca.backends.protocol import Backend
 from gpupca.basis import Basis
 from gpupca.dtypes import Array, Floats
+from gpupca.inputs import Columns
 from gpupca.ranges import slices
 from gpupca.solve.options import Options
 from gpupca.solve.rank import components_for_share, most_likely_rank
 
 SIGN_TOLERANCE = 1e-4
+
+
+class Rows(NamedTuple):
+    """What a solver is given in place of sums."""
+
+    data: Any  # as `inputs.as_rows` gave it
+    sample_weight: Any
+    device: str
+
+
+class Solution(NamedTuple):
+    basis: Basis
+    columns: Columns
+    device: str  # where it was found
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +79,7 @@ class Summary:
         options.check_rank(self.max_rank, f"min(n_samples, n_features)={self.max_rank}")
         if options.n_components == "mle" and self.max_rank < len(self.mean):
             raise ValueError("n_components='mle' is only supported if n_samples >= n_features")
-        fixed = isinstance(options.n_components, Integral)
-        return int(options.n_components or 0) if fixed else self.max_rank
+        return self.max_rank if options.count is None else options.count
 
 
 def scaled_operator(
@@ -97,7 +111,7 @@ def assemble(summary: Summary, options: Options, variances: Floats, components: 
     k = len(variances)
     if options.n_components == "mle":
         k = most_likely_rank(variances, summary.weight)
-    elif options.n_components is not None and not isinstance(options.n_components, Integral):
+    elif options.n_components is not None and options.count is None:
         k = components_for_share(variances, total, float(options.n_components))
     kept = components if k >= len(components) else components[:k].copy()
     variances, components = variances[:k].copy(), _with_fixed_signs(np.ascontiguousarray(kept))

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
@@ -14,38 +15,33 @@ from gpupca.basis import Basis
 from gpupca.dtypes import DOUBLE_NOISE, FLOAT64, Array, DType, result_dtype, roundoff
 from gpupca.inputs import ALL, Columns, Matrix
 from gpupca.ranges import slices
-from gpupca.solve.assemble import Summary, assemble
+from gpupca.solve.assemble import Rows, Solution, Summary, assemble
 from gpupca.solve.options import Options
-from gpupca.solve.problem import Problem, Route, Solution
 from gpupca.sums import divisor
 
-MIN_COLUMNS = 4097
 BLOCK_VALUES = 1 << 22
 SQUARES_HELD = 6  # of n × n
 
 
-def is_wide(n: int | None, d: int) -> bool:
-    return 0 < (n or 0) < d and d >= MIN_COLUMNS
-
-
 def bytes_needed(n: int, d: int, options: Options) -> int:
-    kept = options.n_components if isinstance(options.n_components, int) else n
+    kept = n if options.count is None else options.count
     return 8 * (SQUARES_HELD * n * n + 3 * kept * d)
 
 
-def suits(problem: Problem) -> bool:
-    return problem.route is Route.GRAM
+@dataclass(frozen=True)
+class Gram:
+    def __str__(self) -> str:
+        return "the Gram matrix"
 
-
-def solve(problem: Problem) -> Solution:
-    with ExitStack() as stack:
-        rows = problem.rows
-        if not isinstance(rows, Matrix):
-            rows = _spooled(rows, stack.enter_context(tempfile.TemporaryFile()))
-        [(_, weights)] = inputs.weighted_batches(rows, problem.sample_weight)
-        backend = dispatch.for_fitting(problem.device, rows, rows.shape[0] ** 2 * rows.shape[1])
-        basis = _basis(rows, weights, problem.options, backend)
-    return Solution(basis, Columns.of(rows), backend.name)
+    def solve(self, given: Rows, options: Options, noise: float | None) -> Solution:
+        with ExitStack() as stack:
+            rows = given.data
+            if not isinstance(rows, Matrix):
+                rows = _spooled(rows, stack.enter_context(tempfile.TemporaryFile()))
+            [(_, weights)] = inputs.weighted_batches(rows, given.sample_weight)
+            backend = dispatch.for_fitting(given.device, rows, rows.shape[0] ** 2 * rows.shape[1])
+            basis = _basis(rows, weights, options, backend)
+        return Solution(basis, Columns.of(rows), backend.name)
 
 
 class _Spool(Matrix):

@@ -32,8 +32,13 @@ class Options:
             raise ValueError(f"ddof must be a number that is not negative, not {ddof!r}")
         return cls(k, whiten, center, standardize, ddof)  # type: ignore[arg-type]
 
+    @property
+    def count(self) -> int | None:
+        """The number of components, unless that depends on the variances."""
+        return int(self.n_components) if isinstance(self.n_components, Integral) else None
+
     def check_rank(self, limit: int, what: str) -> None:
-        if isinstance(self.n_components, Integral) and int(self.n_components) > limit:
+        if (self.count or 0) > limit:
             raise ValueError(f"n_components={self.n_components} must be between 0 and {what}")
 
 

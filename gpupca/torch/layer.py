@@ -20,8 +20,9 @@ from gpupca.inputs import adapt
 from gpupca.locks import locked
 from gpupca.memo import remembered
 from gpupca.moments import Moments, accumulator_of
-from gpupca.solve import Options, Problem, choose, gathering_precision
 from gpupca.solve.assemble import Summary
+from gpupca.solve.options import Options, gathering_precision
+from gpupca.solve.run import solve_sums
 from gpupca.sums import checked_keep
 from gpupca.torch import ranks, weights
 from gpupca.torch.statistics import Statistics, host_tensors
@@ -193,8 +194,7 @@ class PCALayer(nn.Module):
         if skipped := self._statistics.take_skipped():
             message = f"{skipped:,} batch(es) held NaN or infinity, and were skipped"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        problem = Problem(self._options, self._statistics.shared.near(adapt(self.weight)))
-        basis = choose(problem).solve(problem).basis
+        basis = solve_sums(self._statistics.shared.near(adapt(self.weight)), self._options).basis
         last = _on_host(self.weight) if align and self._solved else None
         values = self._buffer_values(weights.turned(basis, self._eps, self._is_zca, last))
         # Eigensolvers differ in their last bits between machines, so rank 0 speaks for all.

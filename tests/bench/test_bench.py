@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import safetensors.torch
 import torch
 
 from gpupca import cli
-from gpupca.bench import contenders, growth, timing
+from gpupca.bench import contenders, growth, machine, timing
 from tests.support.reference import correlated
 
 
@@ -16,6 +17,7 @@ from tests.support.reference import correlated
 def bench(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(timing, "PAUSE", 0)
+    monkeypatch.delenv(machine.PIN, raising=False)
 
     def run(arguments, status=0):
         assert cli.run(["bench", "--seconds", "0", *arguments.split()]) == status
@@ -31,7 +33,7 @@ def test_every_contender_is_timed_and_checked(bench, dtype):
     assert report["machine"]["packages"]["numpy"] == np.__version__
     results = {(r["rows"], r["contender"]): r for r in report["results"]}
     for n in (300, 900):
-        for name in ("gpupca cpu", "scikit-learn", "faiss", "PyTorch cpu"):
+        for name in ("gpupca cpu", "scikit-learn", "scikit-learn default", "faiss", "PyTorch cpu"):
             result, baseline = results[n, name], results[n, "scikit-learn"]
             assert result["error"] < 1e-3
             assert result["ratio"] == pytest.approx(baseline["seconds"] / result["seconds"])
@@ -56,7 +58,37 @@ def test_own_rows_table_and_picture(bench, rng, tmp_path):
     assert "the input's first rows, 12 float16 columns, k=12" in table
     assert "500  gpupca cpu" in table
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
-    assert "500 rows, repeated" in bench("rows.npy --rows 1200").out
+    assert "processor: " in table
+    table = bench("rows.npy --rows 300,1200").out
+    assert "500 rows, repeated" in table
+    assert "300  gpupca cpu from files" in table
+    assert "1,200  gpupca cpu from files" not in table
+
+
+def test_wide_rows_meet_the_solver_that_suits_them(bench, monkeypatch):
+    monkeypatch.setattr(contenders.importlib.util, "find_spec", lambda name, *_: None)
+    results = json.loads(bench("--rows 60 --columns 900 -k 5 --json").out)["results"]
+    found = {result["contender"]: result for result in results}
+    assert found["scikit-learn"]["method"] in ("full", "arpack")
+    assert found["scikit-learn"]["error"] < found["scikit-learn default"]["error"]
+    assert list(contenders.exact_solvers(500_000, 384, 64)) == ["covariance_eigh"]
+
+
+@pytest.mark.skipif(
+    not machine.blas_of("numpy").startswith("openblas") or os.uname().machine != "x86_64",
+    reason="only x86's OpenBLAS has this kernel",
+)
+@pytest.mark.slow
+def test_an_old_blas_kernel_is_named_beside_the_ratio():
+    command = [sys.executable, "-m", "gpupca", "bench", "--rows=99", "--columns=8", "--seconds=0"]
+    table = subprocess.check_output(command, env=os.environ | {machine.PIN: "Nehalem"}, text=True)
+    assert "1.00×* covariance_eigh on openblas Nehalem" in table
+    assert "*: OPENBLAS_CORETYPE holds the peers to openblas Nehalem" in table
+
+
+def test_cuml_is_given_columns(simulated):
+    placed = contenders._for_cuml(simulated.gpu, np.ones((5, 3), np.float16))
+    assert (placed.dtype, placed.flags.f_contiguous) == (np.float32, True)
 
 
 def test_each_card_is_timed(bench, card, monkeypatch):

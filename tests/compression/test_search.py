@@ -9,7 +9,8 @@ import torch
 import gpupca
 from gpupca import Codec
 from gpupca.backends import portable
-from gpupca.backends.cpu import compiled_scan, kernels
+from gpupca.backends.cpu import compiled_scan
+from gpupca.native import kernels
 from tests.compression.test_codec import METRICS, exact_scores, ranked
 from tests.support.files import write
 from tests.support.reference import correlated

@@ -1,4 +1,4 @@
-"""Fits that form no covariance, and the choice of them."""
+"""Fits that form no covariance."""
 
 import pickle
 import runpy
@@ -9,9 +9,13 @@ import pytest
 import scipy.sparse
 
 import gpupca
-from gpupca import PCA, cli, inputs
+from gpupca import PCA, cli
+from gpupca.backends.cpu import products
 from gpupca.backends.cpu.backend import CpuBackend
-from gpupca.solve import Options, Route, from_rows, gram, route_for, routes
+from gpupca.inputs import Matrix
+from gpupca.native import kernels
+from gpupca.solve import gram, plan
+from gpupca.solve.from_rows import FromRows
 from tests.support import ROOT
 from tests.support.reference import assert_same_fit
 
@@ -25,14 +29,13 @@ ATTRIBUTES = ["explained_variance_ratio_", "mean_", "scale_", "noise_variance_",
 @pytest.fixture
 def passes(monkeypatch):
     """Makes 800 columns wide. Gives the number of solves that went by passes."""
-    monkeypatch.setattr(gram, "MIN_COLUMNS", D)
-    monkeypatch.setattr(routes, "MIN_THIN_COLUMNS", D)
-    monkeypatch.setattr(routes, "MIN_DENSE_COLUMNS", D)
+    for name in ("WIDE_COLUMNS", "MIN_SPARSE_COLUMNS", "MIN_DENSE_COLUMNS"):
+        monkeypatch.setattr(plan, name, D)
     monkeypatch.setattr("gpupca.passes.BLOCK_VALUES", 200 * D)
     monkeypatch.setattr("gpupca.backends.cpu.sparse.PIECE_ENTRIES", 9000)
     monkeypatch.setattr("gpupca.backends.cpu.sparse.MIN_WORKER_ENTRIES", 9000)
-    calls, solve = [], from_rows.solve
-    monkeypatch.setattr(from_rows, "solve", lambda problem: calls.append(1) or solve(problem))
+    calls, solve = [], FromRows.solve
+    monkeypatch.setattr(FromRows, "solve", lambda *given: calls.append(1) or solve(*given))
     with dask.config.set(scheduler="synchronous"):
         yield calls
 
@@ -129,7 +132,7 @@ def test_what_cannot_be_done_says_so(passes, X, monkeypatch):
         pca.fit(Shrinking())
     with pytest.raises(ValueError, match="partial_fit needs the moments"):
         pca.partial_fit(X)
-    monkeypatch.setattr(from_rows, "MOST_PASSES", 2)
+    monkeypatch.setattr(plan, "MOST_PASSES", 2)
     with pytest.raises(RuntimeError, match="did not converge"):
         pca.fit(X)
 
@@ -143,32 +146,33 @@ def test_narrow_rows_are_read_once_and_the_moments_dropped(rng):
         assert_equal_fits(pca, PCA(2).fit(X))
 
 
-def stand_in(kind, n, d):
-    if kind == "sparse":
-        return inputs.as_rows(scipy.sparse.csr_array((n, d)))
-    return da.zeros((n, d)) if kind == "dask" else inputs.as_rows(np.broadcast_to(0.0, (n, d)))
+@pytest.mark.parametrize("kernel", kernels.available()[:-1])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
+@pytest.mark.parametrize(("n", "d", "count"), [(1, 1, 1), (33, 65, 3), (1000, 131, 8)])
+def test_dense_product_against_its_model(rng, monkeypatch, kernel, dtype, n, d, count):
+    monkeypatch.setenv("GPUPCA_KERNEL", kernel)
+    X, weights = (20 * rng.standard_normal((n, d))).astype(dtype), rng.random(n)
+    shift, mean, V = rng.random(d), rng.random(d), rng.standard_normal((count, d))
+    centred = X - shift - mean
+    found = products.of_dense(Matrix(X), weights, shift, mean, V)
+    expected = (V @ centred.T * weights) @ centred
+    np.testing.assert_allclose(found, expected, atol=1e-13 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize(
-    ("kind", "n", "d", "k", "keeps", "route"),
-    [
-        ("sparse", 50_000, 4000, 50, False, Route.MOMENTS),
-        ("sparse", 50_000, 20_000, 50, True, Route.MOMENTS),
-        ("sparse", 50_000, 20_000, 50, False, Route.PASSES),
-        ("sparse", 50_000, 20_000, 0.9, False, Route.MOMENTS),
-        ("sparse", 50_000, 33_000, 50, True, Route.PASSES),
-        ("sparse", 5000, 33_000, 50, True, Route.PASSES),
-        ("sparse", 500, 33_000, 50, True, Route.GRAM),
-        ("dense", 50_000, 8000, 50, False, Route.MOMENTS),
-        ("dense", 5000, 60_000, 50, True, Route.GRAM),
-        ("dense", 40_000, 60_000, 50, True, Route.PASSES),
-        ("dask", 20, 5000, 5, True, Route.MOMENTS),
-        ("dask", 20, 60_000, 5, True, Route.GRAM),
-    ],
-)
-def test_route_on_a_machine_of_24_gb(monkeypatch, kind, n, d, k, keeps, route):
-    monkeypatch.setattr(CpuBackend, "memory", lambda _: 24e9)
-    assert route_for(stand_in(kind, n, d), Options(k), keeps, "cpu") is route
+@pytest.mark.skipif(not kernels.has_covariance(), reason="this plan needs a compiled kernel")
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_few_wide_rows_stand_in_for_their_covariance(rng, monkeypatch, is_flat):
+    solved, solve = [], FromRows.solve
+    monkeypatch.setattr(FromRows, "solve", lambda *a: solved.append(solve(*a)) or solved[-1])
+    X = rng.standard_normal((400, 1600), np.float32)
+    X[:, :3] *= 1 if is_flat else np.float32([40, 30, 20])
+    given = X.copy()
+    pca = PCA(2).fit(given)
+    given[:] = 0  # the model has a copy
+    assert [found is None for found in solved] == [is_flat]
+    assert_same_fit(pca, PCA(precision="double").fit(X).truncate(2), 1e-6)
+    np.testing.assert_allclose(pca.moments_.covariance(1), np.cov(X.T), atol=1e-3)
+    assert pickle.loads(pickle.dumps(pca)).partial_fit(X[:7]).n_samples_ == 407
 
 
 @pytest.mark.parametrize("d", [D, pytest.param(60_000, marks=pytest.mark.slow)])

@@ -8,7 +8,8 @@ import scipy.sparse
 
 from gpupca import PCA, Moments
 from gpupca.backends import dispatch
-from gpupca.solve import dense, krylov, top_k
+from gpupca.solve import krylov, plan
+from gpupca.solve.dense import Dense
 from tests.support.reference import assert_same_fit
 
 D, K = 500, 20
@@ -62,10 +63,9 @@ def test_same_bits_each_run_and_none_past_its_budget(backend):
 
 @pytest.fixture
 def dense_solves(monkeypatch):
-    monkeypatch.setattr(top_k, "MIN_COLUMNS", 300)
-    monkeypatch.setattr(top_k, "MIN_GPU_COLUMNS", 300)
-    calls, solve = [], dense.solve
-    monkeypatch.setattr(dense, "solve", lambda problem: calls.append(1) or solve(problem))
+    monkeypatch.setattr(plan, "LANCZOS_COLUMNS", {"cpu": [(300, 20)], "gpu": [(300, 20)]})
+    calls, solve = [], Dense.solve
+    monkeypatch.setattr(Dense, "solve", lambda *given: calls.append(1) or solve(*given))
     return calls
 
 
@@ -94,23 +94,17 @@ def test_the_dense_solver_takes_over_a_flat_spectrum(backend, rng, dense_solves)
     np.testing.assert_allclose(found, np.linalg.eigvalsh(moments.covariance(1))[:-11:-1])
 
 
-def test_a_card_keeps_cusolver_up_to_2048_columns(simulated):
-    for d, suits in [(2048, False), (2049, True)]:
-        gathered = Moments().update(np.ones((1, 1)))._accumulator
-        gathered.columns = type(gathered.columns)(d)
-        assert top_k.suits(top_k.Problem(PCA(8)._options(), gathered)) == suits
-
-
 def test_the_lean_solver_starts_again_if_it_loses_pairs(rng, monkeypatch):
-    eigh, X = scipy.linalg.eigh, rng.standard_normal((1100, 1024))
+    eigh, X, calls = scipy.linalg.eigh, rng.standard_normal((1100, 1024)), []
 
     def losing(matrix, **options):
         values, vectors = eigh(matrix, **options)
         return (values[1:], vectors[:, 1:]) if "subset_by_index" in options else (values, vectors)
 
-    expected = PCA(3).fit(X)
-    monkeypatch.setattr(scipy.linalg, "eigh", losing)
-    assert_same_fit(PCA(3).fit(X), expected, 1e-11)
+    expected = PCA(30).fit(X)
+    monkeypatch.setattr(scipy.linalg, "eigh", lambda *a, **k: calls.append(1) or losing(*a, **k))
+    assert_same_fit(PCA(30).fit(X), expected, 1e-11)
+    assert len(calls) == 2
 
 
 @pytest.mark.slow
@@ -121,7 +115,7 @@ def test_no_more_than_three_squares_are_held(rng, monkeypatch, kind, k):
     monkeypatch.setattr("gpupca.backends.cpu.blas_sums.BLOCK_BYTES", 1 << 21)
     monkeypatch.setattr("gpupca.backends.cpu.blas_sums.SCRATCH_BYTES", 0)
     monkeypatch.setattr("gpupca.backends.cpu.compiled_sums.SCRATCH_BYTES", 0)
-    monkeypatch.setattr("gpupca.backends.cpu.backend.POOL_BYTES", 0)
+    monkeypatch.setattr("gpupca.pool.POOL_BYTES", 0)
     d = 2048
     X = scipy.sparse.random_array((2200, d), density=0.01, format="csr", random_state=rng)
     X = X if kind == "sparse" else X.toarray().astype(kind.replace("weighted", "float64"))

@@ -5,7 +5,7 @@ import numpy as np
 TILE, LONGEST, LARGEST, FRACTION, LOUDEST_SHARE = 256, 46300, 32760, 65536, 1 / 32
 
 
-def scatter(X, least_squares=None, first_row=0):
+def scatter(X, scatter_floor=None, first_row=0):
     """The scatter, and the integers of each tile that was rounded."""
     X = np.asarray(X)
     is_bytes, X = X.itemsize == 1, X.astype(np.float64)
@@ -17,8 +17,8 @@ def scatter(X, least_squares=None, first_row=0):
         so_far = X0[: start + TILE].var(axis=0) * (start + len(tile))
         if is_bytes:
             total += centred.T @ centred
-        elif least_squares is not None and np.all(
-            (centred**2).sum(axis=0) <= LOUDEST_SHARE * np.maximum(least_squares, so_far)
+        elif scatter_floor is not None and np.all(
+            (centred**2).sum(axis=0) <= LOUDEST_SHARE * np.maximum(scatter_floor, so_far)
         ):
             rounded.append(q := _integers(tile, centred, first_row + start))
             units = np.sqrt((centred**2).sum(axis=0) / np.maximum((q * q).sum(axis=0), 1))

@@ -1,33 +1,28 @@
 """The backend protocol on the CPU."""
 
-import math
-import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from gpupca.backends import portable
-from gpupca.backends.cpu import blas_sums, compiled_scan, compiled_sums, sparse, threads
+from gpupca.backends.cpu import blas_sums, compiled_scan, compiled_sums, limits, sparse, threads
 from gpupca.backends.cpu.convert import subtract_into
 from gpupca.backends.protocol import Affine, Backend, Packing, Result, Scanner, Step, Unpacking
 from gpupca.dtypes import Array, DType, Floats, Precision, is_float
 from gpupca.inputs import ALL, Matrix
 from gpupca.memo import remembered
-from gpupca.ranges import ceil_div, slices
+from gpupca.native import kernels
+from gpupca.ranges import slices
 from gpupca.sums import Sums, add
 
-POOL_BYTES = 48 << 20
-POOL_ROWS = 1 << 16
-STEPS_IN_VALUES = 1 << 18  # what could be copied in the time of an update's own Python
 SCAN_VALUES = 1 << 23
 MAP_BLOCK_VALUES = 1 << 19  # a block and its centred copy stay in cache
 MAP_BLOCK_ROWS = 128  # fewer would leave BLAS mostly packing the other operand
-MAP_TASK_BLOCKS = 16
-LEAN_SOLVE_COLUMNS = 2048
+MIN_SUBSET_COLUMNS, LEAN_SOLVE_COLUMNS = 320, 2048
 ONE_THREAD_SOLVES = range(32, 200)  # LAPACK would wake its threads, and lose by it
 
 
@@ -36,8 +31,11 @@ class CpuBackend:
     xp: Any = np
     squares_held = 3
 
-    def scope(self, rows: Matrix | None = None) -> AbstractContextManager[object]:
-        return np.errstate(all="ignore")  # bad values are found in the results, and named
+    @contextmanager
+    def scope(self, rows: Matrix | None = None) -> Iterator[None]:
+        # Bad values are found in the results, and named.
+        with np.errstate(all="ignore"), threads.blas_within_quota():
+            yield
 
     def handover(self, previous: Matrix | None, rows: Matrix) -> AbstractContextManager[object]:
         return nullcontext()
@@ -46,19 +44,10 @@ class CpuBackend:
         return attempt(1)
 
     def memory(self) -> float:
-        if not hasattr(os, "sysconf"):
-            return math.inf
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return limits.memory()
 
     def block_values(self) -> int:
         return SCAN_VALUES
-
-    def pools(self, rows: Matrix, dtype: DType) -> int:
-        n, d = rows.shape
-        capacity = min(POOL_ROWS, POOL_BYTES // (d * dtype.itemsize))
-        # Pooling copies the rows, to save Python's steps and some eight passes over d × d.
-        worthwhile = n * d <= STEPS_IN_VALUES + 8 * d * d
-        return capacity if worthwhile and 2 * n <= capacity else 0
 
     def to_device(self, array: Array) -> Array:
         return array
@@ -104,8 +93,8 @@ class CpuBackend:
 
     def eigh(self, matrix: Array, k: int, *, spend: bool = False) -> tuple[Floats, Floats]:
         d = len(matrix)
-        if d < 1024 or (d < LEAN_SOLVE_COLUMNS and not 0 < k <= d // 8):
-            with threads.single_threaded_blas() if d in ONE_THREAD_SOLVES else nullcontext():
+        if d < MIN_SUBSET_COLUMNS or (d < LEAN_SOLVE_COLUMNS and not 0 < k <= d // 8):
+            with threads.single_threaded_blas(d in ONE_THREAD_SOLVES):
                 values, vectors = np.linalg.eigh(matrix)
         else:
             values, vectors = _lean_eigh(matrix if spend else matrix.copy(), k)
@@ -150,7 +139,9 @@ class CpuBackend:
         return project
 
     def encoder(self, packing: Packing, dtype: DType) -> Step:
-        return portable.encoder(self, packing, dtype)
+        can_pack = kernels.is_compiled() and dtype == np.float32
+        pack = partial(compiled_scan.pack, packing) if can_pack else None
+        return portable.encoder(self, packing, dtype, pack)
 
     def unpacker(self, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
         return remembered(unpacking, dtype, lambda: portable.unpacker(self, unpacking, dtype))
@@ -169,16 +160,16 @@ class CpuBackend:
         least = max(1, min(MAP_BLOCK_ROWS, 8 * MAP_BLOCK_VALUES // width))
         block_rows = max(least, MAP_BLOCK_VALUES // width)
 
-        def fill(task: slice) -> bool:
-            blocks = slices(task.stop, block_rows, task.start)
-            return all(_fill_block(step, read, out, dtype, block) for block in blocks)
+        n, failed = rows.shape[0], threading.Event()
 
-        n = rows.shape[0]
-        useful = n // (2 * block_rows)
-        workers = max(1, min(threads.available(rows, out), threads.MAX_WORKERS, useful))
-        task_rows = min(MAP_TASK_BLOCKS * block_rows, ceil_div(n, workers))
-        results: Iterator[bool] = threads.ordered(fill, slices(n, task_rows), workers)
-        return all(list(results))
+        def fill(_: int, block: slice) -> None:
+            if not (failed.is_set() or _fill_block(step, read, out, dtype, block)):
+                failed.set()
+
+        workers = max(1, min(threads.available(rows, out), n // (2 * block_rows)))
+        with threads.single_threaded_blas(workers > 1):
+            threads.in_lanes(fill, range(workers), [iter(list(slices(n, block_rows)))] * workers)
+        return not failed.is_set()
 
 
 def _lean_eigh(matrix: Array, k: int) -> tuple[Array, Array]:

@@ -1,7 +1,5 @@
 """The sums of rows by NumPy: little but `syrk` on long blocks."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from gpupca.backends.cpu import threads
@@ -35,28 +33,35 @@ def row_sums(rows: Matrix, weights: Matrix | None, precision: Precision) -> Sums
     # Wide rows get longer spans, since each one more would need another d × d array.
     rounds = ceil_div(n, workers * max(SPAN_BLOCKS, d // 4) * block_rows)
 
-    def span_sums(span: slice) -> Sums:
-        length = span.stop - span.start
-        size = ceil_div(length, ceil_div(length, block_rows))  # even blocks, with no short last one
-        blocks = slices(span.stop, size, span.start)
-        if weights is not None:
-            parts = (_weighted_sums(rows.host(block), weights.host(block)) for block in blocks)
-            return _total(parts)
-        running = _BlockSums(size, d, dtype)
-        for block in blocks:
-            running.add(rows.host(block))
-        return running.finish()
-
-    spans = slices(n, ceil_div(n, workers * rounds))
-    return _total(threads.ordered(span_sums, spans, workers))
-
-
-def _total(parts: Iterable[Sums]) -> Sums:
-    """Not by `reduce`, which holds the total before last while the next part is made."""
-    total = None
-    for part in parts:
-        total = add_fresh(total, part)
+    spans, total = list(slices(n, ceil_div(n, workers * rounds))), None
+    with threads.single_threaded_blas(workers > 1):
+        for at_once in slices(len(spans), workers):
+            total = _add_spans(total, rows, weights, spans[at_once], dtype)
     assert total is not None
+    return total
+
+
+def _add_spans(
+    total: Sums | None, rows: Matrix, weights: Matrix | None, spans: list[slice], dtype: DType
+) -> Sums | None:
+    """Each span has a thread."""
+    d, length = rows.shape[1], spans[0].stop - spans[0].start
+    size = ceil_div(length, ceil_div(length, _block_rows(d, dtype)))  # so no last block is short
+    lanes = [slices(span.stop, size, span.start) for span in spans]
+    parts: list[Sums | None] = [None] * len(spans)
+
+    def add_weighted(lane: int, block: slice) -> None:
+        assert weights is not None
+        parts[lane] = add_fresh(parts[lane], _weighted_sums(rows.host(block), weights.host(block)))
+
+    if weights is None:
+        running = [_BlockSums(size, d, dtype) for _ in spans]
+        threads.in_lanes(lambda own, block: own.add(rows.host(block)), running, lanes)
+        parts = [own.finish() for own in running]
+    else:
+        threads.in_lanes(add_weighted, range(len(spans)), lanes)
+    for part in filter(None, parts):
+        total = add_fresh(total, part)
     return total
 
 
@@ -74,7 +79,7 @@ def _workers(n: int, d: int, block_bytes: int, available: int) -> int:
     if d > 512 and affordable < available:
         return 1
     useful = min(n * d * max(d, 32) // MIN_WORKER_PRODUCTS, n // 512)
-    return max(1, min(available, affordable, useful, threads.MAX_WORKERS))
+    return max(1, min(available, affordable, useful))
 
 
 class _BlockSums:

@@ -4,11 +4,12 @@ import itertools
 
 import numpy as np
 
-from gpupca.backends.cpu import kernels, threads
-from gpupca.backends.protocol import Unpacking
+from gpupca.backends.cpu import threads
+from gpupca.backends.protocol import Packing, Unpacking
 from gpupca.dtypes import Array, Floats
 from gpupca.inputs import Matrix
 from gpupca.memo import remembered
+from gpupca.native import kernels
 from gpupca.ranges import ceil_div, slices
 
 WORD = 4  # the kernel reads this many bytes of a code at a time
@@ -18,8 +19,16 @@ MIN_WORKER_PRODUCTS = 1 << 24
 DECODING_COST = 8  # in queries
 
 
+def pack(
+    packing: Packing, cells: Array, factors: Array | None, heads: list[Array], into: Array
+) -> None:
+    factors = np.ones(len(cells), np.float32) if factors is None else factors
+    head = np.ascontiguousarray(np.transpose(heads), np.int32), len(heads)
+    kernels.extension.pack(cells, factors, *head, packing.bits, packing.nearest, into, packing.size)
+
+
 def can_scan(unpacking: Unpacking, size: int) -> bool:
-    return size >= WORD and len(unpacking.bits) > 0 and kernels.chosen() != kernels.NUMPY
+    return size >= WORD and len(unpacking.bits) > 0 and kernels.is_compiled()
 
 
 def nearest(
@@ -34,7 +43,7 @@ def nearest(
     points, each = np.ascontiguousarray(queries, np.float32), queries.size
     each += DECODING_COST * queries.shape[1]
     useful = n * each // MIN_WORKER_PRODUCTS
-    workers = max(1, min(threads.available(codes), threads.MAX_WORKERS, useful))
+    workers = max(1, min(threads.available(codes), useful))
     spans = list(slices(n, ceil_div(n, workers)))
     costs = np.full((len(spans), len(points), k), np.inf, np.float32)
     rows = np.zeros(costs.shape, np.int64)
@@ -51,7 +60,7 @@ def nearest(
 
 
 def _tables(unpacking: Unpacking, size: int) -> tuple[Array, ...]:
-    """For each field, a `Field` of c/kernels.h. Then the other arrays of a `Layout`."""
+    """For each field, a `Field` of c/types.h. Then the other arrays of a `Layout`."""
     fields, start, byte = [], 0, 0
     for bits in unpacking.bits.tolist():
         if start + bits > 8 * (byte + WORD):

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpupca.backends.cpu import kernels, threads
+from gpupca.backends.cpu import threads
 from gpupca.dtypes import Array, Floats
 from gpupca.inputs import ALL, Matrix
+from gpupca.native import kernels
 from gpupca.ranges import slices
 from gpupca.sums import Sums, add_outer
 
@@ -22,7 +23,7 @@ PIECE_ENTRIES = 1 << 21
 PANEL_VALUES = 1 << 22  # of the d × d result, for one of SciPy's products or for mirroring
 SCIPY_ROWS = 4096  # a longer float64 sum of repeated values drifts past 1e-12
 MIN_WORKER_ENTRIES = 1 << 16
-WIDTH = 8  # as in c/sparse.c
+CALLS_A_WORKER = 16  # so that Ctrl-C is not kept waiting
 
 
 class Piece(NamedTuple):
@@ -94,22 +95,6 @@ def row_sums(matrix: Matrix, given: Matrix | None, *, diagonal_only: bool = Fals
     return Sums(n, weight, shift, offset, scatter)
 
 
-def centred_product(piece: Piece, mean: Floats, vectors: Floats) -> Floats:
-    """V Σ wᵢ (xᵢ−μ)(xᵢ−μ)ᵀ, for vectors as the rows of V."""
-    (rows, weights), centres = piece, vectors @ mean
-    if kernels.chosen() == kernels.NUMPY:
-        scores = (rows @ vectors.T - centres) * weights[:, None]
-        return np.asarray((rows.T @ scores).T - np.outer(scores.sum(axis=0), mean))
-    result = np.empty_like(vectors)
-    for group in slices(len(vectors), WIDTH):
-        count = group.stop - group.start
-        given, out, (centre, total) = _lines(len(mean)), _lines(len(mean)), np.zeros((2, WIDTH))
-        given[:, :count], centre[:count] = vectors[group].T, centres[group]
-        kernels.extension.sparse_product(*_arrays(rows), weights, given, centre, out, total)
-        result[group] = out.T[:count] - np.outer(total[:count], mean)
-    return result
-
-
 def project(rows: Sparse, mean: Floats, matrix: Floats, foldable: bool) -> Floats:
     """(rows − mean) @ matrix."""
     if rows.dtype == np.bool_:  # a True that is given twice is still 1
@@ -125,17 +110,10 @@ def project(rows: Sparse, mean: Floats, matrix: Floats, foldable: bool) -> Float
 
 
 def workers_for(entries: int) -> int:
-    return max(1, min(threads.available(), threads.MAX_WORKERS, entries // MIN_WORKER_ENTRIES))
+    return max(1, min(threads.available(), entries // MIN_WORKER_ENTRIES))
 
 
-def _lines(d: int) -> Floats:
-    """Zeros of shape (d, WIDTH), with each row in one cache line."""
-    room = np.zeros((d + 1) * WIDTH)
-    start = -room.ctypes.data // 8 % WIDTH
-    return room[start : start + d * WIDTH].reshape(d, WIDTH)
-
-
-def _arrays(matrix: Sparse) -> tuple[Array, Array, Array]:
+def arrays_of(matrix: Sparse) -> tuple[Array, Array, Array]:
     starts, indices = (a.astype(np.int32, copy=False) for a in (matrix.indptr, matrix.indices))
     return starts, indices, matrix.data
 
@@ -164,14 +142,15 @@ def _column_totals(columns: Sparse, values: Floats) -> Floats:
 
 def _add_lower_triangle(scatter: Floats, rows: Sparse, columns: Sparse) -> None:
     d, workers = len(scatter), workers_for(rows.nnz)
-    if kernels.chosen() != kernels.NUMPY:
-        arrays = *_arrays(rows), *_arrays(columns)
+    if kernels.is_compiled():
+        arrays = *arrays_of(rows), *arrays_of(columns)
+        step = workers * CALLS_A_WORKER
         threads.in_lanes(
             lambda line, first: kernels.extension.sparse_scatter(
-                *arrays, first, workers, line, scatter
+                *arrays, first, step, line, scatter
             ),
             [np.empty(d) for _ in range(workers)],
-            [[first] for first in range(workers)],
+            [range(lane, step, workers) for lane in range(workers)],
         )
         return
     blocks = [(rows[span], rows[span].T.tocsr()) for span in slices(rows.shape[0], SCIPY_ROWS)]

@@ -1,17 +1,19 @@
-"""Work on threads, within the limits that the caller has set for BLAS."""
+"""Work on threads, within the limits of the container and those that the caller set for BLAS."""
 
 import functools
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from gpupca.backends.cpu import limits
 from gpupca.inputs import Matrix
 
 Task = TypeVar("Task")
@@ -19,24 +21,18 @@ Result = TypeVar("Result")
 
 MAX_WORKERS = 32  # beyond this the threads queue for the interpreter lock
 
-_lock = threading.Lock()
-_holders = 0
-_limiter: Any = None
-_threads_before = 1
-
 
 def available(*touched: Matrix | None) -> int:
     """For work on these: the threads that BLAS may use, so that limits on it hold here too."""
     if any(matrix is not None and matrix.is_thread_bound for matrix in touched):
         return 1
-    with _lock:
-        return _threads_before if _holders else _blas_threads()
+    return min(_limit.callers_threads(), limits.cores(), MAX_WORKERS)
 
 
 def ordered(
     function: Callable[[Task], Result], tasks: Iterable[Task], workers: int
 ) -> Iterator[Result]:
-    """`map` on threads. Few results are held at a time, and their order never varies."""
+    """`map` on threads, for short tasks. Few results are held at a time."""
     if workers <= 1:
         yield from map(function, tasks)
         return
@@ -52,50 +48,98 @@ def ordered(
 
 
 def in_lanes(
-    function: Callable[..., None], workers: Sequence[object], lanes: Sequence[Sequence[Task]]
+    function: Callable[..., None], workers: Sequence[object], lanes: Sequence[Iterable[Task]]
 ) -> None:
-    """Give each worker a thread, and there call `function(worker, task)` on its lane's tasks."""
-    stopped = threading.Event()  # so that an error, or Ctrl-C, does not wait for the whole job
+    """Give each worker a thread, and there call `function(worker, task)` on its lane's tasks.
 
+    Lanes that are one iterator share its tasks. An error, or Ctrl-C, ends all at their next task.
+    """
+    stopped = threading.Event()
+
+    @np.errstate(all="ignore")
     def run(lane: int) -> None:
         try:
             for task in lanes[lane]:
-                if not stopped.is_set():
-                    function(workers[lane], task)
+                if stopped.is_set():
+                    return
+                function(workers[lane], task)
         except BaseException:
             stopped.set()
             raise
 
     with ThreadPoolExecutor(len(lanes)) as pool:
-        others = [pool.submit(run, lane) for lane in range(1, len(lanes))]
-        run(0)
-    for other in others:
-        other.result()
+        try:
+            others = [pool.submit(run, lane) for lane in range(1, len(lanes))]
+            run(0)
+            for other in others:
+                other.result()
+        finally:
+            stopped.set()
 
 
-@contextmanager
-def single_threaded_blas() -> Iterator[None]:
-    """The limit is process-wide, so the first to enter sets it and the last to leave lifts it."""
-    global _holders, _limiter, _threads_before
-    with _lock:
-        if not _holders:
-            _threads_before = _blas_threads()
-            _limiter = _blas().limit(limits=1)
-        _holders += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _holders -= 1
-            if not _holders:
-                _limiter.restore_original_limits()
+def single_threaded_blas(is_wanted: bool = True) -> AbstractContextManager[None]:
+    return _limit.at_most(1) if is_wanted else nullcontext()
+
+
+def blas_within_quota() -> AbstractContextManager[None]:
+    """BLAS starts a thread for each of the host's cores, which a container may not have."""
+    cores = limits.cores()
+    is_over = cores < _HOST_CORES and cores < _limit.callers_threads()
+    return _limit.at_most(cores) if is_over else nullcontext()
+
+
+class _BlasLimit:
+    """BLAS's setting is process-wide, so the lowest that any job holds is in force."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._held: list[int] = []
+        self._before: dict[Any, int] = {}
+
+    def callers_threads(self) -> int:
+        with self._lock:
+            return min(
+                (self._before if self._held else _blas_threads()).values(), default=_HOST_CORES
+            )
+
+    @contextmanager
+    def at_most(self, count: int) -> Iterator[None]:
+        with self._lock:
+            if not self._held:
+                self._before = _blas_threads()
+            self._held.append(count)
+            self._apply()
+        try:
+            yield
+        finally:
+            with self._lock:
+                if count in self._held:  # unless this is a child that was forked meanwhile
+                    self._held.remove(count)
+                    self._apply()
+
+    def after_fork(self) -> None:
+        """The threads that held the lock, or a limit, do not exist in the child."""
+        self._lock = threading.Lock()
+        if self._held:
+            self._held = []
+            self._apply()
+
+    def _apply(self) -> None:
+        for library, before in self._before.items():
+            library.set_num_threads(min([before, *self._held]))
 
 
 @functools.cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
+def _blas(has_scipy: bool) -> list[Any]:
+    """SciPy loads one of its own."""
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
-def _blas_threads() -> int:
-    counts = (library.num_threads for library in _blas().lib_controllers)
-    return int(min(counts, default=os.cpu_count() or 1))
+def _blas_threads() -> dict[Any, int]:
+    return {library: library.num_threads for library in _blas("scipy.linalg" in sys.modules)}
+
+
+_HOST_CORES = os.cpu_count() or 1
+_limit = _BlasLimit()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_limit.after_fork)

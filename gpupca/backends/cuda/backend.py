@@ -76,9 +76,6 @@ class CudaBackend:
     def block_values(self) -> int:
         return min(self.card.tuning.scan_values, self.card.memory // 64)
 
-    def pools(self, rows: Matrix, dtype: DType) -> int:
-        return 0
-
     def to_device(self, array: Array) -> Array:
         return self.xp.asarray(array)
 

@@ -64,9 +64,6 @@ class TorchBackend:
     def block_values(self) -> int:
         return BLOCK_VALUES
 
-    def pools(self, rows: Matrix, dtype: DType) -> int:
-        return 0
-
     def to_device(self, array: Array) -> Tensor:
         values = torch.from_numpy(np.array(array, order="C"))
         return values.to(self._device, torch_dtype(array.dtype))

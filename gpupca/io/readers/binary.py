@@ -36,7 +36,7 @@ def read_vecs(path: Path, key: str | None) -> Shard:
         for _ in read():  # a ragged row would also leave bytes over
             pass
         raise BadFile(f"{path} is truncated: it ends in row {n:,}, which should have {d} values")
-    return Shard(n, d, dtype, read)
+    return Shard(n, d, dtype, lambda: [read()])
 
 
 def read_bin(path: Path, key: str | None) -> Shard:
@@ -44,7 +44,7 @@ def read_bin(path: Path, key: str | None) -> Shard:
     dtype = np.dtype(BIN_DTYPES[path.suffix.lower()])
     n, d = check_array(path, _header(path, "<II"), dtype)
     check_length(path, path.stat().st_size - 8, n, d * dtype.itemsize)
-    return Shard(n, d, dtype, lambda: mapped(path, 8, (n, d), dtype))
+    return Shard(n, d, dtype, lambda: [mapped(path, 8, (n, d), dtype)])
 
 
 def _header(path: Path, layout: str) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Any file that gives Arrow batches of the columns asked for, as a shard."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,10 +23,13 @@ KEPT_ROWS = 8192
 class Columnar(NamedTuple):
     schema: Any
     rows: int | None
-    # Of these columns, in batches of at most so many rows, and none empty.
-    batches: Callable[[Sequence[str], int], Iterator[Any]]
-    # The same, of the rows of some rising numbers, if that takes less than reading them all.
+    # As `Shard.parts`: of these columns, in batches of at most so many rows, and none empty.
+    parts: Callable[[Sequence[str], int], Iterable[Iterator[Any]]]
+    # The batches of the rows of some rising numbers, if that takes less than reading them all.
     picked: Callable[[Sequence[str], int, Array], Iterator[Any]] | None = None
+
+    def batches(self, names: Sequence[str], size: int) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self.parts(names, size))
 
     def kept(self, names: Sequence[str]) -> Kept:
         def read() -> Iterator[Any]:
@@ -40,28 +44,32 @@ def shard(
     key: str | None,
     request: Request,
     kinds: Sequence[Kind] | None = None,
+    head: Any = None,
 ) -> Shard:
-    """The `kinds` of its columns are by default those of their types."""
+    """The `kinds` of its columns are by default those of their types. `head` is its first batch,
+    if that has been read."""
     names, types = file.schema.names, list(map(arrow_types.plain_type, file.schema.types))
 
     def numbered(batches: Iterator[Any], wanted: Sequence[int]) -> Iterator[dict[int, Any]]:
         return ({j: arrow_types.plain(batch.column(names[j])) for j in wanted} for batch in batches)
 
-    def read(wanted: Sequence[int], size: int) -> Iterator[dict[int, Any]]:
-        return numbered(file.batches([names[j] for j in wanted], size), wanted)
+    def first_rows(wanted: Sequence[int]) -> dict[int, Any]:
+        if head:
+            return next(numbered(cut([head], SAMPLE_ROWS), wanted))
+        return next(numbered(file.batches([names[j] for j in wanted], SAMPLE_ROWS), wanted))
 
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise BadFile(f"{path} has more than one column named {twice[:60]!r}")
     if kinds is None:
         texts = [j for j, kind in enumerate(types) if arrow_types.is_text(kind)]
-        kinds = _kinds(file.schema, types, next(read(texts, SAMPLE_ROWS)) if texts else {})
+        kinds = _kinds(file.schema, types, first_rows(texts) if texts else {})
     choice = Choice.of(path, names, with_index(names, kinds), key, request)
     for j in choice.used:
         if kinds[j] in ("text", "opaque") and not arrow_types.is_text(types[j]):
             raise BadFile(f"column {names[j]!r} of {path} holds {types[j]}, not numbers")
     table, wanted = Table(choice, request.bad_as_nan), sorted({*choice.used, *choice.unseen})
-    first = next(read(wanted, SAMPLE_ROWS))
+    first = first_rows(wanted)
     dtype = np.result_type(*{arrow_types.dtype_of(types[j]) for j in choice.used})
     _, d = check_array(path, (1, table.width(first[choice.used[0]])), dtype)
     size = max(1, DECODED_VALUES // d)
@@ -72,7 +80,10 @@ def shard(
         batches: Batches = numbered(file.picked([names[j] for j in wanted], size, numbers), wanted)
         return table.rows(batches, d, dtype)
 
-    found = table.shard((file.rows, d), dtype, lambda: read(wanted, size), sample)
+    def parts() -> Iterator[Batches]:
+        return (numbered(part, wanted) for part in file.parts([names[j] for j in wanted], size))
+
+    found = table.shard((file.rows, d), dtype, parts, sample)
     kept = file.kept(choice.kept) if choice.kept else None
     return replace(found, kept=kept, pick=pick if file.picked else None)
 

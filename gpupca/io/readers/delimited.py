@@ -72,7 +72,7 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
             columns = [batch[names.index(name)] for name in choice.kept]
             yield text.checked_utf8(path, pa.record_batch(columns, choice.kept))
 
-    found = table.shard((None, d), FLOAT64, batches, header.values(body, choice.used))
+    found = table.shard((None, d), FLOAT64, lambda: [batches()], header.values(body, choice.used))
     notes = found.notes
     if given and sum(bool(cells.NUMBER.fullmatch(name)) for name in choice.used_names) > 1:
         notes += ("its first row of numbers was taken as names; if it is data, add a header",)

@@ -10,6 +10,7 @@ import numpy as np
 from gpupca.dtypes import FLOAT64, Array, is_real, result_dtype
 from gpupca.extras import require
 from gpupca.inputs import stored
+from gpupca.io.readers.hdf5_layout import filters_of, parts_of
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array, listed, pick
 from gpupca.ranges import slices
 
@@ -20,16 +21,6 @@ UNPACKING = {"scale_factor": 1, "add_offset": 0}
 
 def read(path: Path, key: str | None) -> Shard:
     h5py = require("h5py", "formats")
-    with h5py.File(path, "r") as file:
-        name = pick(path, candidates(path, file, key, is_table), key, "2-D data set")
-        data = file[name]
-        n, d = check_array(path, data.shape, dtype := data.dtype)
-        marks = [mark for kind in MISSING_MARKS for mark in np.ravel(data.attrs.get(kind, []))]
-        if data.dtype.kind == "f" and float(data.fillvalue) == NETCDF_FILL:
-            marks.append(data.fillvalue)
-        scale, offset = (np.ravel(data.attrs.get(*pair))[0] for pair in UNPACKING.items())
-        _check_sources(path, data)
-        can_pick = not stored.has_tall_chunks(data)
 
     @contextmanager
     def opened() -> Iterator[Any]:
@@ -39,6 +30,17 @@ def read(path: Path, key: str | None) -> Shard:
             except OSError:
                 _check_filters(path, file[name])
                 raise
+
+    with h5py.File(path, "r") as file:
+        name = pick(path, candidates(path, file, key, is_table), key, "2-D data set")
+        data = file[name]
+        n, d = check_array(path, data.shape, dtype := data.dtype)
+        marks = [mark for kind in MISSING_MARKS for mark in np.ravel(data.attrs.get(kind, []))]
+        if data.dtype.kind == "f" and float(data.fillvalue) == NETCDF_FILL:
+            marks.append(data.fillvalue)
+        scale, offset = (np.ravel(data.attrs.get(*pair))[0] for pair in UNPACKING.items())
+        _check_sources(path, data)
+        can_pick, stored_parts = not stored.has_tall_chunks(data), parts_of(path, data, opened)
 
     is_packed = (scale, offset) != (1, 0)
     dtype = FLOAT64 if is_packed else dtype
@@ -51,16 +53,15 @@ def read(path: Path, key: str | None) -> Shard:
             block = np.where(is_missing, np.nan, block.astype(result_dtype(dtype)))
         return block
 
-    def batches() -> Iterator[Array]:
-        with opened() as data:
-            yield from map(marked, stored.row_blocks(data, DECODED_VALUES))
+    def parts() -> Iterator[Iterator[Array]]:
+        return (map(marked, part) for part in stored_parts())
 
     def picked(numbers: Array) -> Iterator[Array]:
         with opened() as data:
             yield from (marked(data[numbers[s]]) for s in slices(len(numbers), DECODED_VALUES // d))
 
     chosen = f"data set {listed([name])}"
-    return Shard(n, d, dtype, batches, pick=picked if can_pick else None, chosen=chosen)
+    return Shard(n, d, dtype, parts, pick=picked if can_pick else None, chosen=chosen)
 
 
 def is_table(item: Any) -> bool:
@@ -97,8 +98,7 @@ def _check_sources(path: Path, data: Any) -> None:
 
 
 def _check_filters(path: Path, data: Any) -> None:
-    settings = data.id.get_create_plist()
-    for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+    for number in filters_of(data):
         if not require("h5py", "formats").h5z.filter_avail(number):
             raise BadFile(
                 f"{path} is compressed by HDF5's filter {number}, which is not installed; import "

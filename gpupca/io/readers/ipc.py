@@ -8,6 +8,7 @@ from gpupca.extras import require
 from gpupca.io.readers import columnar
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
+from gpupca.ranges import slices
 
 END_MARK = b"\xff" * 4 + bytes(4)
 
@@ -20,31 +21,70 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
         is_stream, is_closed = start != b"ARROW1", file.read() == END_MARK
     if start.startswith(b"FEA1"):
         raise BadFile(f"{path} is Feather version 1, which is not read; save it as version 2")
-    opener = pa.ipc.open_stream if is_stream else pa.ipc.open_file
-    with pa.memory_map(str(path)) as source:
-        schema = opener(source).schema
     if is_stream and not is_closed:  # Arrow would take a cut between batches for the end
+        with pa.memory_map(str(path)) as source:
+            pa.ipc.open_stream(source)  # which raises if it is no stream at all
         raise BadFile(f"{path} is truncated: its stream of batches has no end mark")
+    table, head = _stream(path) if is_stream else _file(path)
+    return columnar.shard(path, table, key, request, head=head) if table.rows else EMPTY
+
+
+def _stream(path: Path) -> tuple[columnar.Columnar, None]:
+    pa = require("pyarrow", "formats")
+    with pa.memory_map(str(path)) as source:
+        schema = pa.ipc.open_stream(source).schema
 
     def stored(fields: Sequence[int]) -> Iterator[Any]:
         with pa.memory_map(str(path)) as source:
-            reader = opener(source, options=pa.ipc.IpcReadOptions(included_fields=sorted(fields)))
-            yield from (
-                reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-            )
+            yield from pa.ipc.open_stream(source, options=_options(fields))
 
-    def batches(names: Sequence[str], size: int) -> Iterator[Any]:
-        def checked(batch: Any) -> Any:
-            batch.validate(full=True)  # Arrow trusts a file's offsets
-            return batch
-
-        return columnar.cut(map(checked, stored(list(map(schema.names.index, names)))), size)
+    def parts(names: Sequence[str], size: int) -> list[Iterator[Any]]:
+        return [columnar.cut(map(_checked, stored(list(map(schema.names.index, names)))), size)]
 
     # Counted by the plainest column, which costs the least to decompress.
     plainest = sorted(range(len(schema)), key=lambda j: schema.types[j].num_fields)[:1]
-    rows = sum(map(len, stored(plainest)))
-    return (
-        columnar.shard(path, columnar.Columnar(schema, rows, batches), key, request)
-        if rows
-        else EMPTY
-    )
+    return columnar.Columnar(schema, sum(map(len, stored(plainest))), parts), None
+
+
+def _file(path: Path) -> tuple[columnar.Columnar, Any]:
+    """And its first batch."""
+    pa = require("pyarrow", "formats")
+    with pa.memory_map(str(path)) as source:
+        whole = source.read_buffer()
+    reader = pa.ipc.open_file(whole, options=_options([]))
+    schema, count = reader.schema, reader.num_record_batches
+    head = _checked(reader.get_batch(0)) if count else None
+    # Arrow copies the columns that are picked. That pays only if the others would be decompressed,
+    # and it loses the dictionaries of some files.
+    picks = bool(head) and not _lies_within(head, whole)
+    picks = picks and not any(map(pa.types.is_dictionary, schema.types))
+    rows = require("pyarrow.dataset", "formats").IpcFileFormat().make_fragment(whole).count_rows()
+
+    def part(names: Sequence[str], size: int, numbers: slice) -> Iterator[Any]:
+        options = _options(list(map(schema.names.index, names)) if picks else [])
+        with pa.memory_map(str(path)) as source:  # afresh, so that read pages are not held
+            batches = map(
+                pa.ipc.open_file(source, options=options).get_batch, range(count)[numbers]
+            )
+            yield from columnar.cut((_checked(batch.select(names)) for batch in batches), size)
+
+    def parts(names: Sequence[str], size: int) -> Iterator[Iterator[Any]]:
+        return (part(names, size, numbers) for numbers in slices(count, count * size // rows))
+
+    return columnar.Columnar(schema, rows, parts), head
+
+
+def _options(fields: Sequence[int]) -> Any:
+    """No `fields` stands for all."""
+    ipc = require("pyarrow", "formats").ipc
+    return ipc.IpcReadOptions(included_fields=sorted(fields), use_threads=False)
+
+
+def _checked(batch: Any) -> Any:
+    batch.validate(full=True)  # Arrow trusts a file's offsets
+    return batch
+
+
+def _lies_within(batch: Any, whole: Any) -> bool:
+    buffers = (buffer for column in batch.columns for buffer in column.buffers() if buffer)
+    return all(0 <= buffer.address - whole.address < whole.size for buffer in buffers)

@@ -46,7 +46,8 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
             yield from columnar.cut(table.combine_chunks().to_batches(), size)
             first += len(table)
 
-    return columnar.shard(path, columnar.Columnar(schema, None, batches), key, request, kinds)
+    file = columnar.Columnar(schema, None, lambda wanted, size: [batches(wanted, size)])
+    return columnar.shard(path, file, key, request, kinds)
 
 
 def _strict(line: bytes) -> bytes:

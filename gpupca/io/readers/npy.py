@@ -6,6 +6,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -33,7 +34,8 @@ def read_npy(path: Path, key: str | None) -> Shard:
         start = file.tell()
     n, d = check_array(path, shape, dtype)
     check_length(path, path.stat().st_size - start, n, d * dtype.itemsize)
-    return Shard(n, d, dtype, lambda: mapped(path, start, (n, d), dtype, "F" if by_column else "C"))
+    read = partial(mapped, path, start, (n, d), dtype, "F" if by_column else "C")
+    return Shard(n, d, dtype, lambda: [read()])
 
 
 def read_npz(path: Path, key: str | None) -> Shard:
@@ -65,7 +67,7 @@ def read_npz(path: Path, key: str | None) -> Shard:
                 count = rows.stop - rows.start
                 yield np.frombuffer(file.read(count * d * dtype.itemsize), dtype).reshape(count, d)
 
-    return Shard(n, d, dtype, read, chosen=f"array {listed([name])}")
+    return Shard(n, d, dtype, lambda: [read()], chosen=f"array {listed([name])}")
 
 
 def _read_sparse(path: Path, archive: zipfile.ZipFile) -> Shard:

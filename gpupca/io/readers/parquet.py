@@ -20,13 +20,30 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
 
 
 def columns_of(path: Path) -> columnar.Columnar:
-    def batches(names: Sequence[str], size: int) -> Iterator[Any]:
-        with _open(path) as file:
-            yield from file.iter_batches(size, columns=names)
-
     with _open(path) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
-    return columnar.Columnar(schema, rows, batches, partial(picked, path))
+    return columnar.Columnar(schema, rows, partial(_parts, path), partial(picked, path))
+
+
+def _parts(path: Path, names: Sequence[str], size: int) -> Iterator[Iterator[Any]]:
+    """A row group each; or several, where they are smaller than a batch."""
+    with _open(path) as file:
+        metadata = file.metadata
+
+    def part(groups: list[int]) -> Iterator[Any]:
+        with _open(path, metadata) as file:
+            yield from file.iter_batches(size, groups, names, use_threads=False)
+
+    groups: list[int] = []
+    rows = 0
+    for group in range(metadata.num_row_groups):
+        if rows and rows + metadata.row_group(group).num_rows > size:
+            yield part(groups)
+            groups, rows = [], 0
+        groups.append(group)
+        rows += metadata.row_group(group).num_rows
+    if rows:
+        yield part(groups)
 
 
 def picked(path: Path, names: Sequence[str], size: int, numbers: Array) -> Iterator[Any]:
@@ -57,7 +74,7 @@ def taken(table: Any, places: Array) -> Any:
     return table.cast(schema).take(places).cast(table.schema)
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path, metadata: Any = None) -> Any:
     # Buffered, so that a huge row group is not read whole.
     parquet = require("pyarrow.parquet", "formats")
-    return parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False)
+    return parquet.ParquetFile(path, metadata=metadata, buffer_size=1 << 16, pre_buffer=False)

@@ -1,6 +1,6 @@
 """What every reader gives, and the pieces that they share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
@@ -19,6 +19,17 @@ class BadFile(ValueError):
     """A fault whose message already names the file."""
 
 
+class BadRow(BadFile):
+    """A fault in a row, which is counted from the start of its part of the file."""
+
+    def __init__(self, row: int, rest: str) -> None:
+        super().__init__(row, rest)
+        self.row, self._rest = row, rest
+
+    def __str__(self) -> str:
+        return f"row {self.row:,} of {self._rest}"
+
+
 class Kept(NamedTuple):
     """Columns that travel with the rows: their Arrow schema, and a pass over them."""
 
@@ -33,7 +44,8 @@ class Shard:
     rows: int | None  # None if it takes a pass to count them
     width: int
     dtype: DType
-    read: Callable[[], Iterator[Array]]
+    # Its batches, in runs that can be decoded side by side. Each opens the file when it starts.
+    parts: Callable[[], Iterable[Iterator[Array]]]
     names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()  # what the user should know, such as the columns left out
     entries: int | None = None  # if its batches are SciPy's CSR
@@ -43,7 +55,7 @@ class Shard:
     chosen: str | None = None  # the key or columns that are read, where there could be others
 
 
-EMPTY = Shard(0, 0, FLOAT32, lambda: iter(()))
+EMPTY = Shard(0, 0, FLOAT32, list)
 
 
 def ending(path: Path) -> str:

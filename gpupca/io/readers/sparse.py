@@ -33,7 +33,7 @@ def shard(path: Path, layout: str, shape: Any, dtype: DType, count: int, opened:
             else:
                 yield from _regrouped(_entries(arrays, layout, n, d, count), n, d, count, dtype)
 
-    return Shard(n, d, dtype, batches, entries=count)
+    return Shard(n, d, dtype, lambda: [batches()], entries=count)
 
 
 def _lines(arrays: Any, lines: int, width: int, count: int) -> Iterator[tuple[int, Any]]:

@@ -11,7 +11,7 @@ from gpupca.extras import require
 from gpupca.io.readers.arrow_types import is_number, is_text
 from gpupca.io.readers.cells import NUMBER
 from gpupca.io.readers.choice import Choice
-from gpupca.io.readers.shard import BadFile, Shard
+from gpupca.io.readers.shard import BadFile, BadRow, Shard
 from gpupca.ranges import first_true
 
 Batches: TypeAlias = Iterable[dict[int, Any]]  # each has columns by their numbers
@@ -42,14 +42,14 @@ class Table:
         self,
         shape: tuple[int | None, int],
         dtype: DType,
-        batches: Callable[[], Batches],
+        parts: Callable[[], Iterable[Batches]],
         sample: Floats | None,
     ) -> Shard:
         choice = self.choice
         return Shard(
             *shape,
             dtype,
-            lambda: self.rows(batches(), shape[1], dtype),
+            lambda: (self.rows(batches, shape[1], dtype) for batches in parts()),
             None if choice.is_vector else choice.used_names,
             choice.notes(sample),
             chosen=choice.described(),
@@ -121,7 +121,7 @@ class Table:
 
     def _fault(self, row: int, j: int, problem: str) -> BadFile:
         choice = self.choice
-        return BadFile(f"row {row:,} of {choice.path}, column {choice.names[j]!r}, {problem}")
+        return BadRow(row, f"{choice.path}, column {choice.names[j]!r}, {problem}")
 
 
 def _shown(text: Any, at: int) -> str:

@@ -27,10 +27,12 @@ def read(path: Path, key: str | None) -> Shard:
         dtype = file.get_slice(name)[:1, :1].dtype
     n, d = check_array(path, shapes[name], dtype)
 
-    def batches() -> Iterator[Array]:
-        for rows in slices(n, DECODED_VALUES // d):
-            with safe_open(path, "numpy") as file:  # afresh, so that read pages are not held
-                yield file.get_slice(name)[rows]
+    def part(rows: slice) -> Iterator[Array]:
+        with safe_open(path, "numpy") as file:  # afresh, so that read pages are not held
+            yield file.get_slice(name)[rows]
+
+    def parts() -> Iterator[Iterator[Array]]:
+        return map(part, slices(n, DECODED_VALUES // d))
 
     def picked(numbers: Array) -> Iterator[Array]:
         for span in slices(len(numbers), PICKED_ROWS):
@@ -38,4 +40,4 @@ def read(path: Path, key: str | None) -> Shard:
                 rows = file.get_slice(name)
                 yield np.concatenate([rows[row : row + 1] for row in numbers[span].tolist()])
 
-    return Shard(n, d, dtype, batches, pick=picked, chosen=f"tensor {listed([name])}")
+    return Shard(n, d, dtype, parts, pick=picked, chosen=f"tensor {listed([name])}")

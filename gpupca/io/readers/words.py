@@ -82,7 +82,7 @@ def _shard(
                 "purpose, correct or delete that line"
             )
 
-    file = columnar.Columnar(schema, None, batches)
+    file = columnar.Columnar(schema, None, lambda wanted, size: [batches(wanted, size)])
     request = request._replace(ignore=["word"])
     return columnar.shard(path, file, key, request, ["text", "vector"])
 

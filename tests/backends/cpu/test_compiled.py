@@ -15,15 +15,17 @@ import torch
 
 import gpupca
 from gpupca import Moments
-from gpupca.backends.cpu import compiled_sums, kernels, threads
+from gpupca.backends.cpu import compiled_sums, threads
+from gpupca.native import kernels
 from tests.support import ROOT, reference, tile_model
 from tests.support.reference import correlated, error
 
 HARD = list(reference.hard_sets(np.random.default_rng(0), 3, 1))
+VARIANTS = list(filter(kernels.has_covariance, kernels.available()))
 FORMATS = [np.float32, np.float16, ml_dtypes.bfloat16, np.uint8, np.int8]
 
 
-@pytest.fixture(params=kernels.available()[:-1])  # pytest's header names them
+@pytest.fixture(params=VARIANTS)  # pytest's header names them
 def variant(request, monkeypatch):
     monkeypatch.setenv("GPUPCA_KERNEL", request.param)
     return request.param
@@ -32,7 +34,7 @@ def variant(request, monkeypatch):
 @pytest.fixture
 def rounded(monkeypatch):
     """Runs the fastest variant. Gives a function that counts the rows rounded so far."""
-    if kernels.available() == ["numpy"]:
+    if not VARIANTS:
         pytest.skip("no compiled kernel can run here")
     monkeypatch.delenv("GPUPCA_KERNEL", raising=False)
     counts, add_rows = [], kernels.extension.add_rows
@@ -42,20 +44,20 @@ def rounded(monkeypatch):
     return lambda: sum(counts)
 
 
-def by_kernel(X, least_squares=None, first_row=0, parts=1):
+def by_kernel(X, scatter_floor=None, first_row=0, parts=1):
     kernel, d = kernels.chosen(), X.shape[1]
     triangle, scatter = np.zeros(kernels.extension.sizes(kernel, d)[0]), np.empty((d, d))
     for part in range(parts):
         running = compiled_sums.Running(d, triangle, part, parts)
-        running.add(X, compiled_sums.NOTHING if least_squares is None else least_squares, first_row)
+        running.add(X, compiled_sums.NOTHING if scatter_floor is None else scatter_floor, first_row)
     kernels.extension.unfold(kernel, d, triangle, compiled_sums.NOTHING, scatter)
     return scatter, running
 
 
-def assert_like_the_model(X, least_squares=None, first_row=0, parts=1):
+def assert_like_the_model(X, scatter_floor=None, first_row=0, parts=1):
     """To 1e-12, where one integer rounded the other way would show as 1e-6 or more."""
-    found, running = by_kernel(X, least_squares, first_row, parts)
-    expected, tiles = tile_model.scatter(X, least_squares, first_row)
+    found, running = by_kernel(X, scatter_floor, first_row, parts)
+    expected, tiles = tile_model.scatter(X, scatter_floor, first_row)
     assert error(found, expected) <= 1e-12
     assert running.rounded == sum(map(len, tiles))
     np.testing.assert_array_equal(found, found.T)
@@ -199,6 +201,20 @@ def test_streams_and_files_are_rounded(rounded, rng, tmp_path):
     assert 300_000 <= rounded() - len(X) < len(X)
 
 
+def test_a_failed_file_leaves_the_moments_as_they_were(rounded, rng, tmp_path):
+    X = correlated(rng, 9000, 16, np.float32)
+    for index, part in enumerate(np.split(X, 3)):
+        np.save(tmp_path / f"{index}.npy", part.astype(np.float16) if index == 1 else part)
+    moments = Moments().update(X[:10]).update(gpupca.open(tmp_path))
+    seen = np.concatenate([X[:10], *gpupca.open(tmp_path)])
+    X[4000, 3] = np.nan
+    np.save(tmp_path / "3.npy", X)
+    with pytest.raises(ValueError, match=r"row 4,000 of .*3\.npy holds NaN"):
+        moments.update(gpupca.open(tmp_path))
+    assert moments.count == len(seen)
+    assert error(moments.covariance(), reference.covariance(seen)) <= 3e-7
+
+
 def test_double_and_weights_are_never_rounded(rounded, rng):
     X = correlated(rng, 100_000, 16, np.float32)
     for moments in (Moments(precision="double").update(X), Moments().update(X, np.ones(len(X)))):
@@ -238,8 +254,8 @@ def test_subnormals_count_even_if_the_thread_flushes_them(rounded, rng):
 
 
 def test_an_impossible_kernel_is_refused(monkeypatch):
-    monkeypatch.setenv("GPUPCA_KERNEL", "neon")
-    with pytest.raises(ValueError, match=r"GPUPCA_KERNEL is 'neon', but .* only .*numpy"):
+    monkeypatch.setenv("GPUPCA_KERNEL", "altivec")
+    with pytest.raises(ValueError, match=r"GPUPCA_KERNEL is 'altivec', but .* only .*numpy"):
         gpupca.covariance(np.ones((40_000, 16), np.float32))
 
 
@@ -250,9 +266,19 @@ def test_under_the_sanitizers(tmp_path):
     shutil.copytree(ROOT / "tests", tmp_path / "tests")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     flags = "-O1 -ffp-contract=off -fsanitize=address,undefined -fno-sanitize-recover=all"
-    sources, built = (package / "backends/cpu/c").glob("*.c"), "backends/cpu/extension.abi3.so"
+    sources, built = package.rglob("*.c"), "native/extension.abi3.so"
     include = sysconfig.get_paths()["include"]
-    command = ["gcc", "-shared", "-fPIC", *shlex.split(flags), "-I", include, *sources]
+    command = [
+        "gcc",
+        "-shared",
+        "-fPIC",
+        *shlex.split(flags),
+        "-I",
+        include,
+        "-I",
+        package,
+        *sources,
+    ]
     subprocess.run([*command, "-o", package / built], check=True)
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
@@ -265,7 +291,8 @@ def test_under_the_sanitizers(tmp_path):
             "pytest",
             "-qxs",
             "tests/backends/cpu",
-            "tests/compression/test_search.py",
+            "tests/compression",
+            "tests/solve/test_from_rows.py",
             "-k",
             "model",
         ],

@@ -6,19 +6,20 @@ import scipy.sparse
 
 import gpupca
 from gpupca import PCA, Moments
-from gpupca.backends.cpu import kernels, sparse
+from gpupca.backends.cpu import products, sparse
 from gpupca.inputs.matrix import SparseMatrix
+from gpupca.native import kernels
 from tests.support import reference
 from tests.support.reference import error
 
 
-@pytest.fixture(params=sorted({kernels.available()[0], "numpy"}), autouse=True)
+@pytest.fixture(params=kernels.available(), autouse=True)
 def by_entries_alone(request, monkeypatch):
     """Small pieces on threads; and no more than a row may be made dense."""
     monkeypatch.setenv("GPUPCA_KERNEL", request.param)
     monkeypatch.setattr(sparse, "PIECE_ENTRIES", 200_000)
     monkeypatch.setattr(sparse, "MIN_WORKER_ENTRIES", 100)
-    monkeypatch.setattr("gpupca.backends.cpu.backend.POOL_BYTES", 0)
+    monkeypatch.setattr("gpupca.pool.POOL_BYTES", 0)
     host = SparseMatrix.host
 
     def one_row(matrix, rows, *columns):
@@ -70,17 +71,17 @@ def test_model_of_the_product(rng):
     X, weights, vectors = hard_columns(rng, 500)[:, 6:99], rng.random(500), rng.random((11, 93))
     piece, mean = sparse.Piece(scipy.sparse.csr_array(X), weights), rng.random(93)
     expected = (vectors @ (X - mean).T * weights) @ (X - mean)
-    np.testing.assert_allclose(sparse.centred_product(piece, mean, vectors), expected, 1e-12)
+    np.testing.assert_allclose(products.of_sparse([piece], mean, vectors), expected, 1e-12)
     if kernels.chosen() != "numpy":
         piece.rows.indices[40] = 93
         with pytest.raises(ValueError, match="out of range"):
-            sparse.centred_product(piece, mean, vectors)
+            products.of_sparse([piece], mean, vectors)
 
 
 def test_model_of_the_product_over_many_strips_and_groups(rng):
     X = scipy.sparse.random_array((9000, 20_000), density=1e-3, format="csr", random_state=rng)
     vectors = rng.random((3, 20_000))
-    found = sparse.centred_product(sparse.Piece(X, np.ones(9000)), np.zeros(20_000), vectors)
+    found = products.of_sparse([sparse.Piece(X, np.ones(9000))], np.zeros(20_000), vectors)
     np.testing.assert_allclose(found, (X.T @ (X @ vectors.T)).T, 1e-12)
 
 

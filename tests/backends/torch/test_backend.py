@@ -178,7 +178,8 @@ def test_an_mps_tensor_is_touched_from_one_thread(rng, monkeypatch):
             touching.add(threading.get_ident())
             return super().__torch_function__(function, types, args, kwargs)
 
-    monkeypatch.setattr(threads, "_blas_threads", lambda: 4)
+    monkeypatch.setattr(threads._BlasLimit, "callers_threads", lambda _: 4)
+    monkeypatch.setattr(threads.limits, "cores", lambda: 4)
     monkeypatch.setattr("gpupca.backends.cpu.compiled_scan.MIN_WORKER_PRODUCTS", 1000)
     host = torch.from_numpy(correlated(rng, 40_000, 128, np.float32))
     x, codec = host.as_subclass(Mps), Codec.fit(host[:999], 16)

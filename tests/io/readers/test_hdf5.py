@@ -6,6 +6,7 @@ import pytest
 
 import gpupca
 from gpupca.inputs import stored
+from gpupca.io.readers import hdf5_layout
 from tests.io.readers.test_readers import read
 from tests.support.reference import covariance, error
 
@@ -81,7 +82,7 @@ def test_a_missing_filter_is_not_called_damage(tmp_path):
 def test_no_chunk_is_unpacked_twice(tmp_path, X, monkeypatch, chunks, is_open):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=X, chunks=chunks, compression="gzip")
-    unpacked, get = [], h5py.Dataset.__getitem__
+    unpacked, get, inflate = [], h5py.Dataset.__getitem__, hdf5_layout._unpacked
 
     def counted(data, index):
         index = index if isinstance(index, tuple) else (index, slice(None))
@@ -90,12 +91,36 @@ def test_no_chunk_is_unpacked_twice(tmp_path, X, monkeypatch, chunks, is_open):
         return get(data, index)
 
     monkeypatch.setattr(h5py.Dataset, "__getitem__", counted)
+    monkeypatch.setattr(hdf5_layout, "_unpacked", lambda *a: unpacked.append(1) or inflate(*a))
     monkeypatch.setattr(stored, "BAND_VALUES", 1000)
     monkeypatch.setattr(stored, "TALL_ROWS", 50)
-    for size in ("io.readers.hdf5.DECODED_VALUES", "inputs.streams.DENSE_VALUES"):
+    for size in ("io.readers.hdf5_layout.DECODED_VALUES", "inputs.streams.DENSE_VALUES"):
         monkeypatch.setattr(f"gpupca.{size}", 600)
     monkeypatch.setattr("gpupca.backends.cpu.blas_sums.MAX_BLOCK_ROWS", 50)
     with h5py.File(tmp_path / "a.h5") as file:
         found = gpupca.covariance(file["x"] if is_open else gpupca.open(tmp_path / "a.h5"))
         assert len(unpacked) == len(list(file["x"].iter_chunks()))
     assert error(found, covariance(X)) <= 1e-12
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f8", "i2", "u1"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"chunks": (64, 5)},
+        {"chunks": (64, 5), "compression": "gzip"},
+        {"chunks": (7, 12), "compression": "gzip", "shuffle": True},
+        {"chunks": (64, 12), "compression": "gzip", "fletcher32": True},
+        {"chunks": (64, 12), "compression": "lzf"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("written", [0, 300, 500])
+def test_every_layout_reads_as_h5py_does(tmp_path, X, monkeypatch, dtype, layout, written):
+    monkeypatch.setattr(hdf5_layout, "DECODED_VALUES", 1000)
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=512) as file:
+        data = file.create_dataset("x", X.shape, dtype, fillvalue=3, **layout)
+        data[:written] = np.abs(30 * X[:written])
+        expected = data[:]
+    np.testing.assert_array_equal(read(tmp_path / "a.h5"), expected)

@@ -1,6 +1,5 @@
 import pickle
 import sys
-import threading
 
 import h5py
 import ml_dtypes
@@ -26,9 +25,9 @@ def read(*args, **kwargs):
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    for module in (readers.shard, readers.npy, readers.tensors, readers.hdf5, readers.columnar):
+    for module in ("shard", "npy", "tensors", "hdf5", "hdf5_layout", "columnar"):
         for name in ("MAPPED_VALUES", "DECODED_VALUES"):
-            monkeypatch.setattr(module, name, 60, raising=False)
+            monkeypatch.setattr(getattr(readers, module), name, 60, raising=False)
     monkeypatch.setattr(readers.text, "BLOCK_BYTES", 1000)
 
 
@@ -244,13 +243,21 @@ def test_bad_parquet_row(tmp_path, row, good, bad, message):
         read(parquet(tmp_path, v=column))
 
 
-def test_the_next_batch_is_read_ahead_and_no_thread_is_left(tmp_path, monkeypatch):
-    for name in "abc":
-        np.save(tmp_path / name, np.eye(2))
-    opened, memmap, threads = threading.Semaphore(0), np.memmap, threading.active_count()
-    monkeypatch.setattr(np, "memmap", lambda *given: opened.release() or memmap(*given))
-    batches = iter(gpupca.open(tmp_path))
-    next(batches)
-    assert [opened.acquire(timeout=5), opened.acquire(timeout=5)] == [True, True]
-    del batches
-    assert (opened.acquire(blocking=False), threading.active_count()) == (False, threads)
+def test_the_first_fault_in_row_order_is_the_one_named(tmp_path):
+    column = [None if row in (23, 24, 31, 39) else [1.0, 2.0] for row in range(40)]
+    pq.write_table(pa.table({"v": column}), tmp_path / "a.parquet", row_group_size=3)
+    for _ in range(20):
+        with pytest.raises(ValueError, match="row 23 of"):
+            read(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".arrow", ".feather", ".h5", ".fbin"])
+def test_rows_that_need_no_decoding_are_not_copied(tmp_path, suffix):
+    """A change to the file shows in a batch that was taken before it."""
+    X = rows_for(suffix)
+    path = write(tmp_path / f"a{suffix}", X)
+    batch = next(iter(gpupca.open(path)))
+    with path.open("r+b") as file:
+        file.seek(path.read_bytes().index(X[0].tobytes()))
+        file.write(bytes(4))
+    assert batch[0, 0] == 0 != X[0, 0]

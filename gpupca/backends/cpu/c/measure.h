@@ -23,12 +23,12 @@ INLINE void measure_group(const char* at, ptrdiff_t stride, ptrdiff_t n, Format 
     for (ptrdiff_t row = 0; row < n; ++row) {
         const Floats values = load_values(at + row * stride, format);
         const Doubles left = low_doubles(values) - first0, right = high_doubles(values) - first1;
-        low = INTRINSIC(min_ps)(low, values);
-        high = INTRINSIC(max_ps)(high, values);
+        low = min_floats(low, values);
+        high = max_floats(high, values);
         sum0 += left;
         sum1 += right;
-        squares0 = FMA_DOUBLES(left, left, squares0);
-        squares1 = FMA_DOUBLES(right, right, squares1);
+        squares0 = fma_doubles(left, left, squares0);
+        squares1 = fma_doubles(right, right, squares1);
     }
     panel->low = low, sum[0] = sum0, squares[0] = squares0;
     panel->high = high, sum[1] = sum1, squares[1] = squares1;
@@ -93,14 +93,14 @@ FUNCTION void join(Running* running, Measures* panels, ptrdiff_t n, ptrdiff_t d)
 // in every column, it holds at most this share of the scatter. docs/cpu.md derives the bound.
 #define LOUDEST_SHARE (1.0 / 32)
 
-FUNCTION int is_quiet(const Measures* panels, const Running* running, const double* least_squares,
+FUNCTION int is_quiet(const Measures* panels, const Running* running, const double* scatter_floor,
                       ptrdiff_t d) {
     int64_t loud = 0;
     for (ptrdiff_t p = 0; p < panel_count(d); ++p) {
-        const double* least = least_squares + first_column(p, d);
+        const double* known = scatter_floor + first_column(p, d);
         const double* so_far = running->squares + first_column(p, d);
         for (int lane = 0; lane < LANES; ++lane) {
-            const double total = least[lane] > so_far[lane] ? least[lane] : so_far[lane];
+            const double total = known[lane] > so_far[lane] ? known[lane] : so_far[lane];
             loud |= !(panels[p].squares[lane] <= LOUDEST_SHARE * total);  // NaN is loud
         }
     }

@@ -5,7 +5,7 @@ typedef double Square[LANES][LANES];
 
 // Panels on a side of a block. A block's float64 sums (128 KiB) and a slab's panels for both its
 // sides (as much again) stay in the second-level cache while every slab is added to it.
-enum { BLOCK_PANELS = 128 / LANES, LINE = 64 };
+enum { BLOCK_PANELS = 128 / LANES };
 
 // The rows that will be measured next. They are fetched a few lines at a time between products,
 // when the memory bus would otherwise be idle.
@@ -17,18 +17,13 @@ typedef struct {
 INLINE ptrdiff_t square_index(ptrdiff_t i, ptrdiff_t j) { return i * (i + 1) / 2 + j; }
 
 INLINE Words add_products(Words sums, Words a, Words b, Kind kind) {
-    if (kind == FLOATS) return (Words)FMA_FLOATS((Floats)a, (Floats)b, (Floats)sums);
+    if (kind == FLOATS) return (Words)fma_floats((Floats)a, (Floats)b, (Floats)sums);
     return add_pair_products(sums, a, b);
 }
 
 INLINE Doubles sum_to_doubles(const Words* sums, int half, Kind kind) {
-#if LANES == 16
-    const __m256i part = ((const __m256i*)sums)[half];
-    return kind == FLOATS ? _mm512_cvtps_pd((__m256)part) : _mm512_cvtepi32_pd(part);
-#else
-    const __m128i part = ((const __m128i*)sums)[half];
-    return kind == FLOATS ? _mm256_cvtps_pd((__m128)part) : _mm256_cvtepi32_pd(part);
-#endif
+    const uint32_t* part = (const uint32_t*)sums + half * HALF;
+    return kind == FLOATS ? widen_floats(part) : widen_words(part);
 }
 
 // Half of the columns of `left`, from `first`, times all those of `wide` panels from `right`.
@@ -44,15 +39,15 @@ INLINE void multiply_strip(const Panel* left, int first, const Panel* right, int
         for (ptrdiff_t line = 0; line < lines; ++line, next += LINE) __builtin_prefetch(next, 0, 2);
 #pragma GCC unroll 8
         for (int s = 0; s < RUN; ++s) {
-            const int32_t* lefts = (const int32_t*)(left->words + step + s) + first;
+            const uint32_t* lefts = (const uint32_t*)(left->words + step + s) + first;
 #pragma GCC unroll 8
             for (int i = 0; i < HALF; ++i) {
-                const Words a = (Words)INTRINSIC(set1_epi32)(lefts[i]);
+                const Words a = all_words(lefts[i]);
 #pragma GCC unroll 2
                 for (int v = 0; v < wide; ++v) {
                     sums[i][v] = add_products(sums[i][v], a, right[v].words[step + s], kind);
                     // Or the compiler would reorder the run's additions, and run out of registers.
-                    __asm__("" : "+v"(sums[i][v]));
+                    PIN(sums[i][v]);
                 }
             }
         }
@@ -67,19 +62,19 @@ INLINE void multiply_strip(const Panel* left, int first, const Panel* right, int
         for (int v = 0; v < wide; ++v) spilled[i][v] = sums[i][v];
 #pragma GCC unroll 1
     for (int i = 0; i < HALF; ++i) {
-        const Doubles unit = SPLAT(left->unit[first + i]), gap = SPLAT(left->gap[first + i]);
+        const Doubles unit = all_doubles(left->unit[first + i]), gap = all_doubles(left->gap[first + i]);
 #pragma GCC unroll 4
         for (int k = 0; k < 2 * wide; ++k) {
             const int v = k / 2, half = k % 2;
             Doubles* total = (Doubles*)squares[v][first + i] + half;
             Doubles added = sum_to_doubles(&spilled[i][v], half, kind);
             if (kind == EXACT) {
-                const Doubles rest = SPLAT(left->rest[first + i]);
-                added = FMA_DOUBLES(-rest, ((const Doubles*)right[v].rest)[half], added) + *total;
+                const Doubles rest = all_doubles(left->rest[first + i]);
+                added = fma_doubles(-rest, ((const Doubles*)right[v].rest)[half], added) + *total;
             } else {
-                added = FMA_DOUBLES(added * ((const Doubles*)right[v].unit)[half], unit, *total);
+                added = fma_doubles(added * ((const Doubles*)right[v].unit)[half], unit, *total);
             }
-            *total = FMA_DOUBLES(gap, ((const Doubles*)right[v].gap)[half], added);
+            *total = fma_doubles(gap, ((const Doubles*)right[v].gap)[half], added);
         }
     }
 }

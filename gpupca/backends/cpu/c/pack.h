@@ -44,25 +44,17 @@ INLINE Words hash(Words x) {
     return x ^ x >> 16;
 }
 
-INLINE Words count_from(uint32_t first) {
-    Words counts = {0};
-    for (uint32_t lane = 0; lane < LANES; ++lane) counts[lane] = first + lane;
-    return counts;
-}
-
 // 2⁻ᵉ, where 2ᵉ is within a factor of 2 of the largest magnitude, and both are normal floats.
 INLINE Floats inverse_power(const Measures* panel) {
-    const Floats largest = INTRINSIC(max_ps)(-panel->low, panel->high);
-    const Floats normal =
-        INTRINSIC(min_ps)(INTRINSIC(max_ps)(largest, INTRINSIC(set1_ps)(0x1p-126f)),
-                          INTRINSIC(set1_ps)(0x1p126f));
+    const Floats largest = max_floats(-panel->low, panel->high);
+    const Floats normal = min_floats(max_floats(largest, all_floats(0x1p-126f)), all_floats(0x1p126f));
     return (Floats)((254u << 23) - ((Words)normal & 0x7f800000u));
 }
 
 INLINE void choose_scaling(const Measures* panel, Kind kind, ptrdiff_t n, Scaling* scaling,
                            Panel* into) {
     float power[LANES], low[LANES], high[LANES], pivot[LANES], scale[LANES], bias[LANES];
-    const Floats powers = kind == EXACT ? INTRINSIC(set1_ps)(1) : inverse_power(panel);
+    const Floats powers = kind == EXACT ? all_floats(1) : inverse_power(panel);
     memcpy(power, &powers, sizeof power);
     memcpy(low, &panel->low, sizeof low);
     memcpy(high, &panel->high, sizeof high);
@@ -94,15 +86,15 @@ INLINE void choose_scaling(const Measures* panel, Kind kind, ptrdiff_t n, Scalin
 INLINE Floats scaled(const char* at, Format format, Kind kind, const Scaling* scaling) {
     const Floats values = load_values(at, format);
     if (kind == EXACT) return values - scaling->pivot;
-    const Floats centred = FMA_FLOATS(values, scaling->power, -scaling->pivot);
+    const Floats centred = fma_floats(values, scaling->power, -scaling->pivot);
     if (kind == FLOATS) return centred + scaling->bias;
-    return FMA_FLOATS(centred, scaling->scale, scaling->bias);
+    return fma_floats(centred, scaling->scale, scaling->bias);
 }
 
 // Two rows, or one and zeros. Each value is rounded up with a chance equal to its fraction, so
 // that repeated values do not all err the same way.
 INLINE Words paired(Floats even, Floats odd, Kind kind, Words dither) {
-    const Words low = (Words)INTRINSIC(cvtps_epi32)(even), high = (Words)INTRINSIC(cvtps_epi32)(odd);
+    const Words low = round_to_words(even), high = round_to_words(odd);
     if (kind == EXACT) return (low & 0xffffu) | high << 16;
     return (low + (dither & 0xffffu)) >> 16 | ((high + (dither >> 16)) & 0xffff0000u);
 }

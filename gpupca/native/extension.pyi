@@ -1,9 +1,9 @@
-"""The module that c/module.c defines. c/kernels.h says what the arguments mean."""
+"""The module that c/module.c defines. Each feature's c/types.h says what the arguments mean."""
 
 from gpupca.dtypes import Array, Floats
 
-def kernels() -> list[str]:
-    """Those that this processor can run, the fastest first."""
+def kernels() -> dict[str, bool]:
+    """Those that this processor can run, the fastest first; and whether each has a covariance."""
 
 def sizes(kernel: str, d: int, /) -> tuple[int, int]:
     """The doubles in a triangle, and the bytes of scratch."""
@@ -15,7 +15,7 @@ def add_rows(
     count: int,
     columns: Floats,  # (3, d): anchor, offset and squares
     triangle: Floats,  # empty to measure only
-    least_squares: Floats,  # empty to round nothing
+    scatter_floor: Floats,  # empty to round nothing
     first_row: int,
     part: int,
     parts: int,
@@ -29,8 +29,15 @@ def sparse_scatter(*arguments: Array | int) -> None:
     """The three arrays of CSR, and of CSC; the first column and the step to the next; a line of
     scratch; and the scatter, whose lower triangle is added to."""
 
-def sparse_product(*arguments: Array) -> None:
+def sparse_product(kernel: str, *arguments: Array) -> None:
     """The three arrays of CSR; weights, vectors and centre; and `out` and `total`, to add to."""
 
+def dense_product(kernel: str, *arguments: Array | int) -> None:
+    """C-ordered floats, their size and what to take from each; and then as `sparse_product`."""
+
+def pack(*arguments: Array | int) -> None:
+    """float32 cells, and a factor for each row; int32 heads, and how many a row has; the fields'
+    bits; the table of nearest levels; and the codes, with their size."""
+
 def scan(kernel: str, *arguments: object) -> None:
-    """A `Layout` and then a `Search` of c/kernels.h, as compiled_scan.py gives them."""
+    """A `Layout` and then a `Search` of compression/c/types.h, as compiled_scan.py gives them."""

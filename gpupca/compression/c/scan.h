@@ -3,39 +3,6 @@
 
 enum { BLOCK_ROWS = 2 * LANES };
 
-INLINE Floats gather(const float* table, Words places) {
-#if LANES == 16
-    return _mm512_i32gather_ps((Integers)places, table, 4);
-#else
-    return _mm256_i32gather_ps(table, (Integers)places, 4);
-#endif
-}
-
-INLINE Words gather_words(const char* bytes, Words offsets) {
-#if LANES == 16
-    return (Words)_mm512_i32gather_epi32((Integers)offsets, bytes, 1);
-#else
-    return (Words)_mm256_i32gather_epi32((const int*)bytes, (Integers)offsets, 1);
-#endif
-}
-
-// Only the low bits of each place count.
-INLINE Floats permute(Floats table, Words places) {
-#if LANES == 16
-    return _mm512_permutexvar_ps((Integers)places, table);
-#else
-    return _mm256_permutevar8x32_ps(table, (Integers)places);
-#endif
-}
-
-INLINE unsigned lanes_below(Floats values, float limit) {
-#if LANES == 16
-    return _mm512_cmp_ps_mask(values, _mm512_set1_ps(limit), _CMP_LT_OQ);
-#else
-    return (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(values, _mm256_set1_ps(limit), _CMP_LT_OQ));
-#endif
-}
-
 // Fills `block` with coordinates. Those after the head have still to be multiplied by `factors`.
 // Given one `query`, it keeps only the head, and gives the products of the others in `dots`.
 INLINE void decode(Layout layout, Rows codes, const float* query, Floats (*restrict block)[2],
@@ -43,8 +10,8 @@ INLINE void decode(Layout layout, Rows codes, const float* query, Floats (*restr
     Words offsets[2], loaded[2] = {{0}}, last_head[2] = {{0}};
     Floats squares[2] = {{0}}, sums[2] = {{0}};
     for (int v = 0; v < 2; ++v) {
-        const Words rows = count_from((uint32_t)(v * LANES)), last = (Words){0} + (uint32_t)(codes.n - 1);
-        offsets[v] = (Words)INTRINSIC(min_epu32)((Integers)rows, (Integers)last) * (uint32_t)codes.stride;
+        const Words rows = count_from((uint32_t)(v * LANES));  // those beyond the last read the first
+        offsets[v] = (rows & (Words)(rows < (uint32_t)codes.n)) * (uint32_t)codes.stride;
     }
     int32_t byte = -1;
     for (ptrdiff_t f = 0; f < layout.m;) {
@@ -58,30 +25,30 @@ INLINE void decode(Layout layout, Rows codes, const float* query, Floats (*restr
         if (f < layout.head) {
             for (int v = 0; v < 2; ++v) {
                 last_head[v] = words[v] & mask;
-                block[f][v] = f ? (Floats){0} : gather(layout.along, last_head[v]);
+                block[f][v] = f ? (Floats){0} : gather_floats(layout.along, last_head[v]);
             }
             ++f;
             continue;
         }
         // A small table is repeated along a register, so that its places need no mask.
         const float* levels = layout.levels + (1 << field.bits);
-        const Floats table = permute(INTRINSIC(loadu_ps)(levels), count_from(0) & mask);
+        const Floats table = permute_floats(load_floats(levels), count_from(0) & mask);
         const int is_small = 1 << field.bits <= LANES;
         for (const ptrdiff_t stop = f + field.run; f < stop; ++f)
 #pragma GCC unroll 2
             for (int v = 0; v < 2; ++v) {
-                const Floats level = is_small ? permute(table, words[v]) : gather(levels, words[v] & mask);
+                const Floats level = is_small ? permute_floats(table, words[v]) : gather_floats(levels, words[v] & mask);
                 const Floats value = level * layout.spreads[f];
-                words[v] = (Words)INTRINSIC(srlv_epi32)((Integers)words[v], (Integers)bits);
-                squares[v] = FMA_FLOATS(value, value, squares[v]);
-                if (query) sums[v] = FMA_FLOATS(INTRINSIC(set1_ps)(query[f]), value, sums[v]);
+                words[v] = shift_right(words[v], bits);
+                squares[v] = fma_floats(value, value, squares[v]);
+                if (query) sums[v] = fma_floats(all_floats(query[f]), value, sums[v]);
                 else block[f][v] = value;
             }
     }
     for (int v = 0; v < 2; ++v) {
-        const Floats length = INTRINSIC(sqrt_ps)(INTRINSIC(max_ps)(squares[v], INTRINSIC(set1_ps)(1e-30f)));
+        const Floats length = sqrt_floats(max_floats(squares[v], all_floats(1e-30f)));
         factors[v] = (Floats){0} + 1;
-        if (layout.across) factors[v] = gather(layout.across, last_head[v]) / length;
+        if (layout.across) factors[v] = gather_floats(layout.across, last_head[v]) / length;
         if (query) dots[v] = sums[v];
     }
 }
@@ -132,9 +99,9 @@ INLINE void meet(const Search* search, ptrdiff_t first, int count, int is_l2, co
         for (int q = 0; q < count; ++q)
 #pragma GCC unroll 2
             for (int v = 0; v < 2; ++v) {
-                const Floats query = INTRINSIC(set1_ps)(queries[q * m + f]), gap = query - block[f][v];
+                const Floats query = all_floats(queries[q * m + f]), gap = query - block[f][v];
                 // Differences first, since ‖c‖² − 2q·c cancels where both are far from the origin.
-                sums[q][v] = is_l2 ? FMA_FLOATS(gap, gap, sums[q][v]) : FMA_FLOATS(query, block[f][v], sums[q][v]);
+                sums[q][v] = is_l2 ? fma_floats(gap, gap, sums[q][v]) : fma_floats(query, block[f][v], sums[q][v]);
             }
 #pragma GCC unroll 8
     for (int q = 0; q < count; ++q)

@@ -1,13 +1,14 @@
 """Which compiled kernel runs, if any."""
 
+import functools
 import os
 
 try:
-    from gpupca.backends.cpu import extension
+    from gpupca.native import extension
 except ImportError:  # it was installed without a compiler
     extension = None  # type: ignore[assignment]
 
-__all__ = ["NUMPY", "available", "chosen", "describe", "extension"]
+__all__ = ["NUMPY", "available", "chosen", "describe", "extension", "has_covariance", "is_compiled"]
 
 VARIABLE = "GPUPCA_KERNEL"
 NUMPY = "numpy"
@@ -15,7 +16,7 @@ NUMPY = "numpy"
 
 def available() -> list[str]:
     """The kernels that this processor can run, the fastest first."""
-    return [*(extension.kernels() if extension else []), NUMPY]
+    return [*_compiled(), NUMPY]
 
 
 def chosen() -> str:
@@ -29,12 +30,23 @@ def chosen() -> str:
     return order
 
 
+def is_compiled() -> bool:
+    return chosen() != NUMPY
+
+
+def has_covariance(kernel: str | None = None) -> bool:
+    return _compiled().get(kernel or chosen(), False)
+
+
+@functools.cache
+def _compiled() -> dict[str, bool]:
+    return extension.kernels() if extension else {}
+
+
 def describe() -> str:
     kernel = chosen()
     if kernel != available()[0]:
         return f"{kernel}, as {VARIABLE} orders"
-    if kernel != NUMPY:
-        return kernel
     if extension is None:
         return f"{NUMPY}, since the C extension was not built; install again with GCC or Clang"
-    return f"{NUMPY}, since the compiled kernels need an x86-64 processor with AVX2"
+    return kernel if has_covariance() else f"{kernel}, which leaves the covariance to BLAS"

@@ -1,9 +1,12 @@
-// What the files that face Python share.
+// What the bindings share. Each checks every size that its kernel relies on, and then calls it with
+// the interpreter lock released. extension.pyi has their signatures.
 #ifndef GPUPCA_ARGUMENTS_H
 #define GPUPCA_ARGUMENTS_H
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+
+#include "kernels.h"
 
 static inline int require(int condition, const char* message) {
     if (!condition) PyErr_SetString(PyExc_ValueError, message);
@@ -19,7 +22,16 @@ static inline int holds_doubles(const Py_buffer* view, Py_ssize_t count) {
     return holds(view, count, 8);
 }
 
-PyObject* sparse_scatter(PyObject* module, PyObject* arguments);
-PyObject* sparse_product(PyObject* module, PyObject* arguments);
+// Gives `result`, having released the views.
+static inline PyObject* released(PyObject* result, Py_buffer* views, int count) {
+    while (count) PyBuffer_Release(views + --count);
+    return result;
+}
+
+static inline PyObject* none_if(int is_done) { return is_done ? Py_NewRef(Py_None) : NULL; }
+
+int to_kernel(PyObject* name, void* kernel);  // for the format "O&"
+
+extern PyMethodDef backend_methods[], codec_methods[];
 
 #endif

@@ -1,12 +1,24 @@
-// The kernels for one instruction set. The including file defines LANES, TARGET, INTRINSIC,
-// KERNEL and NAME.
+// Rows are taken a tile at a time. A tile is measured (measure.h), centred and packed into slabs
+// (pack.h), and the slabs' products are added to a float64 triangle (multiply.h). docs/cpu.md has why.
 
-#include "vectors.h"
+// Runs `call` with `format` as a constant, so that each format gets a loop of its own.
+#define CASE(constant, call) case constant: { const Format format = constant; call; } break
+#define FOR_FLOAT_FORMATS(call) CASE(FLOAT32, call); CASE(FLOAT16, call); CASE(BFLOAT16, call)
+#define FOR_BYTE_FORMATS(call) CASE(UINT8, call); CASE(INT8, call); case FLOAT64: break
+
+// Columns are taken in panels of LANES. The last panel ends at column d, and so may repeat some
+// columns of the one before it. That spares every loop a ragged edge.
+INLINE ptrdiff_t panel_count(ptrdiff_t d) { return (d + LANES - 1) / LANES; }
+INLINE ptrdiff_t first_column(ptrdiff_t panel, ptrdiff_t d) { return at_most(panel * LANES, d - LANES); }
+
+INLINE const char* value_at(Rows rows, Format format, ptrdiff_t row, ptrdiff_t panel) {
+    return rows.data + row * rows.stride + first_column(panel, rows.d) * value_size(format);
+}
+
 // Each of these builds on those above it.
 #include "measure.h"
 #include "pack.h"
 #include "multiply.h"
-#include "scan.h"
 
 enum { MOST_SLABS = 4 };
 
@@ -38,7 +50,7 @@ FUNCTION ptrdiff_t add_rows(Rows rows, Job job, Running* running, char* scratch)
 
         if (value_size(rows.format) == 1) {
             filled += pack(tile, EXACT, place, measures, scalings, slabs + filled);
-        } else if (job.least_squares && is_quiet(measures, running, job.least_squares, rows.d)) {
+        } else if (job.scatter_floor && is_quiet(measures, running, job.scatter_floor, rows.d)) {
             filled += pack(tile, ROUNDED, place, measures, scalings, slabs + filled);
             rounded += tile.n;
         } else {
@@ -52,5 +64,3 @@ FUNCTION ptrdiff_t add_rows(Rows rows, Job job, Running* running, char* scratch)
     }
     return rounded;
 }
-
-const Kernel KERNEL = {NAME, triangle_size, scratch_size, add_rows, unfold, scan};

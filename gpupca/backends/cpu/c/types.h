@@ -1,0 +1,43 @@
+// What the CPU backend's kernels are given.
+
+enum { TILE_ROWS = 256, MIN_COLUMNS = 16 };
+
+// What a thread has summed so far. The caller owns the arrays, which start as zeros.
+typedef struct {
+    ptrdiff_t count;
+    double* anchor;    // (d,), the first row
+    double* offset;    // (d,), the mean less the anchor
+    double* squares;   // (d,), the diagonal of the scatter
+    double* triangle;  // the scatter, laid out by multiply.h; NULL to measure and not multiply
+} Running;
+
+typedef struct {
+    // (d,), lower bounds on each column's scatter over the whole job; NULL to round nothing
+    const double* scatter_floor;
+    uint64_t first_row;  // of these rows in the whole job, which keeps tiles' dither apart
+    // Threads that share a triangle all read the same rows, and each fills one of its parts.
+    ptrdiff_t part, parts;
+} Job;
+
+// Compressed rows, or compressed columns: line r has entries starts[r] to starts[r + 1].
+typedef struct {
+    const int32_t *starts, *indices;
+    const double* values;
+    ptrdiff_t lines, entries;
+} Sparse;
+
+// Vectors are multiplied eight at once, which is a cache line for each column.
+enum { WIDTH = 8, SPARSE_GROUP_ROWS = 8192 };
+
+// For each row x with weight w: t = w (xV − centre), then out += xᵀt and total += t.
+typedef struct {
+    ptrdiff_t d;
+    const double* weights;
+    double *vectors, *out;  // (d, WIDTH)
+    double *centre, *total;  // (WIDTH,)
+} Product;
+
+typedef struct {
+    double scores[SPARSE_GROUP_ROWS][WIDTH];
+    int32_t next[SPARSE_GROUP_ROWS];  // each row's first entry beyond the strips so far
+} SparseScratch;

@@ -1,0 +1,84 @@
+"""V Σ wᵢ (xᵢ−μ)(xᵢ−μ)ᵀ straight from the rows, in float64, for vectors as the rows of V."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpupca.backends.cpu import sparse, threads
+from gpupca.dtypes import Floats, result_dtype
+from gpupca.inputs import Matrix
+from gpupca.native import kernels
+from gpupca.ranges import slices
+
+WIDTH = 8  # as in c/types.h
+BLOCK_VALUES = 1 << 20
+
+
+def of_sparse(pieces: list[sparse.Piece], mean: Floats, vectors: Floats) -> Floats:
+    """`mean` is that of the pieces as they are, after their shift."""
+    workers = sparse.workers_for(sum(piece.rows.nnz for piece in pieces))
+
+    def by_scipy(piece: sparse.Piece) -> Floats:
+        scores = (piece.rows @ vectors.T - vectors @ mean) * piece.weights[:, None]
+        return np.asarray((piece.rows.T @ scores).T - np.outer(scores.sum(axis=0), mean))
+
+    def add(piece: sparse.Piece, *sums: Floats) -> None:
+        arrays = sparse.arrays_of(piece.rows)
+        kernels.extension.sparse_product(kernels.chosen(), *arrays, piece.weights, *sums)
+
+    if kernels.is_compiled():
+        return _by_kernel(add, pieces, workers, mean, vectors)
+    return sum(threads.ordered(by_scipy, pieces, workers), np.zeros_like(vectors))
+
+
+def suits_dense(vectors: Floats) -> bool:
+    """With more vectors, BLAS makes up for its copies of the rows."""
+    return len(vectors) <= WIDTH and kernels.is_compiled()
+
+
+def of_dense(rows: Matrix, weights: Floats, shift: Floats, mean: Floats, vectors: Floats) -> Floats:
+    """`mean` is that of the rows less `shift`."""
+    n, d = rows.shape
+
+    def add(span: slice, *sums: Floats) -> None:
+        block = np.require(rows.host(span), result_dtype(rows.dtype), ["C", "A"])
+        given = block, block.itemsize, shift, weights[span]
+        kernels.extension.dense_product(kernels.chosen(), *given, *sums)
+
+    spans = list(slices(n, 32 * max(1, BLOCK_VALUES // (128 * d))))
+    return _by_kernel(add, spans, threads.available(rows), mean, vectors)
+
+
+def _by_kernel(
+    add: Callable[..., None], parts: Sequence[Any], workers: int, mean: Floats, vectors: Floats
+) -> Floats:
+    """Each thread has every so manyth part, and sums of its own."""
+    d, workers, result = len(mean), min(workers, len(parts)), np.empty_like(vectors)
+    for group in slices(len(vectors), WIDTH):
+        count, given, centre = group.stop - group.start, _lines(d), np.zeros(WIDTH)
+        given[:, :count], centre[:count] = vectors[group].T, np.vecdot(vectors[group], mean)
+        outs, totals = [_lines(d) for _ in range(workers)], [_lines(1)[0] for _ in range(workers)]
+        threads.in_lanes(
+            partial(_add_part, add, given, centre),
+            list(zip(outs, totals, strict=True)),
+            [parts[lane::workers] for lane in range(workers)],
+        )
+        for out in outs[1:]:
+            outs[0] += out
+        result[group] = outs[0].T[:count] - np.outer(np.sum(totals, axis=0)[:count], mean)
+    return result
+
+
+def _add_part(
+    add: Callable[..., None], given: Floats, centre: Floats, sums: tuple[Floats, Floats], part: Any
+) -> None:
+    add(part, given, centre, *sums)
+
+
+def _lines(d: int) -> Floats:
+    """Zeros of shape (d, WIDTH), with each row in one cache line."""
+    room = np.zeros((d + 1) * WIDTH)
+    start = -room.ctypes.data // 8 % WIDTH
+    return room[start : start + d * WIDTH].reshape(d, WIDTH)

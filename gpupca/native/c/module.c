@@ -1,0 +1,34 @@
+// The Python module: the kernels that this processor can run, and each feature's bindings.
+
+#include "arguments.h"
+
+static const Kernel* const kernels[] = KERNELS;
+enum { KERNEL_COUNT = sizeof kernels / sizeof *kernels };
+
+int to_kernel(PyObject* name, void* kernel) {
+    for (int k = 0; k < KERNEL_COUNT && PyUnicode_Check(name); ++k)
+        if (!PyUnicode_CompareWithASCIIString(name, kernels[k]->name) && kernels[k]->is_supported()) {
+            *(const Kernel**)kernel = kernels[k];
+            return 1;
+        }
+    return require(0, "this processor has no such kernel");
+}
+
+static PyObject* list_kernels(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
+    PyObject* found = PyDict_New();
+    for (int k = 0; found && k < KERNEL_COUNT; ++k)
+        if (kernels[k]->is_supported() &&
+            PyDict_SetItemString(found, kernels[k]->name, kernels[k]->add_rows ? Py_True : Py_False))
+            Py_CLEAR(found);
+    return found;
+}
+
+static PyMethodDef methods[] = {{"kernels", list_kernels, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "extension", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit_extension(void) {
+    PyObject* module = PyModule_Create(&definition);
+    if (module && (PyModule_AddFunctions(module, backend_methods) || PyModule_AddFunctions(module, codec_methods)))
+        Py_CLEAR(module);
+    return module;
+}

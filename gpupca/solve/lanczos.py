@@ -1,0 +1,30 @@
+"""A few eigenpairs of a wide covariance, from products with it."""
+
+from dataclasses import dataclass
+
+from gpupca.accumulate import Accumulator
+from gpupca.solve import krylov
+from gpupca.solve.assemble import Solution, Summary, assemble, scaled_operator
+from gpupca.solve.options import Options
+
+
+@dataclass(frozen=True)
+class Lanczos:
+    block: int
+    most_vectors: int  # after products with so many, it gives up
+
+    def __str__(self) -> str:
+        return "Lanczos on the covariance"
+
+    def solve(self, gathered: Accumulator, options: Options) -> Solution | None:
+        summary, sums, backend = Summary.of(gathered, options), gathered.total(), gathered.backend
+        k, d = summary.pairs_needed(options), len(summary.mean)
+        assert sums is not None
+        assert gathered.columns is not None
+        with gathered.scope():
+            multiply, unit = scaled_operator(backend, lambda V: V @ sums.scatter, summary, options)
+            pairs = krylov.top_pairs(backend, multiply, d, k, self.block, self.most_vectors)
+        if pairs is None:
+            return None
+        basis = assemble(summary, options, pairs[0] * unit, pairs[1])
+        return Solution(basis, gathered.columns, backend.name)
