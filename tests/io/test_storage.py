@@ -178,3 +178,51 @@ def test_codes_of_format_2(backend, metric, tmp_path):
     ]
     by_hand = np.c_[stored["lead"][lead], 0 * lead, rest] @ stored["axes"] + stored["origin"]
     np.testing.assert_allclose(by_hand, decoded, atol=1e-4)
+
+
+# What the last release stored, and in expected.npz what it gave there.
+LAST = ROOT / "tests/fixtures/ec0109f"
+LAST_CODECS = ["cosine", "ip", "l2", "l2_with_lengths"]
+
+
+@pytest.fixture
+def last(monkeypatch):
+    monkeypatch.chdir(LAST)  # the pickled data set names its file from here
+    with np.load("expected.npz") as expected:
+        return dict(expected)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_last_releases_models(last):
+    X, objects = last["rows"], pickle.loads(Path("objects.pickle").read_bytes())
+    for pca in (gpupca.load("model.safetensors"), objects["pca"], objects["no_moments"]):
+        np.testing.assert_allclose(pca.transform(X), last["scores"], atol=1e-12)
+    assert type(objects["pca"]) is PCA
+    assert_same_fit(objects["mid_fit"].partial_fit(X[50:]), PCA(2).fit(X), 1e-12)
+    np.testing.assert_allclose(objects["moments"].covariance(1), np.cov(X.T), atol=1e-12)
+    np.testing.assert_array_equal(np.concatenate(list(objects["dataset"])), X.astype("f2"))
+    assert objects["bartlett"].df == 120
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("name", LAST_CODECS)
+def test_last_releases_codes(last, name, tmp_path):
+    X, codes = last["rows"], np.load(f"{name}/codes.npy")
+    pickled = pickle.loads(Path("objects.pickle").read_bytes())[name]
+    pickled.save(tmp_path / "codec")
+    for codec in (pickled, *map(gpupca.load, (f"{name}/codec.safetensors", tmp_path / "codec"))):
+        np.testing.assert_array_equal(codec.encode(X), codes)
+        np.testing.assert_allclose(codec.decode(codes), last[name], atol=1e-5)
+        np.testing.assert_array_equal(codec.search(X[:9], codes, 5)[1], last[f"{name}_hits"])
+    assert cli.run(["decompress", name, "-o", str(tmp_path / "rows.parquet")]) == 0
+    table = pd.read_parquet(tmp_path / "rows.parquet")
+    assert table.iloc[4, :2].tolist() == ["row 4", 2001]
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_last_releases_layer(last, is_whole):
+    X, layer = torch.from_numpy(last["rows"]).float(), PCALayer(16, 3, whiten="zca", eps=1e-3)
+    layer.load_state_dict(torch.load("layer.pt", weights_only=True))
+    layer = torch.load("whole_layer.pt", weights_only=False) if is_whole else layer
+    np.testing.assert_allclose(layer(X), last["layer"], atol=1e-5)
+    np.testing.assert_allclose(layer.solve()(X), last["layer_solved_again"], atol=1e-5)
