@@ -49,7 +49,7 @@ def recall(found, truth):
 def test_recall(race, report, name, size):
     queries, rows, truth = split(name)
     codec = gpupca.Codec.fit(rows, size, device="cpu")
-    pca = gpupca.PCA(len(codec._design.bits), device="cpu").fit(rows)
+    pca = gpupca.PCA(len(codec._layout.bits), device="cpu").fit(rows)
     seconds, results = race(
         {
             "fit": lambda: gpupca.Codec.fit(rows, size, device="cpu"),
@@ -114,7 +114,7 @@ def test_uneven_lengths(report, monkeypatch, metric, sigma, size):
 
     truth = nearest(rows)[:, :10]
     row = {"metric": metric, "σ": sigma, "bytes": size, "gpupca": ours()}
-    monkeypatch.setattr("gpupca.compression.design.MIN_GAIN_BYTES", 10**6)
+    monkeypatch.setattr("gpupca.compression.layouts.MIN_GAIN_BYTES", 10**6)
     row["without the length"] = ours()
     if size == rows.shape[1]:
         index = by_faiss("SQ8", queries[:1], rows)[2]

@@ -177,7 +177,7 @@ def test_start_up(race, report):
 
 
 MEMORY_PROGRAM = """
-import sys, numpy, scipy.linalg, gpupca.estimator
+import sys, numpy, scipy.linalg, gpupca.model.estimator
 def megabytes(field):
     return int(open("/proc/self/status").read().split(field)[1].split()[0]) / 1000
 n, dtype = int(sys.argv[1]), sys.argv[2]

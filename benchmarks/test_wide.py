@@ -90,7 +90,7 @@ def test_sparse_fit(race, report, source, moments):
 
 
 MEMORY_PROGRAM = """
-import sys, scipy.sparse, gpupca.estimator
+import sys, scipy.sparse, gpupca.model.estimator
 def megabytes(field):
     return int(open("/proc/self/status").read().split(field)[1].split()[0]) / 1000
 X = scipy.sparse.load_npz(sys.argv[1])

@@ -6,23 +6,25 @@ The public names are those in `__all__` here and in the modules diagnostics, plo
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpupca import diagnostics
+from gpupca import diagnostics, moved
 from gpupca.compression.codec import Codec
+from gpupca.gather.moments import Moments, covariance
 from gpupca.io.dataset import open_dataset as open
 from gpupca.loading import load
-from gpupca.moments import Moments, covariance
 
 if TYPE_CHECKING:
-    from gpupca.estimator import PCA
+    from gpupca.model.estimator import PCA
 
 __version__ = "0.1.0"
 __all__ = ["PCA", "Codec", "Moments", "covariance", "diagnostics", "load", "open"]
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:
     """What needs scikit-learn, which is slow to import, or an extra is imported on first use."""
     if name == "PCA":
-        globals()[name] = importlib.import_module(f"{__name__}.estimator").PCA
+        globals()[name] = importlib.import_module(f"{__name__}.model.estimator").PCA
         return globals()[name]
     if name in ("dask", "plot", "torch"):
         return importlib.import_module(f"{__name__}.{name}")

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from gpupca import cluster, inputs
+from gpupca import inputs
 from gpupca.backends import dispatch
-from gpupca.dtypes import Precision, check_precision
-from gpupca.extras import require
+from gpupca.base.dtypes import Precision, check_precision
+from gpupca.base.extras import require
+from gpupca.gather import cluster
+from gpupca.gather.moments import Moments
 from gpupca.io.dataset import Dataset
-from gpupca.moments import Moments
 
 __all__ = ["moments"]
 

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca.dtypes import Floats
+from gpupca.base.dtypes import Floats
+from gpupca.base.ranges import first_true
+from gpupca.gather.moments import Moments
 from gpupca.inputs import ALL, adapt
-from gpupca.moments import Moments
-from gpupca.ranges import first_true
 
 __all__ = ["bartlett_sphericity", "variance_along"]
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from gpupca import model_file
 from gpupca.backends import dispatch
-from gpupca.compression import stored
+from gpupca.compression import layouts
 from gpupca.compression.codec import codec_from
 from gpupca.io import container
 from gpupca.io.paths import PathLike
+from gpupca.model import model_file
 
 
 def load(path: PathLike, device: str = "auto") -> Any:
@@ -27,9 +27,11 @@ def load(path: PathLike, device: str = "auto") -> Any:
     PCA(n_components=2)
     """
     dispatch.check_device(device)
-    file = container.read(path, {model_file.KIND: model_file.VERSION, stored.KIND: stored.VERSION})
-    if file.kind == stored.KIND:
-        return codec_from(*stored.read(file), device)
-    from gpupca.estimator import pca_from  # only now, since it imports scikit-learn
+    file = container.read(
+        path, {model_file.KIND: model_file.VERSION, layouts.KIND: layouts.VERSION}
+    )
+    if file.kind == layouts.KIND:
+        return codec_from(*layouts.read(file), device)
+    from gpupca.model.estimator import pca_from  # only now, since it imports scikit-learn
 
     return pca_from(file, device)

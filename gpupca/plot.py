@@ -7,12 +7,12 @@ import numpy as np
 
 from gpupca import inputs
 from gpupca.backends.cpu.backend import CPU
-from gpupca.dtypes import Floats
-from gpupca.estimator import PCA, fitted_of
-from gpupca.extras import require
+from gpupca.base.dtypes import Floats
+from gpupca.base.extras import require
+from gpupca.base.ranges import slices
+from gpupca.gather.moments import Moments, accumulator_of
 from gpupca.inputs import Columns
-from gpupca.moments import Moments, accumulator_of
-from gpupca.ranges import slices
+from gpupca.model.estimator import PCA, fitted_of
 
 __all__ = ["correlation", "recall", "scatter", "scores", "spectrum", "variance_by_angle"]
 

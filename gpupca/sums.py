@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.dtypes import Array
-from gpupca.ranges import slices
+from gpupca.base.dtypes import Array, DType, Precision, arithmetic_noise, roundoff
+from gpupca.base.ranges import slices
 
 OUTER_VALUES = 1 << 17
 ARRAYS = ("weight", "anchor", "offset", "scatter")
@@ -42,18 +42,23 @@ class Sums:
         squares = self.scatter if self.scatter.ndim == 1 else self.scatter.diagonal()
         return xp.isfinite(self.offset + squares + self.weight).all()
 
-    def faded(self, keep: float) -> Self:
+    def decayed(self, keep: float) -> Self:
         """With every row's weight multiplied by `keep`."""
         return replace(self, weight=self.weight * keep, scatter=self.scatter * keep)
+
+    def with_noise_of(self, dtype: DType, precision: Precision) -> Self:
+        """Record the noise that the contract allows, so that every backend whitens alike."""
+        noise = max(arithmetic_noise(dtype, precision), self.arithmetic_noise)
+        return replace(self, arithmetic_noise=noise, input_roundoff=roundoff(dtype))
 
     def map(self, function: Callable[[Array], Array]) -> Self:
         return replace(self, **{name: function(getattr(self, name)) for name in ARRAYS})
 
 
-def add(first: Sums | None, second: Sums, xp: Any = np, *, spend: bool = False) -> Sums:
+def add(first: Sums | None, second: Sums, xp: Any = np, *, overwrite: bool = False) -> Sums:
     """Chan's pairwise formula: S = S₁ + S₂ + (w₁w₂/w) δδᵀ, with δ = μ₂ − μ₁.
 
-    None is the sum of nothing. If `spend`, nothing else holds `second`, so its memory is used.
+    None is the sum of nothing. If `overwrite`, nothing else holds `second`, so its memory is used.
     """
     if first is None:
         return second
@@ -61,7 +66,7 @@ def add(first: Sums | None, second: Sums, xp: Any = np, *, spend: bool = False) 
     divisor = weight + (weight == 0)
     gap = (second.anchor - first.anchor) + (second.offset - first.offset)
 
-    scatter = second.scatter if spend else xp.copy(second.scatter)
+    scatter = second.scatter if overwrite else xp.copy(second.scatter)
     scatter += first.scatter
     add_outer(scatter, gap * xp.sqrt(first.weight / divisor * second.weight))
 
@@ -77,9 +82,9 @@ def add(first: Sums | None, second: Sums, xp: Any = np, *, spend: bool = False) 
     return with_arrays(first, second, weight, anchor, (start - anchor) + step, scatter)
 
 
-def add_fresh(first: Sums | None, second: Sums) -> Sums:
+def add_in_place(first: Sums | None, second: Sums) -> Sums:
     """For a part that was just made on the host, and that nothing else holds."""
-    return add(first, second, spend=True)
+    return add(first, second, overwrite=True)
 
 
 def add_outer(scatter: Array, vector: Array, sign: int = 1) -> None:

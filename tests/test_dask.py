@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import gpupca
-from gpupca import PCA, cluster
+from gpupca import PCA
+from gpupca.gather import cluster
 from tests.support import reference
 from tests.support.files import write
 from tests.support.reference import assert_same_fit, correlated

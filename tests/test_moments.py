@@ -180,7 +180,7 @@ def test_copying_multiplies_nothing_and_copies_share_no_later_rows(rng, monkeypa
 
 
 def test_a_copy_keeps_its_rows_when_the_pool_is_filled_again(rng, monkeypatch):
-    monkeypatch.setattr("gpupca.pool.POOL_ROWS", 20)
+    monkeypatch.setattr("gpupca.gather.pool.POOL_ROWS", 20)
     X = rng.random((50, 3))
     first = Moments().update(X[:10])
     twin = copy.copy(first)

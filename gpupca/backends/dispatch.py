@@ -92,8 +92,8 @@ def refuse_capture(rows: Matrix | None) -> None:
 def _automatic(rows: Matrix | None, products: int, current: Backend) -> Backend:
     if rows is not None and rows.gpu is not None:
         return _gpu_or_cpu(rows.gpu, rows)
-    # A card would be sent thin sparse rows with all their zeros.
-    gains = rows is None or (rows.shape[1] >= MIN_GPU_WIDTH and not rows.is_thin)
+    # A card would be sent sparse rows with all their zeros.
+    gains = rows is None or (rows.shape[1] >= MIN_GPU_WIDTH and not rows.is_sparse)
     if current is CPU and gains and products >= MIN_GPU_PRODUCTS:
         return _gpu_or_cpu(None)
     return current

@@ -4,21 +4,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from gpupca.dtypes import FLOAT64, Array, DType, Floats, Precision
+from gpupca.base.dtypes import FLOAT64, Array, DType, Floats, Precision
 from gpupca.inputs import ALL, Matrix
 from gpupca.sums import Sums
 
 Result = TypeVar("Result")
 
-GRID_CELLS = 4096  # the nearest level is looked up on a grid, seven cells to the finest step
-
-# Queries along the axes, whether the metric is l2, codes, a host mask or None, and k; to at least
-# the k lowest of −q·c or ‖q − c‖², and their rows.
-Scanner: TypeAlias = Callable[[Floats, bool, Matrix, Array, int], tuple[Array, Array]]
 # Fills its second argument from a block of rows. Returns an array that is finite if all is well.
 Step: TypeAlias = Callable[[Array, Array], Array]
 
@@ -58,40 +53,8 @@ class Affine:
         return bool(extreme.any() or np.abs(self.before).max(initial=0.0) > 1e37)
 
 
-class Gain(NamedTuple):
-    """How the second field holds the length of the later ones, which are then divided by it."""
-
-    weights: Floats  # (m,): that length is ‖cells · weights‖
-    edges: Floats  # between its levels
-
-
-@dataclass(frozen=True, eq=False)
-class Packing:
-    """Rows to codes: a field of `bits[j]` bits for each coordinate, from the low bit of a byte."""
-
-    grid: Affine  # rows to the lead's coordinate, and the others' in cells of the grid
-    bits: Array  # (m,)
-    size: int  # bytes a row
-    nearest: Array  # uint8: for each width in turn, the level nearest to each of GRID_CELLS
-    lead_edges: Floats  # between the first field's own levels; empty if it has none
-    is_cosine: bool  # if so, the lead is −cos of the angle to the first axis
-    gain: Gain | None
-
-
-@dataclass(frozen=True, eq=False)
-class Unpacking:
-    """Codes to coordinates: a value v in field j is `levels[2^bits[j] + v] · spreads[j]`."""
-
-    bits: Array  # (m,)
-    levels: Floats
-    spreads: Floats  # (m,)
-    head: int  # the number of first fields that are read by the tables below instead
-    along: Floats | None  # the first coordinate, by the first field, if it has levels of its own
-    across: Floats | None  # the length of the other coordinates, by the head's last field
-
-
 class Backend(Protocol):
-    """All but `scope`, `handover`, `memory` and `block_values` belong inside `scope`."""
+    """All but `scope`, `handover` and `memory` belong inside `scope`."""
 
     name: str  # "cpu" or "cuda:N"
     xp: Any  # numpy, cupy, or the part of them that `torch/arrays.py` has
@@ -108,9 +71,6 @@ class Backend(Protocol):
 
     def memory(self) -> float:
         """The device's size in bytes."""
-
-    def block_values(self) -> int:
-        """How many costs a search should work out at a time."""
 
     def to_device(self, array: Array) -> Array: ...
 
@@ -147,26 +107,14 @@ class Backend(Protocol):
     def inner(self, a: Array, b: Array) -> Array:
         """a @ bᵀ, at the full precision of their dtype whatever the environment says."""
 
-    def eigh(self, matrix: Array, k: int, *, spend: bool = False) -> tuple[Floats, Floats]:
+    def eigh(self, matrix: Array, k: int, *, overwrite: bool = False) -> tuple[Floats, Floats]:
         """The k largest eigenvalues, descending, and their vectors as rows, on the host.
 
-        If `spend`, the matrix may be written over.
+        If `overwrite`, the matrix may be written over.
         """
 
     def projector(self, affine: Affine, dtype: DType) -> Step:
         """A step that applies `affine` in `dtype`, to fill C-ordered blocks of that dtype."""
-
-    def encoder(self, packing: Packing, dtype: DType) -> Step:
-        """A step from rows to uint8 codes, which works in `dtype`."""
-
-    def unpacker(self, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
-        """A function from a block of codes to their coordinates."""
-
-    def scanner(self, unpacking: Unpacking, size: int) -> Scanner | None:
-        """A quicker way than unpacking and multiplying, in float32, if there is one."""
-
-    def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
-        """The k lowest of each row, in any order, and their places."""
 
     def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType, takes_sparse: bool) -> bool:
         """Fill `out` by blocks, which `step` writes as `dtype`. False if any was not finite.

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Result
-from gpupca.dtypes import Floats
+from gpupca.base.dtypes import Floats
 
 MAX_SHRINK = 1 << 12
 

@@ -5,7 +5,7 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.cuda import probe
 from gpupca.backends.cuda.backend import CudaBackend
 from gpupca.backends.cuda.paths import PATH_NAMES
-from gpupca.dtypes import FLOAT32
+from gpupca.base.dtypes import FLOAT32
 from gpupca.inputs import Matrix
 
 EXAMPLES = ((4_000_000, 1024), (4096, 1024), (4_000_000, 32))

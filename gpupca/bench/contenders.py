@@ -16,8 +16,8 @@ import threadpoolctl
 import gpupca
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
+from gpupca.base.dtypes import Array, is_bfloat16, is_float
 from gpupca.bench.rows import FirstRows
-from gpupca.dtypes import Array, is_bfloat16, is_float
 from gpupca.inputs import Source
 
 BASELINE = "scikit-learn"

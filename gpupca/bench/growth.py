@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from gpupca.base.dtypes import HostArray
 from gpupca.bench import machine
 from gpupca.bench.contenders import BASELINE, Contender
 from gpupca.bench.rows import true_variances, variance_error
 from gpupca.bench.timing import Race
-from gpupca.dtypes import Array
 
 MOST_ROUNDS = 7
 WARM_UP_ROWS = 2000
@@ -38,7 +38,7 @@ def usual_sizes(most: int) -> list[int]:
 
 
 def measure(
-    contenders: Iterable[Contender], X: Array, sizes: Sequence[int], k: int, seconds: float
+    contenders: Iterable[Contender], X: HostArray, sizes: Sequence[int], k: int, seconds: float
 ) -> Iterator[list[Result]]:
     """The results at each size. Rounds are repeated for about `seconds` in all."""
     deadline, running = time.monotonic() + seconds, list(contenders)
@@ -52,7 +52,7 @@ def measure(
         yield _at_size(running, X[:n], k, share * (deadline - time.monotonic()))
 
 
-def _at_size(running: list[Contender], X: Array, k: int, seconds: float) -> list[Result]:
+def _at_size(running: list[Contender], X: HostArray, k: int, seconds: float) -> list[Result]:
     deadline, truth = time.monotonic() + seconds, true_variances(X, k)
     race = Race(patience=seconds / max(len(running), 1))
     jobs: dict[str, tuple[str, Callable[[], Any]]] = {}  # each contender's method, and its fit
@@ -86,7 +86,7 @@ def _at_size(running: list[Contender], X: Array, k: int, seconds: float) -> list
 
 
 def _first_round(
-    race: Race, contender: Contender, X: Array, k: int
+    race: Race, contender: Contender, X: HostArray, k: int
 ) -> tuple[str, Callable[[], Any]]:
     """Tries each of its methods, and enters the quickest."""
     rows, trial = contender.place(X), Race(0)

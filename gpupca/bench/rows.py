@@ -1,18 +1,19 @@
 """Rows to be timed on, and the right answer for them."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpupca import inputs
-from gpupca.dtypes import Array, DType, Floats, is_float
-from gpupca.ranges import slices
+from gpupca.base.dtypes import DType, Floats, HostArray, is_float
+from gpupca.base.ranges import slices
 
 BLOCK_VALUES = 1 << 22
 
 
-def made_up(n: int, d: int, offset: float = 0.0, dtype: DTypeLike = np.float32) -> Array:
+def made_up(n: int, d: int, offset: float = 0.0, dtype: DTypeLike = np.float32) -> HostArray:
     """Gaussian rows whose variances fall as 1/j along random axes; `offset` is in deviations."""
     random, rows = np.random.default_rng(0), np.empty((n, d), dtype)
     rotation = np.linalg.qr(random.standard_normal((d, d)))[0]
@@ -46,7 +47,7 @@ class FirstRows(inputs.Source):
                 return
 
 
-def first_rows(source: inputs.Source, most: int, dtype: DType | None) -> Array:
+def first_rows(source: inputs.Source, most: int, dtype: DType | None) -> HostArray:
     """Up to `most` rows of some files, in memory."""
     blocks = []
     for batch in inputs.dense_batches(FirstRows(source, most)):
@@ -58,7 +59,7 @@ def first_rows(source: inputs.Source, most: int, dtype: DType | None) -> Array:
     return np.ascontiguousarray(np.concatenate(blocks))
 
 
-def _converted(block: Array, dtype: DType) -> Array:
+def _converted(block: HostArray, dtype: DType) -> HostArray:
     with np.errstate(all="ignore"):
         converted = block.astype(dtype)
     if not (np.isfinite(converted) if is_float(dtype) else converted == block).all():
@@ -66,12 +67,12 @@ def _converted(block: Array, dtype: DType) -> Array:
     return converted
 
 
-def repeated(rows: Array, n: int) -> Array:
+def repeated(rows: HostArray, n: int) -> HostArray:
     """The first `n` rows, going round again if there are too few."""
     return rows[:n] if n <= len(rows) else rows.take(np.arange(n), axis=0, mode="wrap")
 
 
-def true_variances(X: Array, k: int) -> Floats:
+def true_variances(X: HostArray, k: int) -> Floats:
     """By two passes in float64, which use nothing of gpupca's."""
     spans = list(slices(len(X), max(BLOCK_VALUES // X.shape[1], 4096)))
     mean = sum(X[span].astype(np.float64).sum(axis=0) for span in spans) / len(X)
@@ -80,10 +81,10 @@ def true_variances(X: Array, k: int) -> Floats:
         scatter = centred @ centred.T
     else:
         blocks = (X[span].astype(np.float64) - mean for span in spans)
-        scatter = sum(block.T @ block for block in blocks)
+        scatter = functools.reduce(np.add, (block.T @ block for block in blocks))
     return np.asarray(np.linalg.eigvalsh(scatter / (len(X) - 1))[::-1][:k], np.float64)
 
 
-def variance_error(found: Array, truth: Floats) -> float:
+def variance_error(found: HostArray, truth: Floats) -> float:
     """The largest relative error. A variance under 1e-6 of the first is judged by that size."""
     return float((np.abs(found - truth) / np.maximum(truth, 1e-6 * truth[0] or 1.0)).max())

@@ -9,14 +9,14 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpupca import dtypes
 from gpupca.backends import dispatch
 from gpupca.backends.cpu.backend import CPU
+from gpupca.base import dtypes
+from gpupca.base.dtypes import DType, HostArray
 from gpupca.bench import contenders, growth, machine
 from gpupca.bench.rows import first_rows, made_up, repeated
 from gpupca.cli import sheet
 from gpupca.cli.common import Device, Json, Key, Plot, open_inputs, readable_size, whole_numbers
-from gpupca.dtypes import Array, DType
 from gpupca.io.files import Files
 
 USUAL_COLUMNS = 384
@@ -106,7 +106,7 @@ def _parse_rows(text: str) -> list[int]:
 
 def _rows(
     data: Files | None, sizes: list[int] | None, columns: int | None, dtype: DType | None
-) -> tuple[Array, str, int]:
+) -> tuple[HostArray, str, int]:
     """Enough for the largest size; what they are; and how many come before any is repeated."""
     d = max(1, data.shape[1]) if data else columns or USUAL_COLUMNS
     room = CPU.memory() // (BYTES_PER_VALUE * d)

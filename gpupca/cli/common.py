@@ -141,8 +141,8 @@ class _Watched(Source):
         return self._data.shape
 
     @property
-    def is_thin(self) -> bool:
-        return self._data.is_thin
+    def is_sparse(self) -> bool:
+        return self._data.is_sparse
 
     def batches(self) -> Iterator[Matrix]:
         self._bar.reset(self._task)

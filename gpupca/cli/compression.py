@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import gpupca
+from gpupca.base.dtypes import FLOAT32
 from gpupca.cli import outputs
 from gpupca.cli.common import (
     Device,
@@ -27,7 +28,6 @@ from gpupca.cli.common import (
 from gpupca.compression.codec import decoding_of, encoding_of
 from gpupca.compression.folder import NAMES, Folder
 from gpupca.compression.maps import BYTES
-from gpupca.dtypes import FLOAT32
 from gpupca.io.atomic import new_file, new_folder
 from gpupca.io.readers import ENDINGS
 from gpupca.io.readers.shard import ending

@@ -5,9 +5,9 @@ import time
 import numpy as np
 
 import gpupca
+from gpupca.base.dtypes import HostArray
 from gpupca.bench.rows import made_up
 from gpupca.cli.common import Device
-from gpupca.dtypes import Array
 
 MADE_UP_SHAPE = (500_000, 384)
 CHECKED_ROWS = 20_000
@@ -21,7 +21,7 @@ def demo(device: Device = "auto") -> None:
     _show("made-up embeddings", made_up(*MADE_UP_SHAPE, offset=1), 64, device)
 
 
-def _show(name: str, rows: Array, k: int, device: str) -> None:
+def _show(name: str, rows: HostArray, k: int, device: str) -> None:
     gpupca.PCA(k, device=device).fit(rows)  # the first run pays for starting BLAS or CUDA
     start = time.perf_counter()
     pca = gpupca.PCA(k, device=device).fit(rows)

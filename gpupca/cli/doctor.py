@@ -8,9 +8,9 @@ import typer
 
 import gpupca
 from gpupca.backends import report
+from gpupca.base.dtypes import HostArray, Precision
 from gpupca.bench import machine
 from gpupca.cli.common import Device
-from gpupca.dtypes import Array, Precision
 from gpupca.inputs import ALL, adapt
 
 LIMITS: dict[Precision, float] = {"double": 1e-12, "auto": 5e-5, "fast": 2e-2}
@@ -34,7 +34,7 @@ def doctor(device: Device = "auto") -> None:
         raise typer.Exit(1)
 
 
-def _as_gpu_tensor(rows: Array, device: str) -> Any:
+def _as_gpu_tensor(rows: HostArray, device: str) -> Any:
     """None unless PyTorch has a GPU. Tensors bring its stream and allocator, so are checked too."""
     if not importlib.util.find_spec("torch"):
         return None
@@ -45,7 +45,7 @@ def _as_gpu_tensor(rows: Array, device: str) -> Any:
     return torch.from_numpy(rows).to("cuda" if device == "cpu" else device)
 
 
-def _check(rows: Any, expected: Array, device: str, precision: Precision, where: str) -> bool:
+def _check(rows: Any, expected: HostArray, device: str, precision: Precision, where: str) -> bool:
     pca, limit = gpupca.PCA(3, device=device, precision=precision).fit(rows), LIMITS[precision]
     assert pca.moments_ is not None
     spread, top = np.sqrt(expected.diagonal()), np.linalg.eigvalsh(expected)[:-4:-1]

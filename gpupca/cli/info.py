@@ -10,9 +10,8 @@ import typer
 import gpupca
 from gpupca.cli import sheet
 from gpupca.cli.common import Plot, open_folder, printable, readable_size
-from gpupca.compression.codec import design_of
+from gpupca.compression.codec import layout_of
 from gpupca.compression.folder import Folder
-from gpupca.compression.stored import version_of
 from gpupca.diagnostics import bartlett_sphericity
 from gpupca.io.atomic import check_output
 
@@ -35,27 +34,27 @@ def info(
         return
     if plot:
         raise ValueError(f"{model} holds no covariance to draw; use gpupca evaluate --plot")
-    design = design_of(found)
-    d, widths = len(design.origin), Counter(design.bits[design.rest].tolist())
-    version = version_of(design)
-    print(f"{model}: {d:,} values in {design.size} bytes, for {design.metric} (format {version})")
+    layout = layout_of(found)
+    d, widths = len(layout.origin), Counter(layout.bits[layout.rest].tolist())
+    version = layout.VERSION
+    print(f"{model}: {d:,} values in {layout.size} bytes, for {layout.metric} (format {version})")
     print(
         "axes:", ", ".join(f"{count:,} of {bits} bits" for bits, count in widths.items()) or "none"
     )
-    if design.gains is not None:
-        print("each row's length is stored")
+    for line in layout.described():
+        print(line)
     if codes is not None:
         n = codes.shape[0] or 0
         print(
-            f"{n:,} rows in {readable_size(n * design.size)}, "
-            f"{4 * d / design.size:.3g} times smaller than float32"
+            f"{n:,} rows in {readable_size(n * layout.size)}, "
+            f"{4 * d / layout.size:.3g} times smaller than float32"
         )
         names = [f"{field.name} ({field.type})" for field in stored.schema] if stored else ["none"]
         print("kept columns:", printable(", ".join(names)))
 
 
 def _describe_model(model: Path, pca: "gpupca.PCA", plot: Path | None) -> None:
-    from gpupca.estimator import fitted_of
+    from gpupca.model.estimator import fitted_of
 
     whole = pca
     if plot:

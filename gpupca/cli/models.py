@@ -99,7 +99,7 @@ def transform(
     keep: Keep = None,
 ) -> None:
     """Project rows to an .npy or Parquet file of scores, in the same order."""
-    from gpupca.estimator import projection_of
+    from gpupca.model.estimator import projection_of
 
     pca, data = load_model(model, device), open_inputs(inputs, key, keeping(keep))
     outputs.check_rows(output, inputs, [*data.paths, model])
@@ -119,7 +119,7 @@ def merge(
     device: Device = "auto",
 ) -> None:
     """Join models into the one that all their rows would give. Options follow the first."""
-    from gpupca.estimator import fitted_of
+    from gpupca.model.estimator import fitted_of
 
     first, total = load_model(models[0], device), gpupca.Moments(device)
     outputs.check_model(output, (), filter(Path.exists, models))

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpupca import model_file
 from gpupca.compression.folder import Folder
 from gpupca.io import container
 from gpupca.io.atomic import check_output
 from gpupca.io.listing import is_own, would_take
 from gpupca.io.readers import parquet
 from gpupca.io.readers.shard import ending
+from gpupca.model import model_file
 
 
 def check_model(output: Path, given: Sequence[str], inputs: Iterable[Path]) -> None:

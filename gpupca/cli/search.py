@@ -7,18 +7,18 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from gpupca.base.extras import require
+from gpupca.base.ranges import slices
 from gpupca.cli import outputs
 from gpupca.cli.common import Device, Keep, Key, names_of, open_folder, open_inputs, printable
-from gpupca.compression.codec import is_same_codec
+from gpupca.compression.codec import layout_of
 from gpupca.compression.folder import Folder
-from gpupca.extras import require
 from gpupca.inputs import dense_batches
 from gpupca.io import kept
 from gpupca.io.atomic import new_file
 from gpupca.io.files import Files
 from gpupca.io.readers.choice import Request
 from gpupca.io.writers import PARQUET_ENDINGS, parquet
-from gpupca.ranges import slices
 
 OWN_COLUMNS = ("query", "rank", "score", "row")
 HITS_AT_ONCE = 1 << 18
@@ -88,7 +88,7 @@ def _open_all(
     """The one codec, all the codes, and each folder's kept columns if they have any."""
     opened = [open_folder(folder, names, device) for folder in folders]
     for at, (folder, (codec, *_)) in enumerate(zip(folders, opened, strict=True)):
-        if not is_same_codec(codec, opened[0][0]):
+        if not layout_of(codec).is_same(layout_of(opened[0][0])):
             raise ValueError(
                 f"{folder.path} and {folders[0].path} were made by different codecs, so their "
                 f"codes cannot be compared; compress one again with --codec {folders[0].path}"

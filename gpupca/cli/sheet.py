@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import gpupca
+from gpupca.base.dtypes import Floats
+from gpupca.base.extras import require
 from gpupca.compression.recall import Evaluation, Quality
-from gpupca.dtypes import Floats
-from gpupca.extras import require
 from gpupca.io.atomic import check_output, new_file
 
 FORMATS = (".png", ".svg", ".pdf")

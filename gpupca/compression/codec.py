@@ -1,24 +1,23 @@
-"""The public face of compression."""
+"""The public wrapper of compression."""
 
-from dataclasses import fields
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 import numpy as np
 
 from gpupca import inputs
-from gpupca.accumulate import Accumulator
-from gpupca.compression import stored, unit_rows
-from gpupca.compression.design import Design, Metric, Spectrum
+from gpupca.compression import layouts, unit_rows
+from gpupca.compression.layouts import Layout, Metric, Spectrum
 from gpupca.compression.maps import Decoding, Encoding, check_bytes
 from gpupca.compression.rerank import check as check_originals
 from gpupca.compression.search import search
+from gpupca.gather.accumulate import Accumulator
+from gpupca.gather.moments import Moments, accumulator_of, no_moments_to
 from gpupca.inputs import Columns, Matrix
 from gpupca.io.paths import PathLike
-from gpupca.moments import Moments, accumulator_of, no_moments_to
 
 if TYPE_CHECKING:
-    from gpupca.estimator import PCA
+    from gpupca.model.estimator import PCA
 
 UNIT_TOLERANCE = 2e-3
 
@@ -77,11 +76,11 @@ class Codec:
 
     @property
     def bytes_per_vector(self) -> int:
-        return self._design.size
+        return self._layout.size
 
     @property
     def metric(self) -> Metric:
-        return self._design.metric
+        return self._layout.metric
 
     def encode(self, X: Any) -> Any:
         """(n, bytes_per_vector) uint8, in the kind and on the device of `X`."""
@@ -110,55 +109,54 @@ class Codec:
         self._columns.join(Columns.of(queries), "the codec", "each query")
         if rerank is not None:
             check_originals(rerank := inputs.as_rows(rerank), self._columns, codes.shape[0] or 0)
-        return search(self._design, queries, codes, int(k), self._device, rerank, allowed)
+        return search(self._layout, queries, codes, int(k), self._device, rerank, allowed)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `gpupca.load` opens."""
-        stored.write(path, self._design, self._columns)
+        layouts.write(path, self._layout, self._columns)
 
     def __repr__(self) -> str:
         return (
-            f"<Codec of {self._columns.width:,} values in {self._design.size} bytes, {self.metric}>"
+            f"<Codec of {self._columns.width:,} values in {self._layout.size} bytes, {self.metric}>"
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_design" in state:
+            state["_layout"] = state.pop("_design").layout()
+        self.__dict__.update(state)
+
     def _build(self, gathered: Accumulator, size: int, metric: Metric, device: str) -> None:
-        self._design = Spectrum(gathered, metric).design(int(size))
+        self._layout = layouts.design(Spectrum(gathered), metric, int(size))
         assert gathered.columns is not None
         self._columns, self._device = gathered.columns, device
 
     def _as_codes(self, codes: Any) -> Matrix:
         matrix = inputs.as_matrix(codes)
         check_bytes(matrix.dtype)
-        if matrix.shape[1] != self._design.size:
+        if matrix.shape[1] != self._layout.size:
             raise ValueError(
                 f"the codes have {matrix.shape[1]} bytes a row, but this codec's have "
-                f"{self._design.size}"
+                f"{self._layout.size}"
             )
         return matrix
 
 
-def codec_from(design: Design, columns: Columns, device: str) -> Codec:
+def codec_from(layout: Layout, columns: Columns, device: str) -> Codec:
     codec = object.__new__(Codec)
-    codec.__dict__.update(_design=design, _columns=columns, _device=device)
+    codec.__dict__.update(_layout=layout, _columns=columns, _device=device)
     return codec
 
 
-def design_of(codec: Codec) -> Design:
-    return codec._design  # noqa: SLF001
-
-
-def is_same_codec(first: Codec, second: Codec) -> bool:
-    """Whether a code means the same to both."""
-    a, b = design_of(first), design_of(second)
-    return all(np.array_equal(getattr(a, f.name), getattr(b, f.name)) for f in fields(Design))
+def layout_of(codec: Codec) -> Layout:
+    return codec._layout  # noqa: SLF001
 
 
 def encoding_of(codec: Codec) -> Encoding:
-    return Encoding(codec._design, codec._columns, codec._device)  # noqa: SLF001
+    return Encoding(codec._layout, codec._columns, codec._device)  # noqa: SLF001
 
 
 def decoding_of(codec: Codec) -> Decoding:
-    return Decoding(codec._design, codec._device)  # noqa: SLF001
+    return Decoding(codec._layout, codec._device)  # noqa: SLF001
 
 
 def moments_for_codec(X: Any, largest_size: int, metric: Metric, device: str) -> Moments:

@@ -3,43 +3,43 @@
 import numpy as np
 
 from gpupca.backends.protocol import Backend, Step
-from gpupca.compression import coding, unit_rows
-from gpupca.compression.design import Design
-from gpupca.dtypes import FLOAT32, DType, result_dtype
+from gpupca.backends.row_map import RowMap
+from gpupca.base.dtypes import FLOAT32, DType, result_dtype
+from gpupca.compression import unit_rows
+from gpupca.compression.layouts import Layout
 from gpupca.inputs import Columns, Matrix
-from gpupca.mapping import RowMap
 
 BYTES: DType = np.dtype(np.uint8)
 
 
 class Encoding(RowMap):
-    def __init__(self, design: Design, columns: Columns, device: str) -> None:
-        super().__init__(columns, design.size, "the codec", device)
-        self._packing = coding.packing(design)
+    def __init__(self, layout: Layout, columns: Columns, device: str) -> None:
+        super().__init__(columns, layout.size, "the codec", device)
+        self._layout = layout
 
     def result_dtype(self, source: DType) -> DType:
         return BYTES
 
     def step(self, backend: Backend, source: DType) -> Step:
-        return backend.encoder(self._packing, self._packing.grid.safe_dtype(result_dtype(source)))
+        dtype = self._layout.packing.grid.safe_dtype(result_dtype(source))
+        return self._layout.encoder(backend, dtype)
 
     def find_fault(self, rows: Matrix) -> ValueError | None:
-        return unit_rows.find_fault(rows) if self._packing.is_cosine else super().find_fault(rows)
+        needs_length = self._layout.metric == "cosine"
+        return unit_rows.find_fault(rows) if needs_length else super().find_fault(rows)
 
 
 class Decoding(RowMap):
-    def __init__(self, design: Design, device: str) -> None:
-        super().__init__(Columns(design.size), len(design.origin), "the codec", device)
-        self._design = design
+    def __init__(self, layout: Layout, device: str) -> None:
+        super().__init__(Columns(layout.size), len(layout.origin), "the codec", device)
+        self._layout = layout
 
     def result_dtype(self, source: DType) -> DType:
         return FLOAT32
 
     def step(self, backend: Backend, source: DType) -> Step:
         check_bytes(source)
-        coordinates = backend.unpacker(coding.unpacking(self._design), FLOAT32)
-        project = backend.projector(coding.to_rows(self._design), FLOAT32)
-        return lambda codes, into: project(coordinates(codes), into)
+        return self._layout.decoder(backend, FLOAT32)
 
 
 def check_bytes(dtype: DType) -> None:

@@ -9,14 +9,14 @@ import numpy as np
 from gpupca import inputs
 from gpupca.backends import dispatch
 from gpupca.backends.protocol import Backend
-from gpupca.compression import scan, unit_rows
+from gpupca.base.dtypes import FLOAT64, Array, Floats
+from gpupca.base.ranges import slices
+from gpupca.compression import layouts, scan, unit_rows
 from gpupca.compression.codec import check_options, moments_for_codec
-from gpupca.compression.design import Metric, Spectrum
+from gpupca.compression.layouts import Metric, Spectrum
 from gpupca.compression.maps import Decoding, Encoding
-from gpupca.dtypes import FLOAT64, Array, Floats
+from gpupca.gather.moments import accumulator_of
 from gpupca.inputs import Columns, Matrix
-from gpupca.moments import accumulator_of
-from gpupca.ranges import slices
 from gpupca.solve.options import Options
 from gpupca.solve.run import solve_sums
 
@@ -97,7 +97,7 @@ class Trial:
 
         self.moments = moments_for_codec(training_rows(), 1, metric, device)
         self.queries: Floats = np.concatenate(found).astype(np.float64)
-        self._spectrum = Spectrum(accumulator_of(self.moments), metric)
+        self._spectrum = Spectrum(accumulator_of(self.moments))
 
     def evaluate(self, wanted: float | None) -> Evaluation:
         """With `wanted`, also narrow down the fewest bytes, taking recall to rise with them."""
@@ -117,11 +117,11 @@ class Trial:
         return Evaluation(self._metric, *counts, results, dims, wanted, fewest)
 
     def _coded(self, size: int) -> Candidate:
-        design = self._spectrum.design(size)
-        encode = Encoding(design, Columns(len(design.origin)), self._device)
+        layout = layouts.design(self._spectrum, self._metric, size)
+        encode = Encoding(layout, Columns(len(layout.origin)), self._device)
 
         def scorer(backend: Backend) -> Callable[[Array], Callable[[slice], Array]]:
-            score = scan.code_scorer(design, backend, self.queries, FLOAT64)
+            score = layout.costs(backend, self.queries, FLOAT64)
 
             def of_block(block: Array) -> Callable[[slice], Array]:
                 codes = encode.of_batch(Matrix(block))
@@ -129,7 +129,7 @@ class Trial:
 
             return of_block
 
-        return Candidate(size, scorer, lambda rows: Decoding(design, self._device)(encode(rows)))
+        return Candidate(size, scorer, lambda rows: Decoding(layout, self._device)(encode(rows)))
 
     def _plain(self, width: int) -> Candidate:
         """Centring keeps distances, but would change cosines and inner products."""
@@ -143,7 +143,7 @@ class Trial:
             return scores
 
         def scorer(backend: Backend) -> Callable[[Array], Callable[[slice], Array]]:
-            score = scan.Scorer(backend, project(self.queries), is_l2, FLOAT64)
+            score = scan.Costs(backend, project(self.queries), is_l2, FLOAT64)
             return lambda block: lambda rows: score(backend.to_device(project(block[rows])))
 
         def restore(rows: Floats) -> Floats:
@@ -159,7 +159,7 @@ class Trial:
         centre = self.moments.mean * is_l2
         backend = dispatch.for_applying(self._device, None, len(self._searched) * queries.size)
         with backend.scope():
-            exact = scan.Scorer(backend, queries - centre, is_l2, FLOAT64)
+            exact = scan.Costs(backend, queries - centre, is_l2, FLOAT64)
             scorers = [candidate.scorer(backend) for candidate in candidates]
             truth = scan.Best(backend, NEIGHBOURS)
             shortlists = [scan.Best(backend, SHORTLIST) for _ in candidates]

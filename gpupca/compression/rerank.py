@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from gpupca import inputs
-from gpupca.compression.design import Metric
-from gpupca.dtypes import Array, Floats
+from gpupca.base.dtypes import Floats, HostArray
+from gpupca.base.ranges import first_true, slices
+from gpupca.compression.layouts import Metric
 from gpupca.inputs import Columns
-from gpupca.ranges import first_true, slices
 
 PAIR_VALUES = 1 << 21
 
@@ -29,8 +29,8 @@ def check(originals: Any, columns: Columns, n: int) -> None:
 
 
 def reranked(
-    originals: Any, metric: Metric, queries: Floats, shortlist: Array, k: int
-) -> tuple[Floats, Array]:
+    originals: Any, metric: Metric, queries: Floats, shortlist: HostArray, k: int
+) -> tuple[Floats, HostArray]:
     """Exact scores and rows. Each row that is needed is read once, and no others are kept."""
     order = np.argsort(shortlist, axis=None)
     rows, scores = shortlist.ravel()[order], np.empty(shortlist.shape)

@@ -1,25 +1,21 @@
 """Exact search: score every block, and keep the best so far."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from gpupca.backends.protocol import Backend, Unpacking
-from gpupca.compression import coding
-from gpupca.compression.design import Design
-from gpupca.dtypes import Array, DType, Floats
+from gpupca.backends.protocol import Backend
+from gpupca.base.dtypes import Array, DType, Floats
+from gpupca.compression import kernels
 
 QUERY_ROWS = 2048
-FEW_QUERIES = 64
 # The best of this many blocks are cut down to one set. CuPy would upload a table to join more.
 MOST_PIECES = 8
 
 
 def block_rows(backend: Backend, queries: int, width: int) -> int:
-    return max(1, backend.block_values() // max(queries, 4 * width, 1))
+    return max(1, kernels.costs_at_once(backend) // max(queries, 4 * width, 1))
 
 
-class Scorer:
+class Costs:
     """Costs between queries and rows given by coordinates. The nearest row costs the least.
 
     What is the same for all of a query's rows is left out, where it cannot round their order away.
@@ -36,42 +32,6 @@ class Scorer:
         if self._is_l2:
             costs += self._backend.squared_lengths(rows)
         return costs
-
-
-def code_scorer(
-    design: Design, backend: Backend, queries: Floats, dtype: DType
-) -> Callable[[Array], Array]:
-    """Costs between queries and codes, without building the decoded rows."""
-    score = Scorer(backend, along_axes(design, queries), design.metric == "l2", dtype)
-    decode = backend.unpacker(unpacking(design), dtype)
-    return lambda codes: score(decode(codes))
-
-
-def along_axes(design: Design, queries: Floats) -> Floats:
-    points = queries - design.origin if design.metric == "l2" else queries
-    # For few, not by BLAS, whose threads would then spin beside those that scan.
-    few = len(points) <= FEW_QUERIES
-    reduced: Floats = np.einsum("qj,mj->qm", points, design.axes) if few else points @ design.axes.T
-    return reduced
-
-
-def unpacking(design: Design) -> Unpacking:
-    return coding.unpacking(design, _lead_origin(design))
-
-
-def scores_from_costs(design: Design, queries: Floats, costs: Floats) -> Floats:
-    """Put back what `Scorer` left out."""
-    if design.metric == "l2":
-        scores: Floats = np.maximum(costs + ((queries - design.origin) ** 2).sum(1)[:, None], 0)
-    else:
-        origin: Floats = design.origin + _lead_origin(design) * design.axes[0]
-        scores = np.einsum("qj,j->q", queries, origin)[:, None] - costs
-    return scores
-
-
-def _lead_origin(design: Design) -> float:
-    """Unit rows with a large mean are all near 1 along it, where float32 would lose their order."""
-    return 1.0 if design.metric == "cosine" else 0.0
 
 
 class Best:
@@ -100,7 +60,7 @@ class Best:
         return self._lowest(*(join(parts, axis=1) for parts in zip(*self._pieces, strict=True)))
 
     def _lowest(self, costs: Array, labels: Array | int) -> tuple[Array, Array]:
-        kept, places = self._backend.lowest(costs, min(self._k, costs.shape[1]))
+        kept, places = kernels.lowest(self._backend, costs, min(self._k, costs.shape[1]))
         if isinstance(labels, int):
             return kept, places + labels
         return kept, self._backend.xp.take_along_axis(labels, places, axis=1)

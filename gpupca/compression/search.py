@@ -8,19 +8,21 @@ import numpy as np
 
 from gpupca import inputs
 from gpupca.backends import dispatch
-from gpupca.backends.protocol import Backend, Scanner
-from gpupca.compression import rerank, scan, unit_rows
-from gpupca.compression.design import Design
+from gpupca.backends.cpu.backend import CPU
+from gpupca.backends.protocol import Backend
+from gpupca.base.dtypes import FLOAT32, FLOAT64, Array, DType, Floats, result_dtype
+from gpupca.base.ranges import slices
+from gpupca.compression import kernels, rerank, scan, unit_rows
+from gpupca.compression.kernels import compiled
+from gpupca.compression.layouts import Layout
 from gpupca.compression.maps import check_bytes
-from gpupca.dtypes import FLOAT32, FLOAT64, Array, DType, Floats, result_dtype
 from gpupca.inputs import ALL, Matrix, Source, adapt, result_like
-from gpupca.ranges import slices
 
 SPARE_HITS = 32  # for float64 queries: rows whose scores float32 cannot tell apart
 
 
 def search(
-    design: Design,
+    layout: Layout,
     queries: Matrix,
     codes: Matrix | Source,
     k: int,
@@ -39,14 +41,14 @@ def search(
     placed = codes if isinstance(codes, Matrix) and codes.gpu is not None else queries
     backend = dispatch.for_applying(device, placed, count * n * queries.shape[1])
     for span in slices(count if k else 0, scan.QUERY_ROWS):
-        points = _points(design, queries.section(span))
+        points = _points(layout, queries.section(span))
         with backend.scope(placed):
-            nearest = partial(_nearest, design, backend, points, codes, mask, wanted, dtype)
+            nearest = partial(_nearest, layout, backend, points, codes, mask, wanted, dtype)
             costs, found = backend.shrinking(nearest)
         with np.errstate(all="ignore"):
-            values = scan.scores_from_costs(design, points, costs)
+            values = layout.scores(points, costs)
             if originals is not None and np.isfinite(values).all():
-                values, found = rerank.reranked(originals, design.metric, points, found, k)
+                values, found = rerank.reranked(originals, layout.metric, points, found, k)
             values = values.astype(dtype)
         if not np.isfinite(values).all():
             raise ValueError(f"the scores overflow {dtype}; pass float64 queries")
@@ -65,8 +67,8 @@ def _mask(allowed: Any, n: int) -> Array:
     return mask.host(ALL)
 
 
-def _points(design: Design, queries: Matrix) -> Floats:
-    if design.metric == "cosine":
+def _points(layout: Layout, queries: Matrix) -> Floats:
+    if layout.metric == "cosine":
         queries = unit_rows.unit_rows(queries)
     points: Floats = queries.host(ALL).astype(np.float64)
     if not np.isfinite(points).all():
@@ -75,7 +77,7 @@ def _points(design: Design, queries: Matrix) -> Floats:
 
 
 def _nearest(
-    design: Design,
+    layout: Layout,
     backend: Backend,
     points: Floats,
     codes: Matrix | Source,
@@ -85,20 +87,19 @@ def _nearest(
     shrink: int,
 ) -> tuple[Array, Array]:
     # Beyond this, squares would leave float32's range.
-    is_tame = 1e-15 < design.spreads[design.rest].max(initial=0) < 1e15
+    is_tame = 1e-15 < layout.spreads[layout.rest].max(initial=0) < 1e15
     is_tame &= dtype == FLOAT32 or bool(np.all(_is_moderate(np.abs(points).max(axis=1))))
-    scanner = backend.scanner(scan.unpacking(design), design.size) if is_tame else None
     best = scan.Best(backend, k)
-    if scanner is not None:
+    if is_tame and backend is CPU and compiled.can_scan(layout.unpacking, layout.size):
         for first, batch, own in _numbered(codes, mask):
-            costs, rows = _scanned(design, backend, scanner, points, batch, own, k, dtype)
+            costs, rows = _scanned(layout, backend, points, batch, own, k, dtype)
             best.add(costs, rows + first)
         return best.in_order()
 
     # ‖c‖² − 2q·c cancels, in float32, for rows that are near each other and far from the mean.
-    working = dtype if is_tame and design.metric != "l2" else FLOAT64
-    score = scan.code_scorer(design, backend, points, working)
-    block_rows = scan.block_rows(backend, len(points), len(design.axes)) // shrink
+    working = dtype if is_tame and layout.metric != "l2" else FLOAT64
+    score = layout.costs(backend, points, working)
+    block_rows = scan.block_rows(backend, len(points), len(layout.axes)) // shrink
     for first, batch, own in _numbered(codes, mask):
         for span in slices(batch.shape[0], block_rows):
             costs = score(backend.fetch(batch, span))
@@ -123,23 +124,22 @@ def _is_moderate(sizes: Floats) -> Array:
 
 
 def _scanned(
-    design: Design,
+    layout: Layout,
     backend: Backend,
-    scanner: Scanner,
     points: Floats,
     codes: Matrix,
     mask: Array,
     k: int,
     dtype: DType,
 ) -> tuple[Floats, Array]:
-    """Costs as `scan.Scorer` gives them. The scan is in float32, so float64 queries score a longer
+    """Costs as `scan.Costs` gives them. The scan is in float32, so float64 queries score a longer
     list again."""
-    reduced, is_l2 = scan.along_axes(design, points), design.metric == "l2"
+    reduced, is_l2 = layout.along_axes(points), layout.metric == "l2"
     wanted = min(k if dtype == FLOAT32 else 2 * k + SPARE_HITS, codes.shape[0])
-    found, rows = scanner(reduced, is_l2, codes, mask, wanted)
+    found, rows = compiled.nearest(layout.unpacking, reduced, is_l2, codes, mask, wanted)
     costs = found.astype(np.float64)
     if dtype == FLOAT64:
-        unpack = backend.unpacker(scan.unpacking(design), FLOAT64)
+        unpack = kernels.unpacker(backend, layout.unpacking, FLOAT64)
         for query, own_costs, own_rows in zip(reduced, costs, rows, strict=True):
             numbers, places = np.unique(own_rows, return_inverse=True)
             block = np.concatenate([part for _, part in inputs.picked_rows(codes, numbers)])

@@ -7,13 +7,13 @@ import numpy as np
 
 from gpupca import inputs
 from gpupca.backends.cpu.backend import CPU
-from gpupca.backends.portable import squared_lengths
 from gpupca.backends.protocol import Backend, Step
-from gpupca.dtypes import Array, DType, result_dtype
+from gpupca.backends.row_map import RowMap
+from gpupca.base.dtypes import Array, DType, HostArray, result_dtype
+from gpupca.base.ranges import first_true, slices
+from gpupca.compression.kernels.portable import squared_lengths
 from gpupca.inputs import ALL, Columns, Matrix
 from gpupca.inputs.faults import SEARCH_VALUES
-from gpupca.mapping import RowMap
-from gpupca.ranges import first_true, slices
 
 BLOCK_VALUES = 1 << 24
 
@@ -51,7 +51,7 @@ class _ScaledWhenRead(Matrix):
         self.is_dense, self.is_thread_bound = rows.is_dense, rows.is_thread_bound
 
     @np.errstate(all="ignore")
-    def host(self, rows: slice, columns: slice = ALL) -> Array:
+    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
         block = self._rows.host(rows)
         block = block if block.dtype == self.dtype else CPU.widen(block, self.dtype)
         squares = squared_lengths(CPU, block)
@@ -60,7 +60,7 @@ class _ScaledWhenRead(Matrix):
         # Most embeddings have length 1 already, as nearly as scaling them would make it.
         if (np.abs(squares - 1) <= 4 * np.finfo(self.dtype).eps).all():
             return block[:, columns]
-        return block[:, columns] * (1 / np.sqrt(squares))[:, None]
+        return np.asarray(block[:, columns] * (1 / np.sqrt(squares))[:, None])
 
     def section(self, rows: slice) -> Self:
         return type(self)(self._rows.section(rows))

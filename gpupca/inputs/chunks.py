@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.extras import require
+from gpupca.base.extras import require
 from gpupca.inputs.kinds import adapt, is_instance
 from gpupca.inputs.matrix import Matrix
 

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from gpupca.dtypes import Array, DType
-from gpupca.extras import require
+import numpy as np
+
+from gpupca.base.dtypes import Array, DType, HostArray
+from gpupca.base.extras import require
 from gpupca.inputs.matrix import ALL, Matrix
 
 PER_THREAD_STREAM = 2  # a handle that means another stream on each thread
@@ -44,9 +46,9 @@ class CupyMatrix(Matrix):
         # Kept, because it may be read or written while a tensor's allocator is in force.
         self._allocator = self._cupy.cuda.get_allocator()
 
-    def host(self, rows: slice, columns: slice = ALL) -> Array:
+    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
         with self.on_own_stream(self._cupy):
-            return self._part(rows, columns).get()
+            return np.asarray(self._part(rows, columns).get())
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Matrix:
         with self._device:
@@ -99,8 +101,9 @@ class CupySparseMatrix(CupyMatrix):
         with data.data.device:
             super().__init__(data.tocsr(), data.data.device)
 
-    def host(self, rows: slice, columns: slice = ALL) -> Array:
-        return super().host(rows, columns).toarray()
+    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
+        with self.on_own_stream(self._cupy):
+            return np.asarray(self._part(rows, columns).get().toarray())
 
     def section(self, rows: slice) -> Self:
         with self.on_own_stream(self._cupy):  # this copies, onto whichever device is current

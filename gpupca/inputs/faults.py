@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from gpupca.base.ranges import first_true, slices
 from gpupca.inputs.matrix import Matrix
-from gpupca.ranges import first_true, slices
 
 SEARCH_VALUES = 1 << 20
 
@@ -22,7 +22,7 @@ def find_fault(rows: Matrix, weights: Matrix | None = None) -> ValueError | None
                     f"{name_row(rows, span.start + index)} has the weight {values[index]}; "
                     "sample_weight must be finite and not negative"
                 )
-        if rows.is_thin and np.isfinite(rows.data[span].data).all():
+        if rows.is_sparse and np.isfinite(rows.data[span].data).all():
             continue
         block = rows.host(span)
         with np.errstate(invalid="ignore"):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.dtypes import DType, is_float, is_real
+from gpupca.base.dtypes import DType, is_float, is_real
 from gpupca.inputs.cupy_matrix import (
     CupyMatrix,
     CupySparseMatrix,
@@ -25,7 +25,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def is_sparse(value: object) -> bool:
+def is_scipy_sparse(value: object) -> bool:
     return any(is_instance(value, "scipy.sparse", name) for name in ("sparray", "spmatrix"))
 
 
@@ -34,7 +34,7 @@ def is_array(value: object) -> bool:
         hasattr(value, "__array__")
         or hasattr(value, "__dlpack__")
         or is_cupy(value)
-        or is_sparse(value)
+        or is_scipy_sparse(value)
         or is_cupy_sparse(value)
     )
 
@@ -74,7 +74,7 @@ def _wrap(data: Any) -> Matrix:
     if is_instance(data, "cudf", "Series"):
         _check_kinds([data.name], [data.dtype.kind], "biuf")
         return from_cudf(data)
-    if is_sparse(data):
+    if is_scipy_sparse(data):
         return SparseMatrix(data)
     if is_instance(data, "polars", "LazyFrame"):
         raise TypeError("a LazyFrame has no rows yet; pass frame.collect()")

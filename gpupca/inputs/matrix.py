@@ -9,17 +9,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.dtypes import FLOAT64, Array, DType
+from gpupca.base.dtypes import FLOAT64, Array, DType, HostArray
 
 ALL = slice(None)
-THIN_SHARE = 0.1  # with more entries than this, a dense product is quicker
+SPARSE_SHARE = 0.1  # with more entries than this, a dense product is quicker
 
 
-def is_thin(entries: int, shape: tuple[int, ...]) -> bool:
-    return entries <= THIN_SHARE * math.prod(shape)
+def is_sparse(entries: int, shape: tuple[int, ...]) -> bool:
+    return entries <= SPARSE_SHARE * math.prod(shape)
 
 
-def unmasked(values: Any) -> Array:
+def unmasked(values: Any) -> HostArray:
     """As `np.asarray`, which would drop a mask and keep whatever lay under it."""
     array = np.asanyarray(values)
     if type(array) is not np.ndarray and np.any(getattr(array, "mask", False)):
@@ -35,7 +35,9 @@ class Matrix:
     is_tensor = False
     is_thread_bound = False  # whether only the caller's thread may touch it, as on Apple's MPS
     is_dense = True  # if not, each part has to be built
-    is_thin = False  # whether it is SciPy's CSR, with so few entries that only they should be read
+    is_sparse = (
+        False  # whether it is SciPy's CSR, with so few entries that only they should be read
+    )
     names: tuple[str, ...] | None = None  # of the columns
     source: str | None = None  # for error messages: the file, and where in it this starts
     first_row: int = 0
@@ -46,9 +48,9 @@ class Matrix:
         self.shape: tuple[int, ...] = tuple(data.shape)
         self.dtype: DType = data.dtype if dtype is None else dtype
 
-    def host(self, rows: slice, columns: slice = ALL) -> Array:
+    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
         """A part as a NumPy array: a view where that is possible."""
-        return self._part(rows, columns)
+        return np.asarray(self._part(rows, columns))
 
     def pick(self, numbers: Array) -> Array:
         """The rows of these rising numbers, as a NumPy array. No others are read."""
@@ -118,7 +120,7 @@ class Matrix:
 class StoredMatrix(Matrix):
     """An array that is read when it is sliced, such as h5py's or Zarr's."""
 
-    def host(self, rows: slice, columns: slice = ALL) -> Array:
+    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
         return unmasked(self._part(rows, columns))
 
 
@@ -129,10 +131,10 @@ class SparseMatrix(Matrix):
 
     def __init__(self, data: Any) -> None:
         super().__init__(data.tocsr())
-        self.is_thin = is_thin(self.data.nnz, self.shape)
+        self.is_sparse = is_sparse(self.data.nnz, self.shape)
 
-    def host(self, rows: slice, columns: slice = ALL) -> Array:
-        return self._part(rows, columns).toarray()
+    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
+        return np.asarray(self._part(rows, columns).toarray())
 
 
 class FrameMatrix(Matrix):
@@ -144,8 +146,8 @@ class FrameMatrix(Matrix):
         super().__init__(frame, np.result_type(*dtypes) if plain else FLOAT64)
         self._missing = {} if plain else {"na_value": np.nan}
 
-    def host(self, rows: slice, columns: slice = ALL) -> Array:
-        return self._part(rows, columns).to_numpy(self.dtype, **self._missing)
+    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
+        return np.asarray(self._part(rows, columns).to_numpy(self.dtype, **self._missing))
 
     def _part(self, rows: slice, columns: slice) -> Any:
         return self.data.iloc[rows, columns]

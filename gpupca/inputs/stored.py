@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.dtypes import Array
+from gpupca.base.dtypes import HostArray
+from gpupca.base.ranges import slices
 from gpupca.inputs.matrix import unmasked
-from gpupca.ranges import slices
 
 TALL_ROWS = 8192  # a fit reads some thousands of rows at a time
 BAND_VALUES = 1 << 25  # of a row of chunks that is held in memory
@@ -20,7 +20,7 @@ def has_tall_chunks(data: Any) -> bool:
     return height > TALL_ROWS or height * data.shape[1] > BAND_VALUES
 
 
-def row_blocks(data: Any, values: int) -> Iterator[Array]:
+def row_blocks(data: Any, values: int) -> Iterator[HostArray]:
     """All the rows, about so many values at a time, with no chunk unpacked twice."""
     (n, d), (height, width) = data.shape, _chunk_shape(data)
     if height * d <= BAND_VALUES:

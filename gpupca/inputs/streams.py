@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.dtypes import Array
+from gpupca.base.dtypes import HostArray
+from gpupca.base.ranges import slices
 from gpupca.inputs import stored
 from gpupca.inputs.chunks import computed_in_turn, is_dask
 from gpupca.inputs.kinds import adapt, is_array, is_collection
-from gpupca.inputs.matrix import Matrix, is_thin
-from gpupca.ranges import slices
+from gpupca.inputs.matrix import Matrix, is_sparse
 
 DENSE_VALUES = 1 << 22
 BACKED_ENTRIES = 1 << 22
@@ -29,11 +29,11 @@ class Source(ABC):
     def shape(self) -> tuple[int | None, int]: ...
 
     @property
-    def is_thin(self) -> bool:
-        """Whether its batches are mostly as `Matrix.is_thin`."""
+    def is_sparse(self) -> bool:
+        """Whether its batches are mostly as `Matrix.is_sparse`."""
         return False
 
-    def picked(self, numbers: Array) -> Iterator[tuple[Array, Array]]:
+    def picked(self, numbers: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
         """As `picked_rows`. A source that can skip rows does better than this."""
         return picked_from(self.batches(), numbers)
 
@@ -53,8 +53,8 @@ class _Backed(Source):
         return int(self._stored.shape[0]), int(self._stored.shape[1])
 
     @property
-    def is_thin(self) -> bool:
-        return is_thin(self._entries, self.shape)
+    def is_sparse(self) -> bool:
+        return is_sparse(self._entries, self.shape)
 
     def batches(self) -> Iterator[Matrix]:
         n = self.shape[0]
@@ -182,12 +182,14 @@ def dense_batches(X: Any) -> Iterator[Matrix]:
             yield dense
 
 
-def picked_rows(rows: Matrix | Source, numbers: Array) -> Iterator[tuple[Array, Array]]:
+def picked_rows(rows: Matrix | Source, numbers: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
     """The rows of these rising numbers, in NumPy blocks, each with its own numbers."""
     return rows.picked(numbers) if isinstance(rows, Source) else picked_from([rows], numbers)
 
 
-def picked_from(stream: Iterable[Matrix], numbers: Array) -> Iterator[tuple[Array, Array]]:
+def picked_from(
+    stream: Iterable[Matrix], numbers: HostArray
+) -> Iterator[tuple[HostArray, HostArray]]:
     first = 0
     for batch in stream:
         start, stop = np.searchsorted(numbers, [first, first + batch.shape[0]])

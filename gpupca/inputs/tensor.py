@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpupca.dtypes import Array, DType, named
+from gpupca.base.dtypes import Array, DType, HostArray, named
 from gpupca.inputs.cupy_matrix import using_stream
 from gpupca.inputs.matrix import ALL, Matrix
 
@@ -27,7 +27,7 @@ class TensorMatrix(Matrix):
             self.stream = torch.cuda.current_stream(self.gpu)
             self.stream_id = self.stream.cuda_stream
 
-    def host(self, rows: slice, columns: slice = ALL) -> Array:
+    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
         with self._current():
             return as_numpy(self._part(rows, columns).cpu())
 
@@ -99,7 +99,7 @@ class TensorMatrix(Matrix):
         return nullcontext() if self.gpu is None else torch.cuda.stream(self.stream)
 
 
-def as_numpy(tensor: torch.Tensor) -> Array:
+def as_numpy(tensor: torch.Tensor) -> HostArray:
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(named("bfloat16"))
     return tensor.numpy()

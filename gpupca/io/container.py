@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from gpupca.dtypes import Array
+from gpupca.base.dtypes import HostArray
 from gpupca.inputs import Columns
 from gpupca.io.atomic import new_file
 from gpupca.io.paths import PathLike, missing
@@ -28,7 +28,7 @@ class Contents:
     kind: str
     version: int
     settings: dict[str, Any]
-    tensors: dict[str, Array]
+    tensors: dict[str, HostArray]
 
     def damaged(self, reason: str) -> ValueError:
         return _damaged(self.path, reason)
@@ -37,7 +37,9 @@ class Contents:
         if not condition:
             raise self.damaged(reason)
 
-    def tensor(self, name: str, shape: tuple[int | None, ...], dtype: type = np.float64) -> Array:
+    def tensor(
+        self, name: str, shape: tuple[int | None, ...], dtype: type = np.float64
+    ) -> HostArray:
         """The tensor `name`; None in `shape` stands for any length."""
         self.require(name in self.tensors, f"it has no tensor {name!r}")
         array = self.tensors[name]
@@ -70,7 +72,7 @@ class Contents:
 
 
 def write(
-    path: PathLike, kind: str, version: int, settings: dict[str, Any], tensors: dict[str, Array]
+    path: PathLike, kind: str, version: int, settings: dict[str, Any], tensors: dict[str, HostArray]
 ) -> None:
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     text = json.dumps(settings, default=lambda scalar: scalar.item(), sort_keys=True)
@@ -138,8 +140,8 @@ def _damaged(path: Path, reason: str) -> ValueError:
     return ValueError(f"{path} is damaged: {reason}")
 
 
-def _checksum(text: str, tensors: dict[str, Array]) -> str:
+def _checksum(text: str, tensors: dict[str, HostArray]) -> str:
     crc = zlib.crc32(text.encode())
     for name in sorted(tensors):
-        crc = zlib.crc32(tensors[name].reshape(-1).view(np.uint8), crc)
+        crc = zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data, crc)
     return f"{crc:08x}"

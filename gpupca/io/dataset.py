@@ -1,9 +1,9 @@
-"""`gpupca.open`: the public face of some files."""
+"""`gpupca.open`: the public wrapper of some files."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gpupca.dtypes import Array
+from gpupca.base.dtypes import HostArray
 from gpupca.io.files import Files, open_files
 from gpupca.io.paths import PathLike
 
@@ -28,7 +28,7 @@ class Dataset:
     def shape(self) -> tuple[int | None, int]:
         return self._files.shape
 
-    def __iter__(self) -> Iterator[Array]:
+    def __iter__(self) -> Iterator[HostArray]:
         return (batch.data for batch in self._files.batches())
 
     def __gpupca_source__(self) -> Files:

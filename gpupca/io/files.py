@@ -13,10 +13,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from gpupca.backends.cpu import threads
-from gpupca.dtypes import Array, DType, result_dtype
-from gpupca.extras import require
+from gpupca.base.dtypes import DType, HostArray, result_dtype
+from gpupca.base.extras import require
 from gpupca.inputs import Columns, Matrix, Source, adapt, picked_from
-from gpupca.inputs.matrix import is_thin
+from gpupca.inputs.matrix import is_sparse
 from gpupca.io.kept import check_alike
 from gpupca.io.listing import expand
 from gpupca.io.paths import PathLike
@@ -63,7 +63,7 @@ class Files(Source):
         fields = [field.with_nullable(True) for field in parts[0][1].schema] if parts else []
         return Kept(require("pyarrow", "formats").schema(fields), read) if parts else None
 
-    def picked(self, numbers: Array) -> Iterator[tuple[Array, Array]]:
+    def picked(self, numbers: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
         if self.shape[0] is None:
             yield from picked_from(self.batches(), numbers)
             return
@@ -84,10 +84,10 @@ class Files(Source):
         return None if None in counts else sum(filter(None, counts)), self._columns.width
 
     @property
-    def is_thin(self) -> bool:
+    def is_sparse(self) -> bool:
         counts = [shard.entries for _, shard in self._shards]
         shape = self.shape[0] or 0, self.shape[1]
-        return None not in counts and is_thin(sum(filter(None, counts)), shape)
+        return None not in counts and is_sparse(sum(filter(None, counts)), shape)
 
     def result_dtype(self) -> DType:
         return np.result_type(np.float32, *{result_dtype(s.dtype) for _, s in self._shards})
@@ -129,7 +129,7 @@ class Files(Source):
         self.check_unchanged()
 
     def _parts(self) -> Iterator[Iterator[_Placed]]:
-        def placed(file: int, part: int, blocks: Iterator[Array]) -> Iterator[_Placed]:
+        def placed(file: int, part: int, blocks: Iterator[HostArray]) -> Iterator[_Placed]:
             path, shard = self._shards[file]
             yield file, part, None  # so that a fault in its first batch can be placed
             for block in self._guarded(path, lambda: blocks):
@@ -159,7 +159,7 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _picked(shard: Shard, numbers: Array) -> Iterator[Array]:
+def _picked(shard: Shard, numbers: HostArray) -> Iterator[HostArray]:
     if shard.pick:
         return shard.pick(numbers)
     batches = map(adapt, itertools.chain.from_iterable(shard.parts()))

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.dtypes import Array
-from gpupca.extras import require
+from gpupca.base.dtypes import HostArray
+from gpupca.base.extras import require
 from gpupca.io.readers import parquet
 from gpupca.io.readers.columnar import KEPT_ROWS
 from gpupca.io.readers.shard import BadFile, Kept, pick
@@ -34,7 +34,7 @@ class Stored:
         kept = file.kept([pick(path, held, name, "column") for name in names or held])
         return cls(path, kept.schema, file.rows or 0, kept)
 
-    def take(self, rows: Array) -> Any:
+    def take(self, rows: HostArray) -> Any:
         """Rows that are in order, each once."""
         parts = parquet.picked(self.path, self.schema.names, KEPT_ROWS, rows)
         return require("pyarrow", "formats").Table.from_batches(parts, self.schema)
@@ -76,7 +76,7 @@ def in_step(kept: Kept) -> Callable[[int], Any]:
     return take
 
 
-def of_rows(stores: Sequence[Stored], rows: Array) -> Any:
+def of_rows(stores: Sequence[Stored], rows: HostArray) -> Any:
     """The columns of any rows, numbered through all of `stores`."""
     wanted, places = np.unique(rows, return_inverse=True)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpupca.dtypes import Array
+from gpupca.base.dtypes import HostArray
 from gpupca.inputs import Matrix, Source, adapt
 
 MOST_NAMED = 10
@@ -23,8 +23,8 @@ class GoodRows(Source):
         return None, self._source.shape[1]
 
     @property
-    def is_thin(self) -> bool:
-        return self._source.is_thin
+    def is_sparse(self) -> bool:
+        return self._source.is_sparse
 
     def batches(self) -> Iterator[Matrix]:
         self._counts, self._first = {}, {}
@@ -49,11 +49,13 @@ class GoodRows(Source):
         return lines
 
     @np.errstate(invalid="ignore")
-    def _are_good(self, batch: Matrix) -> Array:
+    def _are_good(self, batch: Matrix) -> HostArray:
         data = batch.data
         if batch.is_dense:
             is_good = np.isfinite(data).all(axis=1)
-            return is_good & (data != 0).any(axis=1) if self._needs_length else is_good
+            return np.asarray(is_good & (data != 0).any(axis=1) if self._needs_length else is_good)
         rows, n = np.repeat(np.arange(data.shape[0]), np.diff(data.indptr)), data.shape[0]
         is_good = np.bincount(rows[~np.isfinite(data.data)], minlength=n) == 0
-        return is_good & (np.bincount(rows[data.data != 0], minlength=n) >= self._needs_length)
+        return np.asarray(
+            is_good & (np.bincount(rows[data.data != 0], minlength=n) >= self._needs_length)
+        )

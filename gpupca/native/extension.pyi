@@ -1,6 +1,6 @@
 """The module that c/module.c defines. Each feature's c/types.h says what the arguments mean."""
 
-from gpupca.dtypes import Array, Floats
+from gpupca.base.dtypes import Array, Floats
 
 def kernels() -> dict[str, bool]:
     """Those that this processor can run, the fastest first; and whether each has a covariance."""
@@ -40,4 +40,4 @@ def pack(*arguments: Array | int) -> None:
     bits; the table of nearest levels; and the codes, with their size."""
 
 def scan(kernel: str, *arguments: object) -> None:
-    """A `Layout` and then a `Search` of compression/c/types.h, as compiled_scan.py gives them."""
+    """A `Layout` and then a `Search` of compression/kernels/c/types.h."""

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca.accumulate import Accumulator
 from gpupca.backends.protocol import Backend
-from gpupca.basis import Basis
-from gpupca.dtypes import Array, Floats
+from gpupca.base.dtypes import Array, Floats
+from gpupca.base.ranges import slices
+from gpupca.gather.accumulate import Accumulator
 from gpupca.inputs import Columns
-from gpupca.ranges import slices
+from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options
 from gpupca.solve.rank import components_for_share, most_likely_rank
 

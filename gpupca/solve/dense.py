@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpupca.accumulate import Accumulator
+from gpupca.gather.accumulate import Accumulator
 from gpupca.solve.assemble import Solution, Summary, assemble
 from gpupca.solve.options import Options
 from gpupca.sums import add_outer
@@ -27,7 +27,7 @@ class Dense:
                 scale = backend.to_device(summary.scale(options))
                 matrix /= scale
                 matrix /= scale[:, None]
-            variances, components = backend.eigh(matrix, k, spend=True)
+            variances, components = backend.eigh(matrix, k, overwrite=True)
             del matrix
         basis = assemble(summary, options, variances, components)
         return Solution(basis, gathered.columns, backend.name)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from gpupca.backends import dispatch
 from gpupca.backends.cpu import products, threads
 from gpupca.backends.cpu.backend import CPU
-from gpupca.dtypes import DOUBLE_NOISE
-from gpupca.passes import Passes
+from gpupca.base.dtypes import DOUBLE_NOISE
+from gpupca.gather.passes import Passes
 from gpupca.solve import krylov
 from gpupca.solve.assemble import Rows, Solution, Summary, assemble, scaled_operator
 from gpupca.solve.options import Options

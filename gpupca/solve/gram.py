@@ -11,11 +11,19 @@ import numpy as np
 from gpupca import inputs
 from gpupca.backends import dispatch
 from gpupca.backends.protocol import Backend
-from gpupca.basis import Basis
-from gpupca.dtypes import DOUBLE_NOISE, FLOAT64, Array, DType, result_dtype, roundoff
+from gpupca.base.dtypes import (
+    DOUBLE_NOISE,
+    FLOAT64,
+    Array,
+    DType,
+    HostArray,
+    result_dtype,
+    roundoff,
+)
+from gpupca.base.ranges import slices
 from gpupca.inputs import ALL, Columns, Matrix
-from gpupca.ranges import slices
 from gpupca.solve.assemble import Rows, Solution, Summary, assemble
+from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options
 from gpupca.sums import divisor
 
@@ -55,7 +63,7 @@ class _Spool(Matrix):
             dtypes.pop() if len(dtypes) == 1 else np.result_type(*map(result_dtype, dtypes))
         )
 
-    def host(self, rows: slice, columns: slice = ALL) -> Array:
+    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
         d = self.shape[1]
         first, stop, _ = columns.indices(d)
         starts = [(at + row * d * t.itemsize, t) for at, n, t in self._parts for row in range(n)]

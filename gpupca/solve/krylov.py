@@ -11,7 +11,7 @@ import numpy as np
 
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
-from gpupca.dtypes import Array, Floats
+from gpupca.base.dtypes import Array, Floats
 
 # V ↦ VC, for vectors as rows, where the trace of C is about 1.
 Operator: TypeAlias = Callable[[Array], Array]

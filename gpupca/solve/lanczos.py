@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpupca.accumulate import Accumulator
+from gpupca.gather.accumulate import Accumulator
 from gpupca.solve import krylov
 from gpupca.solve.assemble import Solution, Summary, assemble, scaled_operator
 from gpupca.solve.options import Options

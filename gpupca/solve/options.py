@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.dtypes import Precision
+from gpupca.base.dtypes import Precision
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpupca.dtypes import Floats
+from gpupca.base.dtypes import Floats
 
 
 def components_for_share(variances: Floats, total: float, share: float) -> int:

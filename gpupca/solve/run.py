@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpupca import inputs
-from gpupca.accumulate import Accumulator
 from gpupca.backends import dispatch
 from gpupca.backends.cpu.backend import CPU
-from gpupca.dtypes import Precision, arithmetic_noise, working_dtype
+from gpupca.base.dtypes import Precision, arithmetic_noise, working_dtype
+from gpupca.gather.accumulate import Accumulator
 from gpupca.inputs import Matrix, Source
 from gpupca.native import kernels
 from gpupca.solve import plan as planning
@@ -40,7 +40,7 @@ def plan_of_rows(
     can_reread = is_whole or not (keeps_moments and planning.has_room(d, memory))
     if n is None and can_reread and d >= planning.WIDE_COLUMNS:
         n = _count_up_to(data, d)
-    is_sparse = data.is_thin if isinstance(data, Source) else bool(first and first.is_thin)
+    is_sparse = data.is_sparse if isinstance(data, Source) else bool(first and first.is_sparse)
     copy_bytes = None
     is_plain = isinstance(data, Matrix) and data.is_dense and rows.sample_weight is None
     if is_plain and not is_gpu and kernels.has_covariance():

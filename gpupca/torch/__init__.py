@@ -1,6 +1,6 @@
 """PCA as a layer of a PyTorch model."""
 
-from gpupca.extras import require
+from gpupca.base.extras import require
 
 require("torch", "torch")
 

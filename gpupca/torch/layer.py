@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from gpupca.backends.protocol import Affine
-from gpupca.dtypes import FLOAT32, FLOAT64, Floats, Precision, check_precision
-from gpupca.estimator import PCA, fitted_of
-from gpupca.fitted import Fitted
+from gpupca.base.dtypes import FLOAT32, FLOAT64, Floats, Precision, check_precision
+from gpupca.base.locks import locked
+from gpupca.base.memo import remembered
+from gpupca.gather.moments import Moments, accumulator_of
 from gpupca.inputs import adapt
-from gpupca.locks import locked
-from gpupca.memo import remembered
-from gpupca.moments import Moments, accumulator_of
+from gpupca.model.estimator import PCA, fitted_of
+from gpupca.model.fitted import Fitted
 from gpupca.solve.assemble import Summary
 from gpupca.solve.options import Options, gathering_precision
 from gpupca.solve.run import solve_sums

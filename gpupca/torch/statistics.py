@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpupca.accumulate import Accumulator
 from gpupca.backends import dispatch
 from gpupca.backends.protocol import Backend
-from gpupca.dtypes import Array, Precision
+from gpupca.base.dtypes import Array, Precision
+from gpupca.gather.accumulate import Accumulator
 from gpupca.inputs import Matrix
 from gpupca.sums import ARRAYS, STORED, Sums, add
 from gpupca.torch import ranks
@@ -51,13 +51,14 @@ class Tally(Accumulator):
 
     def forget(self, keep: float) -> None:
         """At once, on the stream of the last batch, which the next one is ordered after."""
-        dispatch.refuse_capture(self._like)
-        self.empty_pool()
-        if self._sums is not None:
-            place = self.backend, None if self._like is None else self._like.stream_id
+        total = self._total
+        dispatch.refuse_capture(like := total.place.like)
+        total.empty_pool()
+        if total.sums is not None:
+            place = self.backend, None if like is None else like.stream_id
             with self.scope():
-                lost = self._sums.weight * (1 - keep) + self._forgotten.get(place, 0.0)
-                self._sums = self._sums.faded(keep)
+                lost = total.sums.weight * (1 - keep) + self._forgotten.get(place, 0.0)
+                total.sums = total.sums.decayed(keep)
             self._forgotten = self._forgotten | {place: lost}  # anew, since a copy shares the old
 
     def checked(
@@ -119,7 +120,7 @@ class Statistics:
 
     def known(self) -> Sums | None:
         """All that this rank holds, on the host."""
-        return self._joined([self._faded(self.shared), self._unsynced()]).total()
+        return self._joined([self._decayed(self.shared), self._unsynced()]).total()
 
     def take_skipped(self) -> int:
         """After `sync`: the batches skipped since this was last called."""
@@ -127,7 +128,7 @@ class Statistics:
         return skipped
 
     def state(self) -> dict[str, Tensor]:
-        parts = {"shared": self._faded(self.shared), "local": self._unsynced()}
+        parts = {"shared": self._decayed(self.shared), "local": self._unsynced()}
         return {
             f"{part}_{name}": v for part, tensors in parts.items() for name, v in tensors.items()
         }
@@ -142,7 +143,7 @@ class Statistics:
         self.local, self._kept = Tally(self._precision), 1.0
 
     def _all_parts(self, near: torch.device) -> Iterable[Mapping[str, Tensor]]:
-        shared, local = self._faded(self.shared), self.local.tensors(self._d)
+        shared, local = self._decayed(self.shared), self.local.tensors(self._d)
         mine = host_tensors({"kept": self._kept, "restored": self._digest()})
         headers = [ranks.broadcast(mine, rank, near) for rank in range(ranks.count())]
         if differ := len({float(header["kept"]) for header in headers}) > 1:
@@ -153,7 +154,7 @@ class Statistics:
             if (digest := float(header["restored"])) not in seen:
                 seen.add(digest)
                 # A rank with none needs only something of the right size to receive into.
-                own = local if self._restored is None else self._faded(self._restored)
+                own = local if self._restored is None else self._decayed(self._restored)
                 yield ranks.broadcast(own, rank, near)
             yield ranks.broadcast(local, rank, near)
         if differ:
@@ -173,9 +174,9 @@ class Statistics:
         local = self.local.tensors(self._d)
         if self._restored is None:
             return local
-        return self._joined([self._faded(self._restored), local]).tensors(self._d)
+        return self._joined([self._decayed(self._restored), local]).tensors(self._d)
 
-    def _faded(self, tally: Tally) -> Mapping[str, Tensor]:
+    def _decayed(self, tally: Tally) -> Mapping[str, Tensor]:
         if self._kept != 1:
             tally = copy.copy(tally)
             tally.forget(self._kept)
@@ -184,5 +185,8 @@ class Statistics:
     def _joined(self, parts: Iterable[Mapping[str, Tensor]]) -> Tally:
         total, skipped = None, 0
         for sums, more in map(read, parts):
-            total, skipped = total if sums is None else add(total, sums, spend=True), skipped + more
+            total, skipped = (
+                total if sums is None else add(total, sums, overwrite=True),
+                skipped + more,
+            )
         return Tally(self._precision, total, skipped)

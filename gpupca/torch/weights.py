@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from gpupca.backends.protocol import Affine
-from gpupca.basis import Basis
-from gpupca.dtypes import Floats
+from gpupca.base.dtypes import Floats
+from gpupca.solve.basis import Basis
 
 
 def turned(basis: Basis, eps: float, is_zca: bool, last: Floats | None) -> Affine:

@@ -7,7 +7,7 @@ import torch
 
 import gpupca
 from gpupca import PCA, Codec
-from gpupca.compression import levels
+from gpupca.compression.layouts import levels
 from tests.support.reference import correlated
 
 METRICS = ["cosine", "ip", "l2"]
@@ -54,9 +54,9 @@ def test_a_bit_for_each_factor_of_four_in_variance():
 
 @pytest.mark.parametrize("size", [1, 7, 13, 24])
 def test_codes_are_the_nearest_levels_packed_from_the_low_bit(backend, X, size, monkeypatch):
-    monkeypatch.setattr("gpupca.compression.design.MIN_GAIN_BYTES", 99)  # format 1, at any size
+    monkeypatch.setattr("gpupca.compression.layouts.MIN_GAIN_BYTES", 99)  # format 1, at any size
     codec = Codec.fit(X, size, "l2")
-    design, codes = codec._design, backend.get(codec.encode(backend.put(X)))
+    design, codes = codec._layout, backend.get(codec.encode(backend.put(X)))
     assert (codes.shape, codes.dtype, design.bits.sum()) == ((1500, size), np.uint8, 8 * size)
     stream = np.unpackbits(codes, axis=1, bitorder="little")
     wanted = (X - design.origin) @ design.axes.T / design.spreads

@@ -8,8 +8,9 @@ import torch
 
 import gpupca
 from gpupca import Codec
-from gpupca.backends import portable
-from gpupca.backends.cpu import compiled_scan
+from gpupca.backends.cpu.backend import CPU
+from gpupca.base.dtypes import FLOAT64
+from gpupca.compression.kernels import compiled, portable
 from gpupca.native import kernels
 from tests.compression.test_codec import METRICS, exact_scores, ranked
 from tests.support.files import write
@@ -42,7 +43,7 @@ def recall(found, truth):
 @pytest.mark.parametrize("size", [4, 5, 13, 17, 27, 40])
 def test_scan_against_its_model(X, rng, monkeypatch, kernel, metric, size):
     monkeypatch.setenv("GPUPCA_KERNEL", kernel)
-    monkeypatch.setattr(compiled_scan, "MIN_WORKER_PRODUCTS", 1)
+    monkeypatch.setattr(compiled, "MIN_WORKER_PRODUCTS", 1)
     codec, queries, allowed = Codec.fit(X, size, metric), X[:19] + 1, rng.random(len(X)) < 0.5
     codes = codec.encode(X)
     codes[7], codes[8], allowed[100:300] = 0, 255, False  # the ends of every table
@@ -66,12 +67,31 @@ def test_scan_gives_numpys_results(X, monkeypatch, metric, dtype):
     assert scores.dtype == dtype
 
 
-@pytest.mark.skipif(kernels.chosen() == "numpy", reason="NumPy keeps any of those that tie")
-def test_equal_scores_go_to_the_earlier_rows(X, monkeypatch):
-    monkeypatch.setattr(compiled_scan, "MIN_WORKER_PRODUCTS", 1)
+def test_equal_scores_go_to_the_earlier_rows(backend, X, monkeypatch):
+    monkeypatch.setattr(compiled, "MIN_WORKER_PRODUCTS", 1)
     codec = Codec.fit(X, 20)
     codes = np.tile(codec.encode(X[:50]), (40, 1))
     assert codec.search(X[3:4], codes, 5)[1].tolist() == [[3, 53, 103, 153, 203]]
+
+
+def test_float64_queries_order_rows_that_float32_cannot_tell_apart(X):
+    codec = Codec.fit(X, 20, "ip")
+    codes = codec.encode(X[:2])
+    first, second = codec._layout.decoder(CPU, FLOAT64)(codes, np.empty((2, 40)))
+    gap = (second - first) / np.linalg.norm(second - first)
+    level = X[2:42] - np.outer(X[2:42] @ gap, gap)  # each is as near to one row as to the other
+    for nudge, nearest in ((-1e-10, 0), (1e-10, 1)):
+        assert (codec.search(level + nudge * gap, codes, 1)[1] == nearest).all()
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("size", [1, 5, 17, 40])
+def test_packing_against_its_model(X, monkeypatch, metric, size):
+    codec = Codec.fit(X, size, metric)
+    X[7] *= 50  # beyond the grid
+    found = codec.encode(X)
+    monkeypatch.setenv("GPUPCA_KERNEL", "numpy")
+    np.testing.assert_array_equal(found, codec.encode(X))
 
 
 def test_numpy_keeps_its_tables(X, monkeypatch):
@@ -79,7 +99,7 @@ def test_numpy_keeps_its_tables(X, monkeypatch):
     codec = Codec.fit(X, 20)
     codes = codec.encode(X)
     expected = codec.search(X[:2], codes)
-    monkeypatch.delattr(portable, "unpacker")
+    monkeypatch.setattr(portable, "unpacker", lambda *_: 1 / 0)
     np.testing.assert_array_equal(codec.search(X[:2], codes), expected)
 
 
@@ -158,7 +178,7 @@ def test_rows_of_uneven_length(backend, rng, metric, monkeypatch):
         return recall(codec.search(queries, codec.encode(rows))[1], truth)
 
     with_length = measured()
-    monkeypatch.setattr("gpupca.compression.design.MIN_GAIN_BYTES", 99)
+    monkeypatch.setattr("gpupca.compression.layouts.MIN_GAIN_BYTES", 99)
     assert with_length >= 0.97 > measured()
 
 

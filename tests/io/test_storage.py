@@ -11,8 +11,9 @@ import safetensors.numpy
 import torch
 
 import gpupca
-from gpupca import PCA, Moments, cli, model_file
-from gpupca.compression import stored
+from gpupca import PCA, Moments, cli
+from gpupca.compression import layouts
+from gpupca.model import model_file
 from gpupca.torch import PCALayer
 from tests.support import ROOT
 from tests.support.reference import assert_same_fit, correlated
@@ -71,7 +72,7 @@ def test_other_files_are_refused(tmp_path, monkeypatch):
 
 
 def test_every_format_version_has_fixtures():
-    assert len(RELEASED) == max(model_file.VERSION, stored.VERSION)
+    assert len(RELEASED) == max(model_file.VERSION, layouts.VERSION)
 
 
 @pytest.fixture(params=RELEASED[:1], ids=lambda folder: folder.name)
@@ -173,7 +174,7 @@ def test_codes_of_format_2(backend, metric, tmp_path):
     lead, gain, *fields = (part @ (1 << np.arange(part.shape[1])) for part in parts)
     rest = stored["levels"][np.array(fields).T + 2 ** stored["bits"][2:].astype(int)]
     rest *= stored["spreads"][2:]
-    rest *= (codec._design.agreement * stored["gains"][gain] / np.linalg.norm(rest, axis=1))[
+    rest *= (codec._layout.agreement * stored["gains"][gain] / np.linalg.norm(rest, axis=1))[
         :, None
     ]
     by_hand = np.c_[stored["lead"][lead], 0 * lead, rest] @ stored["axes"] + stored["origin"]

@@ -26,7 +26,8 @@ def signature(function):
 
 
 def members(name, owner):
-    for attribute in sorted(vars(owner)):
+    ours = [base for base in owner.__mro__ if base.__module__.startswith("gpupca")]
+    for attribute in sorted({name for base in ours for name in vars(base)}):
         member = getattr(owner, attribute)
         if attribute in ("__add__", "__iter__") or not attribute.startswith(("_", "set_")):
             yield f"{name}.{attribute}{signature(member) if callable(member) else ''}"
@@ -91,5 +92,7 @@ def test_only_the_backends_know_about_cuda():
         for path in package.rglob("*.py")
         if any(re.fullmatch(cuda, name) for name in names_and_strings(path.read_text("utf-8")))
     }
-    # That file wraps the arrays of a caller who has CuPy.
-    assert {name for name in knowing if "backends/" not in name} == {"inputs/cupy_matrix.py"}
+    outside = {
+        name for name in knowing if not name.startswith(("backends/", "compression/kernels"))
+    }
+    assert outside == {"inputs/cupy_matrix.py"}  # which wraps the arrays of a caller who has CuPy

@@ -31,7 +31,7 @@ def passes(monkeypatch):
     """Makes 800 columns wide. Gives the number of solves that went by passes."""
     for name in ("WIDE_COLUMNS", "MIN_SPARSE_COLUMNS", "MIN_DENSE_COLUMNS"):
         monkeypatch.setattr(plan, name, D)
-    monkeypatch.setattr("gpupca.passes.BLOCK_VALUES", 200 * D)
+    monkeypatch.setattr("gpupca.gather.passes.BLOCK_VALUES", 200 * D)
     monkeypatch.setattr("gpupca.backends.cpu.sparse.PIECE_ENTRIES", 9000)
     monkeypatch.setattr("gpupca.backends.cpu.sparse.MIN_WORKER_ENTRIES", 9000)
     calls, solve = [], FromRows.solve

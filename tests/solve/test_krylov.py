@@ -115,7 +115,7 @@ def test_no_more_than_three_squares_are_held(rng, monkeypatch, kind, k):
     monkeypatch.setattr("gpupca.backends.cpu.blas_sums.BLOCK_BYTES", 1 << 21)
     monkeypatch.setattr("gpupca.backends.cpu.blas_sums.SCRATCH_BYTES", 0)
     monkeypatch.setattr("gpupca.backends.cpu.compiled_sums.SCRATCH_BYTES", 0)
-    monkeypatch.setattr("gpupca.pool.POOL_BYTES", 0)
+    monkeypatch.setattr("gpupca.gather.pool.POOL_BYTES", 0)
     d = 2048
     X = scipy.sparse.random_array((2200, d), density=0.01, format="csr", random_state=rng)
     X = X if kind == "sparse" else X.toarray().astype(kind.replace("weighted", "float64"))

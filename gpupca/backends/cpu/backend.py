@@ -8,18 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.backends import portable
-from gpupca.backends.cpu import blas_sums, compiled_scan, compiled_sums, limits, sparse, threads
+from gpupca.backends.cpu import blas_sums, compiled_sums, limits, sparse, threads
 from gpupca.backends.cpu.convert import subtract_into
-from gpupca.backends.protocol import Affine, Backend, Packing, Result, Scanner, Step, Unpacking
-from gpupca.dtypes import Array, DType, Floats, Precision, is_float
+from gpupca.backends.protocol import Affine, Backend, Result, Step
+from gpupca.base.dtypes import Array, DType, Floats, Precision, is_float
+from gpupca.base.ranges import slices
 from gpupca.inputs import ALL, Matrix
-from gpupca.memo import remembered
-from gpupca.native import kernels
-from gpupca.ranges import slices
 from gpupca.sums import Sums, add
 
-SCAN_VALUES = 1 << 23
 MAP_BLOCK_VALUES = 1 << 19  # a block and its centred copy stay in cache
 MAP_BLOCK_ROWS = 128  # fewer would leave BLAS mostly packing the other operand
 MIN_SUBSET_COLUMNS, LEAN_SOLVE_COLUMNS = 320, 2048
@@ -46,9 +42,6 @@ class CpuBackend:
     def memory(self) -> float:
         return limits.memory()
 
-    def block_values(self) -> int:
-        return SCAN_VALUES
-
     def to_device(self, array: Array) -> Array:
         return array
 
@@ -66,7 +59,7 @@ class CpuBackend:
         before: Sums | None,
         expected_rows: int,
     ) -> Sums:
-        if rows.is_thin:
+        if rows.is_sparse:
             return sparse.row_sums(rows, weights)
         if weights is None and compiled_sums.can_sum(rows, precision):
             return compiled_sums.row_sums(rows, before, expected_rows)
@@ -75,12 +68,12 @@ class CpuBackend:
     def add_if_finite(
         self, before: Sums | None, part: Sums, skipped: Array = None
     ) -> tuple[Sums, Array]:
-        total = add(before, part, spend=True)
+        total = add(before, part, overwrite=True)
         if total.finite(np):
             return total, True
         if skipped is not None:
             skipped += 1
-        return add(before, part.map(np.zeros_like), spend=True), False
+        return add(before, part.map(np.zeros_like), overwrite=True), False
 
     def widen(self, block: Array, dtype: DType) -> Array:
         return subtract_into(np.empty(block.shape, dtype), block, None)
@@ -91,13 +84,13 @@ class CpuBackend:
     def inner(self, a: Array, b: Array) -> Array:
         return a @ b.T
 
-    def eigh(self, matrix: Array, k: int, *, spend: bool = False) -> tuple[Floats, Floats]:
+    def eigh(self, matrix: Array, k: int, *, overwrite: bool = False) -> tuple[Floats, Floats]:
         d = len(matrix)
         if d < MIN_SUBSET_COLUMNS or (d < LEAN_SOLVE_COLUMNS and not 0 < k <= d // 8):
             with threads.single_threaded_blas(d in ONE_THREAD_SOLVES):
                 values, vectors = np.linalg.eigh(matrix)
         else:
-            values, vectors = _lean_eigh(matrix if spend else matrix.copy(), k)
+            values, vectors = _lean_eigh(matrix if overwrite else matrix.copy(), k)
         # Turned round in place, since a copy of all the vectors would be one more d × d array.
         values, vectors = values[::-1][:k].copy(), vectors.T
         if k < len(vectors) or not vectors.flags.c_contiguous:
@@ -138,24 +131,9 @@ class CpuBackend:
 
         return project
 
-    def encoder(self, packing: Packing, dtype: DType) -> Step:
-        can_pack = kernels.is_compiled() and dtype == np.float32
-        pack = partial(compiled_scan.pack, packing) if can_pack else None
-        return portable.encoder(self, packing, dtype, pack)
-
-    def unpacker(self, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
-        return remembered(unpacking, dtype, lambda: portable.unpacker(self, unpacking, dtype))
-
-    def scanner(self, unpacking: Unpacking, size: int) -> Scanner | None:
-        can_scan = compiled_scan.can_scan(unpacking, size)
-        return partial(compiled_scan.nearest, unpacking) if can_scan else None
-
-    def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
-        return portable.lowest(np, costs, k)
-
     def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType, takes_sparse: bool) -> bool:
         read, width = rows.host, max(rows.shape[1], out.shape[1])
-        if takes_sparse and rows.is_thin:
+        if takes_sparse and rows.is_sparse:
             read, width = rows.data.__getitem__, max(rows.data.nnz // rows.shape[0], out.shape[1])
         least = max(1, min(MAP_BLOCK_ROWS, 8 * MAP_BLOCK_VALUES // width))
         block_rows = max(least, MAP_BLOCK_VALUES // width)
@@ -168,7 +146,7 @@ class CpuBackend:
 
         workers = max(1, min(threads.available(rows, out), n // (2 * block_rows)))
         with threads.single_threaded_blas(workers > 1):
-            threads.in_lanes(fill, range(workers), [iter(list(slices(n, block_rows)))] * workers)
+            threads.run_workers(fill, range(workers), [iter(list(slices(n, block_rows)))] * workers)
         return not failed.is_set()
 
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from gpupca.backends.cpu import threads
 from gpupca.backends.cpu.convert import subtract_into
-from gpupca.dtypes import FLOAT64, Array, DType, Floats, Precision, working_dtype
+from gpupca.base.dtypes import FLOAT64, DType, Floats, HostArray, Precision, working_dtype
+from gpupca.base.ranges import ceil_div, slices
 from gpupca.inputs import Matrix
-from gpupca.ranges import ceil_div, slices
-from gpupca.sums import Sums, add_fresh
+from gpupca.sums import Sums, add_in_place
 
 SCRATCH_BYTES = 176 << 20
 BLOCK_BYTES = 32 << 20
@@ -47,21 +47,23 @@ def _add_spans(
     """Each span has a thread."""
     d, length = rows.shape[1], spans[0].stop - spans[0].start
     size = ceil_div(length, ceil_div(length, _block_rows(d, dtype)))  # so no last block is short
-    lanes = [slices(span.stop, size, span.start) for span in spans]
+    queues = [slices(span.stop, size, span.start) for span in spans]
     parts: list[Sums | None] = [None] * len(spans)
 
-    def add_weighted(lane: int, block: slice) -> None:
+    def add_weighted(worker: int, block: slice) -> None:
         assert weights is not None
-        parts[lane] = add_fresh(parts[lane], _weighted_sums(rows.host(block), weights.host(block)))
+        parts[worker] = add_in_place(
+            parts[worker], _weighted_sums(rows.host(block), weights.host(block))
+        )
 
     if weights is None:
         running = [_BlockSums(size, d, dtype) for _ in spans]
-        threads.in_lanes(lambda own, block: own.add(rows.host(block)), running, lanes)
+        threads.run_workers(lambda own, block: own.add(rows.host(block)), running, queues)
         parts = [own.finish() for own in running]
     else:
-        threads.in_lanes(add_weighted, range(len(spans)), lanes)
+        threads.run_workers(add_weighted, range(len(spans)), queues)
     for part in filter(None, parts):
-        total = add_fresh(total, part)
+        total = add_in_place(total, part)
     return total
 
 
@@ -95,10 +97,10 @@ class _BlockSums:
         self._product = _padded_square(d, dtype)
         self._total = np.zeros((d, d))
         self._counts: list[int] = []
-        self._shifts: list[Array] = []
+        self._shifts: list[HostArray] = []
         self._residuals: list[Floats] = []
 
-    def add(self, block: Array) -> None:
+    def add(self, block: HostArray) -> None:
         """All is settled by cheap passes before the product, so that it is taken only once."""
         buffer, product = self._buffer[: len(block)], self._product
         shift, shifted, residual, sampled_squares = _centred(buffer, block)
@@ -135,25 +137,25 @@ class _BlockSums:
         scatter -= np.matmul(residuals.T, residuals, out=correction)
         return Sums(sum(self._counts), counts.sum(), shifts[0].copy(), offset, scatter)
 
-    def _add_in_float64(self, block: Array) -> None:
+    def _add_in_float64(self, block: HostArray) -> None:
         product = np.empty_like(self._total)
         for part in slices(len(block), ceil_div(len(block), 4)):
             shift, shifted, residual, _ = _centred(np.empty(block[part].shape), block[part])
             self._record(len(shifted), shift, residual, np.matmul(shifted.T, shifted, out=product))
 
-    def _record(self, count: int, shift: Array, residual: Floats, product: Array) -> None:
+    def _record(self, count: int, shift: HostArray, residual: Floats, product: HostArray) -> None:
         self._total += product
         self._counts.append(count)
         self._shifts.append(shift)
         self._residuals.append(residual)
 
 
-def _padded_square(d: int, dtype: DType) -> Array:
+def _padded_square(d: int, dtype: DType) -> HostArray:
     """Rows a power of two apart share cache sets, which slows NumPy's mirroring of a triangle."""
     return np.empty((d, d + 16), dtype)[:, :d]
 
 
-def _centred(buffer: Array, block: Array) -> tuple[Array, Array, Floats, Floats]:
+def _centred(buffer: HostArray, block: HostArray) -> tuple[HostArray, HostArray, Floats, Floats]:
     """A shift near the block's mean, and the block less that shift, with its means and a lower
     bound on its mean squares. A block that needs no shift or conversion is not copied."""
     in_place = block.dtype == buffer.dtype and block.flags.c_contiguous and block.flags.aligned
@@ -179,12 +181,14 @@ def _centred(buffer: Array, block: Array) -> tuple[Array, Array, Floats, Floats]
     return shift, shifted, residual, squares
 
 
-def _mean_squares(some_rows: Array, count: float) -> Floats:
+def _mean_squares(some_rows: HostArray, count: float) -> Floats:
     squares: Floats = np.einsum("ij,ij->j", some_rows, some_rows, dtype=np.float64) / count
     return squares
 
 
-def _within_range(buffer: Array, shifted: Array, squares: Floats) -> tuple[Array, Array, Floats]:
+def _within_range(
+    buffer: HostArray, shifted: HostArray, squares: Floats
+) -> tuple[HostArray, HostArray, Floats]:
     """The block with extreme columns divided by powers of two; those columns; and the powers."""
     suspects = np.flatnonzero((squares < SAFE_SQUARES[0]) | (squares > SAFE_SQUARES[1]))
     columns = shifted.take(suspects, axis=1)
@@ -197,7 +201,7 @@ def _within_range(buffer: Array, shifted: Array, squares: Floats) -> tuple[Array
     return shifted, suspects[varies], np.ldexp(1.0, exponents)
 
 
-def _column_means(block: Array) -> Floats:
+def _column_means(block: HostArray) -> Floats:
     """By BLAS, as FOLD interleaved sums: short enough to be accurate in float32."""
     n, d = block.shape
     groups = n // FOLD
@@ -209,7 +213,7 @@ def _column_means(block: Array) -> Floats:
     return total
 
 
-def _weighted_sums(block: Array, weights: Array) -> Sums:
+def _weighted_sums(block: HostArray, weights: HostArray) -> Sums:
     weights = weights.astype(np.float64)
     weight = weights.sum()
     anchor = block[weights.argmax()].astype(np.float64)  # a row with no weight may lie anywhere

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpupca.backends.cpu import threads
-from gpupca.dtypes import FLOAT32, Array, DType, Floats, Precision, working_dtype
+from gpupca.base.dtypes import FLOAT32, DType, Floats, HostArray, Precision, working_dtype
+from gpupca.base.ranges import ceil_div, slices
 from gpupca.inputs import Matrix
 from gpupca.native import kernels
-from gpupca.ranges import ceil_div, slices
-from gpupca.sums import Sums, add_fresh
+from gpupca.sums import Sums, add_in_place
 
 TILE_ROWS, MIN_COLUMNS = 256, 16  # as in c/types.h
 FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2, "uint8": 3, "bool": 3, "int8": 4}
@@ -38,7 +38,7 @@ def row_sums(rows: Matrix, before: Sums | None, expected_rows: int) -> Sums:
     while (done := total.count if total else 0) < n:
         triangles = Triangles(rows, [before, total], max(expected_rows, _count([before]) + n))
         triangles.add(rows, slice(done, min(n, done + triangles.capacity)))
-        total = add_fresh(total, triangles.finish())
+        total = add_in_place(total, triangles.finish())
     assert total is not None
     return total
 
@@ -48,13 +48,13 @@ def column_sums(rows: Matrix) -> Sums:
     n = rows.shape[0]
     spans = list(slices(n, max(TILE_ROWS, ceil_div(n, threads.available(rows)))))
     parts = [Sums(r.count, np.float64(r.count), *r.columns) for r in _measured(rows, spans)]
-    return functools.reduce(add_fresh, parts)
+    return functools.reduce(add_in_place, parts)
 
 
 def _measured(rows: Matrix, spans: list[slice]) -> list["Running"]:
     runs = [Running(rows.shape[1]) for _ in spans]
-    lanes = [_blocks(span, rows.shape[1]) for span in spans]
-    threads.in_lanes(lambda run, block: run.add(rows.host(block)), runs, lanes)
+    queues = [_blocks(span, rows.shape[1]) for span in spans]
+    threads.run_workers(lambda run, block: run.add(rows.host(block)), runs, queues)
     return runs
 
 
@@ -79,8 +79,8 @@ class Triangles:
         n, seen = span.stop - span.start, _count(self._earlier) + self.count
         size = TILE_ROWS * ceil_div(n, len(self._groups) * TILE_ROWS)
         spans = list(slices(span.stop, size, span.start))
-        faded = sum(max(sums.count - float(sums.weight), 0) for sums in self._earlier)
-        job_rows = max(seen + n, self._expected_rows) - faded  # less those masked or forgotten
+        decayed = sum(max(sums.count - float(sums.weight), 0) for sums in self._earlier)
+        job_rows = max(seen + n, self._expected_rows) - decayed  # less those masked or forgotten
         rounds = rows.dtype.itemsize > 1 and job_rows >= MIN_ROUNDED_ROWS
         floor = self._scatter_floor(rows, spans, seen) if rounds else NOTHING
 
@@ -88,8 +88,8 @@ class Triangles:
             run.add(rows.host(block), floor, seen + block.start - span.start)
 
         groups = zip(self._groups, spans, strict=False)
-        lanes = {run: _blocks(own, rows.shape[1]) for group, own in groups for run in group}
-        threads.in_lanes(add_block, list(lanes), list(lanes.values()))
+        queues = {run: _blocks(own, rows.shape[1]) for group, own in groups for run in group}
+        threads.run_workers(add_block, list(queues), list(queues.values()))
         self.count += n
 
     def is_finite(self) -> bool:
@@ -127,7 +127,7 @@ class Running:
         self._kernel, self._triangle, self._share = kernels.chosen(), triangle, (part, parts)
         self._scratch = np.empty(kernels.extension.sizes(self._kernel, d)[1], np.uint8)
 
-    def add(self, block: Array, scatter_floor: Floats = NOTHING, first_row: int = 0) -> None:
+    def add(self, block: HostArray, scatter_floor: Floats = NOTHING, first_row: int = 0) -> None:
         if not _is_readable(block.dtype):
             block = block.astype(FLOAT32, order="C")
         elif block.strides[1] != block.itemsize:

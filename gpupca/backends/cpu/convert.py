@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from gpupca.dtypes import FLOAT32, Array
-from gpupca.ranges import slices
+from gpupca.base.dtypes import FLOAT32, HostArray
+from gpupca.base.ranges import slices
 
 CACHED_VALUES = 1 << 16
 
 
-def subtract_into(out: Array, block: Array, shift: Array | None) -> Array:
+def subtract_into(out: HostArray, block: HostArray, shift: HostArray | None) -> HostArray:
     """`out[...] = block − shift`, in the dtype of `out`, which is C-ordered."""
     if shift is not None and block.dtype == out.dtype:
         return np.subtract(block, shift, out=out)
@@ -22,7 +22,7 @@ def subtract_into(out: Array, block: Array, shift: Array | None) -> Array:
     return out
 
 
-def _widen_halves(out: Array, halves: Array) -> None:
+def _widen_halves(out: HostArray, halves: HostArray) -> None:
     """float16 to float32 by integer operations, which NumPy vectorises, unlike its own cast."""
     signed = halves.view(np.int16)
     if signed.max() >= 0x7C00 or halves.view(np.uint16).max() >= 0xFC00:  # infinity or NaN

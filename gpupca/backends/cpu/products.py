@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.cpu import sparse, threads
-from gpupca.dtypes import Floats, result_dtype
+from gpupca.base.dtypes import Floats, result_dtype
+from gpupca.base.ranges import slices
 from gpupca.inputs import Matrix
 from gpupca.native import kernels
-from gpupca.ranges import slices
 
 WIDTH = 8  # as in c/types.h
 BLOCK_VALUES = 1 << 20
@@ -60,10 +60,10 @@ def _by_kernel(
         count, given, centre = group.stop - group.start, _lines(d), np.zeros(WIDTH)
         given[:, :count], centre[:count] = vectors[group].T, np.vecdot(vectors[group], mean)
         outs, totals = [_lines(d) for _ in range(workers)], [_lines(1)[0] for _ in range(workers)]
-        threads.in_lanes(
+        threads.run_workers(
             partial(_add_part, add, given, centre),
             list(zip(outs, totals, strict=True)),
-            [parts[lane::workers] for lane in range(workers)],
+            [parts[worker::workers] for worker in range(workers)],
         )
         for out in outs[1:]:
             outs[0] += out

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gpupca.backends.cpu import threads
-from gpupca.dtypes import Array, Floats
+from gpupca.base.dtypes import Floats, HostArray
+from gpupca.base.ranges import slices
 from gpupca.inputs import ALL, Matrix
 from gpupca.native import kernels
-from gpupca.ranges import slices
 from gpupca.sums import Sums, add_outer
 
 Sparse: TypeAlias = Any  # SciPy's CSR
@@ -113,7 +113,7 @@ def workers_for(entries: int) -> int:
     return max(1, min(threads.available(), entries // MIN_WORKER_ENTRIES))
 
 
-def arrays_of(matrix: Sparse) -> tuple[Array, Array, Array]:
+def arrays_of(matrix: Sparse) -> tuple[HostArray, HostArray, HostArray]:
     starts, indices = (a.astype(np.int32, copy=False) for a in (matrix.indptr, matrix.indices))
     return starts, indices, matrix.data
 
@@ -145,12 +145,12 @@ def _add_lower_triangle(scatter: Floats, rows: Sparse, columns: Sparse) -> None:
     if kernels.is_compiled():
         arrays = *arrays_of(rows), *arrays_of(columns)
         step = workers * CALLS_A_WORKER
-        threads.in_lanes(
+        threads.run_workers(
             lambda line, first: kernels.extension.sparse_scatter(
                 *arrays, first, step, line, scatter
             ),
             [np.empty(d) for _ in range(workers)],
-            [range(lane, step, workers) for lane in range(workers)],
+            [range(worker, step, workers) for worker in range(workers)],
         )
         return
     blocks = [(rows[span], rows[span].T.tocsr()) for span in slices(rows.shape[0], SCIPY_ROWS)]

@@ -47,29 +47,29 @@ def ordered(
             yield pending.popleft().result()
 
 
-def in_lanes(
-    function: Callable[..., None], workers: Sequence[object], lanes: Sequence[Iterable[Task]]
+def run_workers(
+    function: Callable[..., None], workers: Sequence[object], queues: Sequence[Iterable[Task]]
 ) -> None:
-    """Give each worker a thread, and there call `function(worker, task)` on its lane's tasks.
+    """Give each worker a thread, and there call `function(worker, task)` on its queue's tasks.
 
-    Lanes that are one iterator share its tasks. An error, or Ctrl-C, ends all at their next task.
+    Queues that are one iterator share its tasks. An error, or Ctrl-C, ends all at their next task.
     """
     stopped = threading.Event()
 
     @np.errstate(all="ignore")
-    def run(lane: int) -> None:
+    def run(at: int) -> None:
         try:
-            for task in lanes[lane]:
+            for task in queues[at]:
                 if stopped.is_set():
                     return
-                function(workers[lane], task)
+                function(workers[at], task)
         except BaseException:
             stopped.set()
             raise
 
-    with ThreadPoolExecutor(len(lanes)) as pool:
+    with ThreadPoolExecutor(len(queues)) as pool:
         try:
-            others = [pool.submit(run, lane) for lane in range(1, len(lanes))]
+            others = [pool.submit(run, at) for at in range(1, len(queues))]
             run(0)
             for other in others:
                 other.result()

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.backends import portable, recovery
-from gpupca.backends.cuda import codes, double, lowest, sliced
+from gpupca.backends import recovery
+from gpupca.backends.cuda import double, sliced
 from gpupca.backends.cuda.blas import multiply
 from gpupca.backends.cuda.card import Card, Rows
 from gpupca.backends.cuda.densify import dense_part
@@ -18,11 +18,11 @@ from gpupca.backends.cuda.merge import merged
 from gpupca.backends.cuda.paths import DOUBLE, Paths
 from gpupca.backends.cuda.projection import CheckedStep, Projection, finish
 from gpupca.backends.cuda.transfer import Downloads, uploads
-from gpupca.backends.protocol import Affine, Packing, Result, Step, Unpacking
-from gpupca.dtypes import Array, DType, Floats, Precision, is_float
+from gpupca.backends.protocol import Affine, Result, Step
+from gpupca.base.dtypes import Array, DType, Floats, Precision, is_float
+from gpupca.base.ranges import slices
 from gpupca.inputs import ALL, Matrix
 from gpupca.inputs.cupy_matrix import using_stream
-from gpupca.ranges import slices
 from gpupca.sums import Sums
 
 IN_PLACE_ROWS = 1 << 20  # for one product, where no scratch bounds it
@@ -72,9 +72,6 @@ class CudaBackend:
 
     def memory(self) -> float:
         return self.card.memory
-
-    def block_values(self) -> int:
-        return min(self.card.tuning.scan_values, self.card.memory // 64)
 
     def to_device(self, array: Array) -> Array:
         return self.xp.asarray(array)
@@ -131,7 +128,7 @@ class CudaBackend:
         multiply(self.xp, a[None], b[None], out[None], flip_b=True)
         return out
 
-    def eigh(self, matrix: Array, k: int, *, spend: bool = False) -> tuple[Floats, Floats]:
+    def eigh(self, matrix: Array, k: int, *, overwrite: bool = False) -> tuple[Floats, Floats]:
         def attempt() -> tuple[Floats, Floats]:
             with self.card.stage("eigensolve"), _cupyx().errstate(linalg="raise"):
                 values, vectors = self.xp.linalg.eigh(matrix)
@@ -141,23 +138,6 @@ class CudaBackend:
 
     def projector(self, affine: Affine, dtype: DType) -> Step:
         return Projection(self.card, affine, dtype)
-
-    def encoder(self, packing: Packing, dtype: DType) -> Step:
-        return codes.Encoder(self.card, packing, dtype)
-
-    def unpacker(self, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
-        return codes.unpacker(self.card, unpacking, dtype)
-
-    def scanner(self, unpacking: Unpacking, size: int) -> None:
-        return None
-
-    def lowest(self, costs: Array, k: int) -> tuple[Array, Array]:
-        if k <= lowest.MAX_K:
-            return lowest.lowest(self.card, costs, k)
-        kept, places = (self.xp.empty((len(costs), k), t) for t in (costs.dtype, np.int64))
-        for rows in slices(len(costs), lowest.SORTED_VALUES // costs.shape[1]):
-            kept[rows], places[rows] = portable.lowest(self.xp, costs[rows], k)
-        return kept, places
 
     def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType, takes_sparse: bool) -> bool:
         return self.shrinking(lambda shrink: self._map(step, rows, out, dtype, shrink))

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.cuda.errors import memory_errors
-from gpupca.dtypes import Array
-from gpupca.ranges import slices
+from gpupca.base.dtypes import Array
+from gpupca.base.ranges import slices
 
 _DATA_TYPES = {"float32": 0, "float64": 1, "int8": 3, "int32": 10}  # cudaDataType_t
 _COMPUTE_TYPES = {"float32": 68, "float64": 70, "int32": 72}  # cublasComputeType_t

@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from importlib import resources
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupca.dtypes import FLOAT64, Array, DType, is_bfloat16, result_dtype
-from gpupca.memo import remembered
-from gpupca.ranges import ceil_div
+from gpupca.base.dtypes import FLOAT64, Array, DType, is_bfloat16, result_dtype
+from gpupca.base.memo import remembered
+from gpupca.base.ranges import ceil_div
 
 THREADS = 256
 KERNEL_DTYPES = ("float64", "float32", "float16", "bfloat16", "int8", "uint8")
@@ -44,8 +44,8 @@ def cupy_version(cupy: Any) -> tuple[int, ...]:
 
 
 def kernel_source(file: str, defines: tuple[str, ...]) -> str:
-    folder = resources.files(__package__)
-    texts = [(folder / name).read_text("utf-8") for name in ("common.cuh", file)]
+    """`file` is one of this folder's, or a whole path."""
+    texts = [(Path(__file__).parent / name).read_text("utf-8") for name in ("common.cuh", file)]
     return "\n".join([*(f"#define {define}" for define in defines), *texts])
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.cuda.card import THREADS, Card
-from gpupca.dtypes import Array
-from gpupca.ranges import ceil_div
+from gpupca.base.dtypes import Array
+from gpupca.base.ranges import ceil_div
 
 
 def dense_part(card: Card, csr: Any, rows: slice, columns: slice) -> Array:

@@ -4,8 +4,8 @@ import numpy as np
 
 from gpupca.backends.cuda.blas import lower_products
 from gpupca.backends.cuda.card import THREADS, Card, Rows, square_grid
-from gpupca.dtypes import FLOAT64, Array
-from gpupca.ranges import ceil_div
+from gpupca.base.dtypes import FLOAT64, Array
+from gpupca.base.ranges import ceil_div
 from gpupca.sums import Sums
 
 MAX_CHUNK_ROWS = 1 << 20

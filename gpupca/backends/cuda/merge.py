@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpupca.backends.cuda.card import THREADS, Card
-from gpupca.dtypes import Array
+from gpupca.base.dtypes import Array
 from gpupca.sums import ARRAYS, Sums, with_arrays
 
 MAX_BLOCKS = 1024  # each reads the whole diagonal

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpupca.backends.cuda import double, sliced
 from gpupca.backends.cuda.card import Card, Rows
-from gpupca.dtypes import FLOAT32, DType, Precision, working_dtype
+from gpupca.base.dtypes import FLOAT32, DType, Precision, working_dtype
 
 DOUBLE = 0  # a path is named by its number of int8 planes
 PATH_NAMES = {DOUBLE: "double", 1: "sliced, one plane", 2: "sliced, two planes"}

@@ -13,7 +13,7 @@ from gpupca.backends.cuda import double
 from gpupca.backends.cuda.backend import FORKED, CudaBackend
 from gpupca.backends.cuda.card import Rows, cupy_version
 from gpupca.backends.cuda.errors import memory_errors
-from gpupca.extras import install_command
+from gpupca.base.extras import install_command
 
 OLDEST_CUPY = (13, 6)
 NO_CUPY, NOT_CUDA = "CuPy cannot be imported", "PyTorch was built for ROCm"

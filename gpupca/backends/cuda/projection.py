@@ -7,8 +7,8 @@ import numpy as np
 from gpupca.backends.cuda.blas import multiply
 from gpupca.backends.cuda.card import THREADS, Card, Rows, output_defines
 from gpupca.backends.protocol import Affine
-from gpupca.dtypes import Array, DType
-from gpupca.ranges import ceil_div
+from gpupca.base.dtypes import Array, DType
+from gpupca.base.ranges import ceil_div
 
 MAX_BLOCKS = 4096
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from gpupca.backends.cuda.blas import lower_products
 from gpupca.backends.cuda.card import THREADS, Card, Rows, square_grid
-from gpupca.dtypes import Array
-from gpupca.ranges import ceil_div
+from gpupca.base.dtypes import Array
+from gpupca.base.ranges import ceil_div
 from gpupca.sums import Sums
 
 BLOCK = 128  # the rows and the columns of one thread block of `slice`

@@ -13,9 +13,9 @@ import numpy as np
 
 from gpupca.backends.cpu import threads
 from gpupca.backends.cuda.card import Card
-from gpupca.dtypes import Array, DType
+from gpupca.base.dtypes import Array, DType
+from gpupca.base.ranges import ceil_div, slices
 from gpupca.inputs import Matrix
-from gpupca.ranges import ceil_div, slices
 
 COPY_THREADS = 8  # one core copies memory several times slower than the bus carries it
 MIN_THREAD_BYTES = 1 << 20

@@ -35,6 +35,13 @@ class Arrays:
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
         return self.empty(shape, dtype).zero_()
 
+    def arange(self, stop: int, dtype: Any) -> Tensor:
+        return torch.arange(stop, dtype=torch_dtype(dtype), device=self._device)
+
+    def argpartition(self, values: Tensor, kth: int, axis: int) -> Tensor:
+        """Only the places up to `kth`."""
+        return values.topk(kth + 1, dim=axis, largest=False, sorted=False).indices
+
     def astype(self, values: Tensor, dtype: Any) -> Tensor:
         return values.to(torch_dtype(dtype), copy=True)
 

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpupca.backends import portable, recovery
+from gpupca.backends import recovery
 from gpupca.backends.cpu.backend import CPU
-from gpupca.backends.protocol import Affine, Packing, Result, Step, Unpacking
+from gpupca.backends.protocol import Affine, Result, Step
 from gpupca.backends.torch.arrays import Arrays, torch_dtype
-from gpupca.dtypes import FLOAT64, Array, DType, Floats, Precision, is_float, result_dtype
+from gpupca.base.dtypes import FLOAT64, Array, DType, Floats, Precision, is_float, result_dtype
+from gpupca.base.memo import remembered
+from gpupca.base.ranges import slices
 from gpupca.inputs import ALL, Matrix
 from gpupca.inputs.tensor import TensorMatrix, as_memory_error, as_numpy
-from gpupca.memo import remembered
-from gpupca.ranges import slices
 from gpupca.sums import ARRAYS, Sums, add, with_arrays
 
 BLOCK_VALUES = 1 << 24  # 128 MiB as float64
@@ -61,9 +61,6 @@ class TorchBackend:
             return CPU.memory()
         return float(torch.cuda.get_device_properties(self._device).total_memory)
 
-    def block_values(self) -> int:
-        return BLOCK_VALUES
-
     def to_device(self, array: Array) -> Tensor:
         values = torch.from_numpy(np.array(array, order="C"))
         return values.to(self._device, torch_dtype(array.dtype))
@@ -94,7 +91,7 @@ class TorchBackend:
             for span in slices(n, min(BLOCK_VALUES // d, MOST_TILES * TILE_ROWS) // shrink):
                 own = None if weights is None else self.fetch(weights, span).double()
                 part = _sums(self.widen(self.fetch(rows, span), FLOAT64), own)
-                total = add(total, part, self.xp, spend=True)
+                total = add(total, part, self.xp, overwrite=True)
             assert total is not None
             return total
 
@@ -103,7 +100,7 @@ class TorchBackend:
     def add_if_finite(
         self, before: Sums | None, part: Sums, skipped: Array = None
     ) -> tuple[Sums, Array]:
-        total = add(before, part, self.xp, spend=True)
+        total = add(before, part, self.xp, overwrite=True)
         good = total.finite(self.xp)
         if skipped is not None:
             skipped += ~good
@@ -122,7 +119,7 @@ class TorchBackend:
     def inner(self, a: Tensor, b: Tensor) -> Tensor:
         return (a.double() @ b.double().T).to(a.dtype)
 
-    def eigh(self, matrix: Tensor, k: int, *, spend: bool = False) -> tuple[Floats, Floats]:
+    def eigh(self, matrix: Tensor, k: int, *, overwrite: bool = False) -> tuple[Floats, Floats]:
         def attempt() -> tuple[Floats, Floats]:
             values, vectors = torch.linalg.eigh(matrix)
             top = slice(max(len(values) - k, 0), None)
@@ -141,19 +138,6 @@ class TorchBackend:
             return into.copy_(torch.addmm(after, self.widen(block, FLOAT64).sub_(before), matrix))
 
         return project
-
-    def encoder(self, packing: Packing, dtype: DType) -> Step:
-        return remembered(packing, (self, dtype), lambda: portable.encoder(self, packing, dtype))
-
-    def unpacker(self, unpacking: Unpacking, dtype: DType) -> Callable[[Array], Array]:
-        build = functools.partial(portable.unpacker, self, unpacking, dtype)
-        return remembered(unpacking, (self, dtype), build)
-
-    def scanner(self, unpacking: Unpacking, size: int) -> None:
-        return None
-
-    def lowest(self, costs: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return costs.topk(k, dim=1, largest=False, sorted=False)
 
     def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType, takes_sparse: bool) -> bool:
         def attempt(shrink: int) -> bool:

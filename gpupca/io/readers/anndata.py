@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpupca.extras import require
+from gpupca.base.extras import require
 from gpupca.io.readers import hdf5, sparse
 from gpupca.io.readers.shard import BadFile, Shard, listed, pick
 

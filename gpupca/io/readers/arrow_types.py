@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.dtypes import FLOAT64, DType
-from gpupca.extras import require
+from gpupca.base.dtypes import FLOAT64, DType
+from gpupca.base.extras import require
 from gpupca.io.readers.cells import Kind
 
 _LISTS = ("list<", "large_list<", "fixed_size_list<", "list_view<", "large_list_view<")

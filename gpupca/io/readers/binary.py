@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpupca.dtypes import Array
+from gpupca.base.dtypes import HostArray
+from gpupca.base.ranges import first_true
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard, check_array, check_length, mapped
-from gpupca.ranges import first_true
 
 VECS_DTYPES = {".fvecs": "<f4", ".bvecs": "u1"}
 BIN_DTYPES = {".fbin": "<f4", ".f16bin": "<f2", ".u8bin": "u1", ".i8bin": "i1"}
@@ -23,7 +23,7 @@ def read_vecs(path: Path, key: str | None) -> Shard:
     row_bytes = 4 + d * dtype.itemsize
     n = size // row_bytes
 
-    def read() -> Iterator[Array]:
+    def read() -> Iterator[HostArray]:
         first = 0
         for raw in mapped(path, 0, (n, row_bytes), np.dtype(np.uint8)):
             widths = raw[:, :4].view("<i4")[:, 0]

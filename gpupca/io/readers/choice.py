@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpupca.dtypes import Floats
+from gpupca.base.dtypes import Floats
 from gpupca.io.readers.cells import Kind
 from gpupca.io.readers.shard import BadFile, listed, pick
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca.dtypes import Array
-from gpupca.extras import require
+from gpupca.base.dtypes import HostArray
+from gpupca.base.extras import require
 from gpupca.io.readers import arrow_types
 from gpupca.io.readers.cells import Kind, kind_of_column, with_index
 from gpupca.io.readers.choice import Choice, Request
@@ -26,7 +26,7 @@ class Columnar(NamedTuple):
     # As `Shard.parts`: of these columns, in batches of at most so many rows, and none empty.
     parts: Callable[[Sequence[str], int], Iterable[Iterator[Any]]]
     # The batches of the rows of some rising numbers, if that takes less than reading them all.
-    picked: Callable[[Sequence[str], int, Array], Iterator[Any]] | None = None
+    picked: Callable[[Sequence[str], int, HostArray], Iterator[Any]] | None = None
 
     def batches(self, names: Sequence[str], size: int) -> Iterator[Any]:
         return itertools.chain.from_iterable(self.parts(names, size))
@@ -75,7 +75,7 @@ def shard(
     size = max(1, DECODED_VALUES // d)
     sample = None if choice.is_vector else next(Table(choice, True).rows([first], d, dtype))
 
-    def pick(numbers: Array) -> Iterator[Array]:
+    def pick(numbers: HostArray) -> Iterator[HostArray]:
         assert file.picked is not None
         batches: Batches = numbered(file.picked([names[j] for j in wanted], size, numbers), wanted)
         return table.rows(batches, d, dtype)

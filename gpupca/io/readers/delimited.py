@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.dtypes import FLOAT64
-from gpupca.extras import require
+from gpupca.base.dtypes import FLOAT64
+from gpupca.base.extras import require
 from gpupca.io.readers import cells, header, quotes, text
 from gpupca.io.readers.choice import Choice, Request
 from gpupca.io.readers.header import Record

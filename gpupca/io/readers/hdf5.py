@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.dtypes import FLOAT64, Array, is_real, result_dtype
-from gpupca.extras import require
+from gpupca.base.dtypes import FLOAT64, HostArray, is_real, result_dtype
+from gpupca.base.extras import require
+from gpupca.base.ranges import slices
 from gpupca.inputs import stored
 from gpupca.io.readers.hdf5_layout import filters_of, parts_of
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array, listed, pick
-from gpupca.ranges import slices
 
 MISSING_MARKS = ("_FillValue", "missing_value")  # by which netCDF and its kin store a mask
 NETCDF_FILL = 15 * 2.0**119  # its mark for floats, where none is named
@@ -45,7 +45,7 @@ def read(path: Path, key: str | None) -> Shard:
     is_packed = (scale, offset) != (1, 0)
     dtype = FLOAT64 if is_packed else dtype
 
-    def marked(block: Array) -> Array:
+    def marked(block: HostArray) -> HostArray:
         is_missing = np.isin(block, marks) if marks else np.False_
         if is_packed:
             block = block * np.float64(scale) + offset
@@ -53,10 +53,10 @@ def read(path: Path, key: str | None) -> Shard:
             block = np.where(is_missing, np.nan, block.astype(result_dtype(dtype)))
         return block
 
-    def parts() -> Iterator[Iterator[Array]]:
+    def parts() -> Iterator[Iterator[HostArray]]:
         return (map(marked, part) for part in stored_parts())
 
-    def picked(numbers: Array) -> Iterator[Array]:
+    def picked(numbers: HostArray) -> Iterator[HostArray]:
         with opened() as data:
             yield from (marked(data[numbers[s]]) for s in slices(len(numbers), DECODED_VALUES // d))
 

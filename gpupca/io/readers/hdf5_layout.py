@@ -13,18 +13,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupca.dtypes import Array, DType
-from gpupca.extras import require
+from gpupca.base.dtypes import DType, HostArray
+from gpupca.base.extras import require
+from gpupca.base.ranges import ceil_div, slices
 from gpupca.inputs import stored
 from gpupca.io.readers.shard import DECODED_VALUES, mapped
-from gpupca.ranges import ceil_div, slices
 
 Opener: TypeAlias = Callable[[], AbstractContextManager[Any]]
 
 GZIP, SHUFFLE = 1, 2  # HDF5's numbers for these filters
 
 
-def parts_of(path: Path, data: Any, opened: Opener) -> Callable[[], Iterable[Iterator[Array]]]:
+def parts_of(path: Path, data: Any, opened: Opener) -> Callable[[], Iterable[Iterator[HostArray]]]:
     """As `Shard.parts`. `opened` gives the data set again."""
     (n, d), dtype, chunk, filters = data.shape, data.dtype, data.chunks, filters_of(data)
     h5py = require("h5py", "formats")
@@ -32,11 +32,11 @@ def parts_of(path: Path, data: Any, opened: Opener) -> Callable[[], Iterable[Ite
     if is_plain and n and data.id.get_storage_size() and (start := data.id.get_offset()):
         return lambda: [mapped(path, start, (n, d), dtype)]
 
-    def by_h5py() -> Iterator[Array]:
+    def by_h5py() -> Iterator[HostArray]:
         with opened() as data:
             yield from stored.row_blocks(data, DECODED_VALUES)
 
-    def inflated(rows: slice) -> Iterator[Array]:
+    def inflated(rows: slice) -> Iterator[HostArray]:
         block = np.empty((rows.stop - rows.start, d), dtype)
         with opened() as data:
             for band in slices(len(block), chunk[0]):
@@ -64,7 +64,7 @@ def filters_of(data: Any) -> list[int]:
 
 def _unpacked(
     chunk: tuple[int, bytes], filters: list[int], shape: tuple[int, int], dtype: DType
-) -> Array:
+) -> HostArray:
     skipped, packed = chunk  # the first has a bit for each filter that it did not go through
     applied = [number for at, number in enumerate(filters) if not skipped >> at & 1]
     if GZIP in applied:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpupca.dtypes import Floats
+from gpupca.base.dtypes import Floats
 from gpupca.io.readers import cells
 
 LONG_RUN = 8  # values in order that are too many to be chance

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpupca.extras import require
+from gpupca.base.extras import require
+from gpupca.base.ranges import slices
 from gpupca.io.readers import columnar
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
-from gpupca.ranges import slices
 
 END_MARK = b"\xff" * 4 + bytes(4)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpupca.extras import require
+from gpupca.base.extras import require
 from gpupca.io.readers import columnar, text
 from gpupca.io.readers.cells import Kind, kind_of_column
 from gpupca.io.readers.choice import Request

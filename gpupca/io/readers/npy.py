@@ -12,7 +12,8 @@ from typing import IO
 
 import numpy as np
 
-from gpupca.dtypes import Array, DType, is_real
+from gpupca.base.dtypes import DType, HostArray, is_real
+from gpupca.base.ranges import slices
 from gpupca.io.readers import sparse
 from gpupca.io.readers.shard import (
     DECODED_VALUES,
@@ -23,7 +24,6 @@ from gpupca.io.readers.shard import (
     mapped,
     pick,
 )
-from gpupca.ranges import slices
 
 SPARSE_MEMBERS = {"format.npy", "shape.npy", "data.npy"}
 
@@ -54,7 +54,7 @@ def read_npz(path: Path, key: str | None) -> Shard:
     n, d = check_array(path, shape, dtype)
     check_length(path, member.file_size - start, n, d * dtype.itemsize)
 
-    def read() -> Iterator[Array]:
+    def read() -> Iterator[HostArray]:
         with zipfile.ZipFile(path) as archive, archive.open(member.filename) as file:
             file.read(start)
             if by_column:  # a row's values lie all over the member, so it is unpacked to disk
@@ -100,7 +100,7 @@ class _Member:
         ):
             raise ValueError(f"its {name} is not of the size that its header claims")
 
-    def __getitem__(self, span: slice) -> Array:
+    def __getitem__(self, span: slice) -> HostArray:
         self._file.seek(self._start + span.start * self.dtype.itemsize)
         count = min(span.stop, self.size) - span.start
         return np.frombuffer(self._file.read(count * self.dtype.itemsize), self.dtype)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.dtypes import Array
-from gpupca.extras import require
+from gpupca.base.dtypes import HostArray
+from gpupca.base.extras import require
 from gpupca.io.readers import columnar
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, Shard
@@ -46,7 +46,7 @@ def _parts(path: Path, names: Sequence[str], size: int) -> Iterator[Iterator[Any
         yield part(groups)
 
 
-def picked(path: Path, names: Sequence[str], size: int, numbers: Array) -> Iterator[Any]:
+def picked(path: Path, names: Sequence[str], size: int, numbers: HostArray) -> Iterator[Any]:
     """Arrow batches of the rows of these rising numbers. Other row groups are not read."""
     with _open(path) as file:
         end = 0
@@ -62,7 +62,7 @@ def picked(path: Path, names: Sequence[str], size: int, numbers: Array) -> Itera
                     break
 
 
-def taken(table: Any, places: Array) -> Any:
+def taken(table: Any, places: HostArray) -> Any:
     pa = require("pyarrow", "formats")
     # Arrow cannot take from the view types that Polars may write.
     plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}

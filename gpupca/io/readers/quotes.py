@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.extras import require
+from gpupca.base.extras import require
 from gpupca.io.readers import cells
 from gpupca.io.readers.shard import BadFile
 from gpupca.io.readers.table import Batches

@@ -7,8 +7,8 @@ from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
-from gpupca.dtypes import FLOAT32, Array, DType, is_real
-from gpupca.ranges import slices
+from gpupca.base.dtypes import FLOAT32, DType, HostArray, is_real
+from gpupca.base.ranges import slices
 
 MAX_COLUMNS = 1 << 24
 MAPPED_VALUES = 1 << 25  # in a batch that is a window on the file
@@ -45,13 +45,13 @@ class Shard:
     width: int
     dtype: DType
     # Its batches, in runs that can be decoded side by side. Each opens the file when it starts.
-    parts: Callable[[], Iterable[Iterator[Array]]]
+    parts: Callable[[], Iterable[Iterator[HostArray]]]
     names: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()  # what the user should know, such as the columns left out
     entries: int | None = None  # if its batches are SciPy's CSR
     kept: Kept | None = None
     # Blocks of the rows of some rising numbers, if that takes less than reading them all.
-    pick: Callable[[Array], Iterator[Array]] | None = None
+    pick: Callable[[HostArray], Iterator[HostArray]] | None = None
     chosen: str | None = None  # the key or columns that are read, where there could be others
 
 
@@ -94,7 +94,7 @@ def mapped(
     shape: tuple[int, int],
     dtype: DType,
     order: Literal["C", "F"] = "C",
-) -> Iterator[Array]:
+) -> Iterator[HostArray]:
     """Each batch has a map of its own, so the pages of earlier ones are not held."""
     for rows in slices(shape[0], MAPPED_VALUES // max(shape[1], 1)):
         yield np.asarray(np.memmap(file, dtype, "r", offset, shape, order)[rows])

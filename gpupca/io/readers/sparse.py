@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupca.dtypes import Array, DType, result_dtype
+from gpupca.base.dtypes import DType, HostArray, result_dtype
+from gpupca.base.ranges import ceil_div, slices
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array
-from gpupca.ranges import ceil_div, slices
 
 # Opens the file, and gives its 1-D arrays by SciPy's names. Each is sliced only from start to end.
 Opener: TypeAlias = Callable[[], AbstractContextManager[Any]]
@@ -55,7 +55,9 @@ def _lines(arrays: Any, lines: int, width: int, count: int) -> Iterator[tuple[in
         first = stop
 
 
-def _entries(arrays: Any, layout: str, n: int, d: int, count: int) -> Iterator[tuple[Array, ...]]:
+def _entries(
+    arrays: Any, layout: str, n: int, d: int, count: int
+) -> Iterator[tuple[HostArray, ...]]:
     """Values, rows and columns, some at a time."""
     if layout == "csc":
         for first, block in _lines(arrays, d, n, count):
@@ -67,7 +69,7 @@ def _entries(arrays: Any, layout: str, n: int, d: int, count: int) -> Iterator[t
 
 
 def _regrouped(
-    entries: Iterator[tuple[Array, ...]], n: int, d: int, count: int, dtype: DType
+    entries: Iterator[tuple[HostArray, ...]], n: int, d: int, count: int, dtype: DType
 ) -> Iterator[Any]:
     """A row's entries lie all over the file, so they are first sorted into blocks, on disk."""
     import scipy.sparse
@@ -94,7 +96,7 @@ def _regrouped(
             yield scipy.sparse.csr_array((values, (rows - span.start, columns)), shape=shape)
 
 
-def _native(values: Array) -> Array:
+def _native(values: HostArray) -> HostArray:
     """In a dtype that SciPy has."""
     dtype = values.dtype
     return values.astype(result_dtype(dtype) if dtype.kind == "f" else dtype.newbyteorder("="))

@@ -6,13 +6,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupca.dtypes import Array, DType, Floats, result_dtype
-from gpupca.extras import require
+from gpupca.base.dtypes import DType, Floats, HostArray, result_dtype
+from gpupca.base.extras import require
+from gpupca.base.ranges import first_true
 from gpupca.io.readers.arrow_types import is_number, is_text
 from gpupca.io.readers.cells import NUMBER
 from gpupca.io.readers.choice import Choice
 from gpupca.io.readers.shard import BadFile, BadRow, Shard
-from gpupca.ranges import first_true
 
 Batches: TypeAlias = Iterable[dict[int, Any]]  # each has columns by their numbers
 
@@ -55,7 +55,7 @@ class Table:
             chosen=choice.described(),
         )
 
-    def rows(self, batches: Batches, width: int, dtype: DType) -> Iterator[Array]:
+    def rows(self, batches: Batches, width: int, dtype: DType) -> Iterator[HostArray]:
         first, used = 0, self.choice.used
         for columns in batches:
             n = len(columns[used[0]])
@@ -71,7 +71,7 @@ class Table:
                 yield block.T
             first += n
 
-    def _vectors(self, column: Any, width: int, first: int) -> Array:
+    def _vectors(self, column: Any, width: int, first: int) -> HostArray:
         lists, j = _as_lists(column), self.choice.used[0]
         lengths = _compute().list_value_length(lists).fill_null(-1).to_numpy()
         is_whole = lengths == width
@@ -87,24 +87,24 @@ class Table:
             problem = f"holds {_shown(column, row)!r}, not a vector of {width} numbers"
         raise self._fault(first + row, j, problem)
 
-    def _numbers(self, values: Any, j: int, first: int, per_row: int) -> Array:
+    def _numbers(self, values: Any, j: int, first: int, per_row: int) -> HostArray:
         pa, pc = require("pyarrow", "formats"), _compute()
         if values.null_count and not self.bad_as_nan:
             at = pc.index(values.is_null(), True).as_py()
             raise self._fault(first + at // per_row, j, "is null")
         if is_number(values.type):
             numbers = values.to_numpy(zero_copy_only=False)  # in which nulls are NaN, or None
-            return numbers.astype(np.float64) if numbers.dtype == object else numbers
+            return np.asarray(numbers.astype(np.float64) if numbers.dtype == object else numbers)
         text = pc.ascii_trim_whitespace(values.cast(pa.large_string()))
         if self.decimal_commas and not self.choice.is_vector:
             # Among decimal commas a point might mark thousands, so it is made unreadable.
             text = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
         try:
-            return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            return np.asarray(text.cast(pa.float64()).to_numpy(zero_copy_only=False))
         except pa.ArrowInvalid:
             is_plain = pc.match_substring_regex(text, _PLAIN_NUMBER, ignore_case=True)
         if self.bad_as_nan:
-            return pc.if_else(is_plain, text, "nan").cast(pa.float64()).to_numpy(False)
+            return np.asarray(pc.if_else(is_plain, text, "nan").cast(pa.float64()).to_numpy(False))
         at = pc.index(is_plain, False).as_py()
         cell = _shown(values.cast(pa.large_string()), at)
         problem = f"holds {cell!r}, which is not a plain number" if cell.strip() else "is empty"

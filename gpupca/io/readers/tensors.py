@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from gpupca.dtypes import Array, named
+from gpupca.base.dtypes import HostArray, named
+from gpupca.base.ranges import slices
 from gpupca.io.readers.shard import DECODED_VALUES, EMPTY, BadFile, Shard, check_array, listed, pick
-from gpupca.ranges import slices
 
 PICKED_ROWS = 1024  # for one map of the file
 
@@ -27,14 +27,14 @@ def read(path: Path, key: str | None) -> Shard:
         dtype = file.get_slice(name)[:1, :1].dtype
     n, d = check_array(path, shapes[name], dtype)
 
-    def part(rows: slice) -> Iterator[Array]:
+    def part(rows: slice) -> Iterator[HostArray]:
         with safe_open(path, "numpy") as file:  # afresh, so that read pages are not held
             yield file.get_slice(name)[rows]
 
-    def parts() -> Iterator[Iterator[Array]]:
+    def parts() -> Iterator[Iterator[HostArray]]:
         return map(part, slices(n, DECODED_VALUES // d))
 
-    def picked(numbers: Array) -> Iterator[Array]:
+    def picked(numbers: HostArray) -> Iterator[HostArray]:
         for span in slices(len(numbers), PICKED_ROWS):
             with safe_open(path, "numpy") as file:
                 rows = file.get_slice(name)

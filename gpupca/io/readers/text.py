@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
-from gpupca.extras import require
+from gpupca.base.extras import require
 from gpupca.io.readers.shard import BadFile
 
 BLOCK_BYTES = 1 << 22  # also the longest line

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from gpupca.dtypes import Array, DType
+from gpupca.base.dtypes import DType, HostArray
 from gpupca.inputs import Matrix
 from gpupca.io.atomic import new_file
 from gpupca.io.readers import ENDINGS
@@ -12,7 +12,7 @@ from gpupca.io.readers.shard import Kept, ending
 from gpupca.io.writers import npy, parquet
 
 PARQUET_ENDINGS = (".parquet", ".pq")
-WRITERS: dict[str, Callable[[BinaryIO, Iterable[Array], int, DType, Kept | None], int]] = {
+WRITERS: dict[str, Callable[[BinaryIO, Iterable[HostArray], int, DType, Kept | None], int]] = {
     ".npy": npy.write,
     **dict.fromkeys(PARQUET_ENDINGS, parquet.write),
 }

@@ -5,12 +5,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from gpupca.dtypes import Array, DType
+from gpupca.base.dtypes import DType, HostArray
 from gpupca.io.readers.shard import Kept
 
 
 def write(
-    file: BinaryIO, batches: Iterable[Array], width: int, dtype: DType, kept: Kept | None
+    file: BinaryIO, batches: Iterable[HostArray], width: int, dtype: DType, kept: Kept | None
 ) -> int:
     """Returns the number of rows. Plain writes, since a full disk kills a process that maps it."""
     if kept:

@@ -5,18 +5,18 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from gpupca.dtypes import Array, DType
-from gpupca.extras import require
+from gpupca.base.dtypes import DType, HostArray
+from gpupca.base.extras import require
+from gpupca.base.ranges import slices
 from gpupca.io.kept import check_names, in_step
 from gpupca.io.readers.shard import DECODED_VALUES, Kept
-from gpupca.ranges import slices
 
 VECTORS = "embedding"
 GROUP_ROWS = 16_384  # so that a search reads little beside the rows that it wants
 
 
 def write(
-    file: BinaryIO, batches: Iterable[Array], width: int, dtype: DType, kept: Kept | None
+    file: BinaryIO, batches: Iterable[HostArray], width: int, dtype: DType, kept: Kept | None
 ) -> int:
     pa = require("pyarrow", "formats")
     if not width:
@@ -25,7 +25,7 @@ def write(
     check_names(schema, [VECTORS])
     schema = schema.append(pa.field(VECTORS, pa.list_(pa.from_numpy_dtype(dtype), width)))
 
-    def table(block: Array) -> Any:
+    def table(block: HostArray) -> Any:
         values = np.ascontiguousarray(block, dtype).reshape(-1)
         others = take(len(block)).columns if take else []
         vectors = pa.FixedSizeListArray.from_arrays(values, width)

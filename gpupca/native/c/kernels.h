@@ -20,7 +20,7 @@ typedef struct {
 } Rows;
 
 #include "backends/cpu/c/types.h"
-#include "compression/c/types.h"
+#include "compression/kernels/c/types.h"
 
 typedef struct {
     const char* name;

@@ -5,7 +5,7 @@
 
 #include "backends/cpu/c/sparse.h"
 #include "backends/cpu/c/dense.h"
-#include "compression/c/scan.h"
+#include "compression/kernels/c/scan.h"
 #ifdef HAS_COVARIANCE
 #include "backends/cpu/c/covariance.h"
 #endif

@@ -70,18 +70,18 @@ def test_a_fit_keeps_to_them(cgroup, rng, monkeypatch):
         gpupca.PCA().fit(rng.random((500, 300)))
 
 
-@pytest.mark.parametrize("lane", [0, 2])
-def test_an_interrupt_ends_every_lane_at_its_next_task(lane):
+@pytest.mark.parametrize("interrupted", [0, 2])
+def test_an_interrupt_ends_every_worker_at_its_next_task(interrupted):
     done, all_here, count = [], threading.Barrier(3, timeout=30), threading.active_count()
 
     def work(worker, task):
         if task == 0:
             all_here.wait()
-        if worker == lane:
+        if worker == interrupted:
             raise KeyboardInterrupt
         done.append(threading.Event().wait(0.01))
 
     with pytest.raises(KeyboardInterrupt):
-        threads.in_lanes(work, range(3), [range(1000)] * 3)
+        threads.run_workers(work, range(3), [range(1000)] * 3)
     assert len(done) < 1000
     assert threading.active_count() == count

@@ -19,7 +19,7 @@ def by_entries_alone(request, monkeypatch):
     monkeypatch.setenv("GPUPCA_KERNEL", request.param)
     monkeypatch.setattr(sparse, "PIECE_ENTRIES", 200_000)
     monkeypatch.setattr(sparse, "MIN_WORKER_ENTRIES", 100)
-    monkeypatch.setattr("gpupca.pool.POOL_BYTES", 0)
+    monkeypatch.setattr("gpupca.gather.pool.POOL_BYTES", 0)
     host = SparseMatrix.host
 
     def one_row(matrix, rows, *columns):

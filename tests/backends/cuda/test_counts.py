@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from gpupca import PCA, Codec, Moments
-from gpupca.backends.cuda import backend, lowest
+from gpupca.backends.cuda import backend
+from gpupca.compression.kernels import cuda
 from gpupca.torch import PCALayer
 from tests.support.reference import correlated
 from tests.support.simulator.machine import state
@@ -119,7 +120,7 @@ def test_search(simulated, X, metric, monkeypatch):
     codes = simulated.put(np.resize(codec.encode(X), (10**6 // 256, 48)))
     # The codes have a quarter of the axes that 96 bytes of MiniLM's do.
     simulated.tune(scan_values=simulated.gpu.card.tuning.scan_values // 256 // 4)
-    monkeypatch.setattr(lowest, "SEGMENT", lowest.SEGMENT // 256)
+    monkeypatch.setattr(cuda, "SEGMENT", cuda.SEGMENT // 256)
     queries = simulated.put(X[:3])
     launched, waits, _ = warm(lambda: codec.search(queries, codes))
     assert launched.count("unpack") > 5

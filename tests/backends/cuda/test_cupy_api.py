@@ -8,13 +8,15 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import pytest
 
 from gpupca.backends.cuda import blas
 from gpupca.backends.cuda.card import COMPILE_OPTIONS, KERNEL_DTYPES, kernel_source
-from gpupca.dtypes import named
+from gpupca.base.dtypes import named
+from gpupca.compression.kernels.cuda import CODES, LOWEST
 from tests.support.simulator import api
 
 needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
@@ -27,12 +29,12 @@ def variants():
     yield "merge.cu", ()
     for stored, index in itertools.product(["FLOAT32", "FLOAT64", "UINT8"], ["int", "long long"]):
         yield "densify.cu", (f"INPUT_{stored}", f"INDEX {index}")
-    yield from itertools.product(["finish.cu", "lowest.cu"], OUTPUTS)
+    yield from itertools.product(["finish.cu", LOWEST], OUTPUTS)
     for dtype, aligned in itertools.product(map(named, KERNEL_DTYPES), ([], ["ALIGNED"])):
         defines = (f"INPUT_{dtype.name.upper()}", *aligned)
         yield "double.cu", defines
         if not aligned:
-            yield from (("codes.cu", (*defines, *out)) for out in OUTPUTS)
+            yield from ((CODES, (*defines, *out)) for out in OUTPUTS)
         yield "centre.cu", defines
         yield "centre.cu", (*defines, "OUTPUT_FLOAT64")
         if dtype.itemsize == 1:
@@ -50,7 +52,9 @@ def compilations():
 
 
 @needs_cupy
-@pytest.mark.parametrize(("file", "defines", "arch"), list(compilations()), ids=str)
+@pytest.mark.parametrize(
+    ("file", "defines", "arch"), list(compilations()), ids=lambda p: Path(str(p)).name
+)
 def test_kernels_compile_without_spills(file, defines, arch):
     from cuda.pathfinder import find_nvidia_header_directory
     from cupy.cuda import nvrtc
@@ -62,7 +66,7 @@ def test_kernels_compile_without_spills(file, defines, arch):
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
     ptx = nvrtc.getPTX(program).decode()
-    assert set(re.findall(r"(\d+) bytes (?:stack|spill)", nvrtc.getProgramLog(program))) <= {"0"}
+    assert set(re.findall(r"(\d+) bytes (?:stack|spill)", nvrtc.getProgramLog(program))) == {"0"}
     assert not re.search(r"\.local|\b(atom|red)\.\S*f(32|64)|cvt\.ftz\.f64", ptx)
     if "ALIGNED" in defines and "INPUT_FLOAT32" in defines:
         assert re.search(r"ld\.global\S*\.v4\.", ptx)
@@ -85,15 +89,21 @@ def parameters(function):
     return list(inspect.signature(function).parameters)
 
 
+OFFERED = {
+    ".".join(path): (path, member)
+    for module in api.modules()
+    for path, member in members(module, [module.__name__])
+}
+
+
+def test_the_whole_stand_in_is_checked():
+    """With nothing to check, the test below would pass."""
+    assert {"cupy.empty", "cupy.ndarray.get", "cupy.cuda.cublas.gemmStridedBatchedEx"} < {*OFFERED}
+    assert "cupyx.empty_pinned" in OFFERED
+
+
 @needs_cupy
-@pytest.mark.parametrize(
-    ("path", "ours"),
-    [
-        pytest.param(path, member, id=".".join(path))
-        for module in api.modules()
-        for path, member in members(module, [module.__name__])
-    ],
-)
+@pytest.mark.parametrize(("path", "ours"), OFFERED.values(), ids=OFFERED)
 def test_stand_in_offers_only_what_cupy_does(path, ours):
     real = functools.reduce(getattr, path[1:], importlib.import_module(path[0]))
     if path[-1] in (*api.UFUNCS, "ndarray", "CUBLASError") or not callable(ours):

@@ -8,8 +8,9 @@ import pytest
 
 from gpupca import Codec
 from gpupca.backends.cpu.backend import CPU
-from gpupca.backends.cuda import double, lowest, sliced
+from gpupca.backends.cuda import double, sliced
 from gpupca.backends.cuda.card import KERNEL_DTYPES, Rows
+from gpupca.compression.kernels import cuda
 from gpupca.inputs import Matrix
 from gpupca.sums import ARRAYS
 from tests.support import reference, slicing_model
@@ -99,12 +100,12 @@ def test_merge_is_the_cpus(card, rng, weights, bad):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("width", "k"), [(1, 1), (7, 7), (600, 10), (601, 10), (5000, 70)])
 def test_lowest_is_a_stable_sort(card, rng, monkeypatch, width, k, dtype):
-    monkeypatch.setattr(lowest, "SEGMENT", 600)
+    monkeypatch.setattr(cuda, "SEGMENT", 600)
     costs = rng.integers(-50, 50, (3, width)).astype(dtype)
     costs[0] = np.sort(costs[0])[::-1]
     if width > k:
         costs[1, 0], costs[2, -1] = np.nan, np.inf
-    kept, places = card.gpu.lowest(card.put(costs), k)
+    kept, places = cuda.lowest(card.gpu.card, card.put(costs), k)
     expected = costs.argsort(axis=1, kind="stable")[:, :k]
     np.testing.assert_array_equal(places.get(), expected)
     np.testing.assert_array_equal(kept.get(), np.take_along_axis(costs, expected, 1))

@@ -340,7 +340,7 @@ def test_out_may_lie_beside_the_rows_but_not_on_them(card, X):
 
 @pytest.mark.parametrize("k", [5, 550])
 def test_search_short_of_memory_takes_smaller_blocks(simulated, X, monkeypatch, k):
-    monkeypatch.setattr("gpupca.backends.cuda.lowest.SORTED_VALUES", 3000)
+    monkeypatch.setattr("gpupca.compression.kernels.cuda.SORTED_VALUES", 3000)
     codec = Codec.fit(X, 12, "ip")
     codes = codec.encode(np.tile(X, (8, 1)) * np.linspace(1, 2, 4800)[:, None])
     expected = np.sort(X[:3] @ codec.decode(codes).T)[:, : -k - 1 : -1]

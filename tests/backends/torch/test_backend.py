@@ -13,10 +13,9 @@ from torch.utils._pytree import tree_leaves
 from gpupca import PCA, Codec, Moments
 from gpupca.backends.cpu import threads
 from gpupca.backends.torch import backend as module
-from gpupca.compression.coding import packing
-from gpupca.dtypes import FLOAT32
+from gpupca.base.dtypes import FLOAT32
+from gpupca.gather.passes import Passes
 from gpupca.inputs import adapt
-from gpupca.passes import Passes
 from gpupca.torch import PCALayer
 from tests.support import reference, torch_backend
 from tests.support.reference import correlated, error
@@ -67,7 +66,7 @@ def test_projecting_and_coding_stay_on_the_device(X):
     backend, codec = module.TorchBackend(torch.device("meta")), Codec.fit(X, 6)
     steps = {
         (3, torch.float32): backend.projector(PCA(3).fit(X)._state.affine(), FLOAT32),
-        (6, torch.uint8): backend.encoder(packing(codec._design), FLOAT32),
+        (6, torch.uint8): codec._layout.encoder(backend, FLOAT32),
     }
     x = X.to("meta")
     with Calls() as calls:
@@ -180,7 +179,7 @@ def test_an_mps_tensor_is_touched_from_one_thread(rng, monkeypatch):
 
     monkeypatch.setattr(threads._BlasLimit, "callers_threads", lambda _: 4)
     monkeypatch.setattr(threads.limits, "cores", lambda: 4)
-    monkeypatch.setattr("gpupca.backends.cpu.compiled_scan.MIN_WORKER_PRODUCTS", 1000)
+    monkeypatch.setattr("gpupca.compression.kernels.compiled.MIN_WORKER_PRODUCTS", 1000)
     host = torch.from_numpy(correlated(rng, 40_000, 128, np.float32))
     x, codec = host.as_subclass(Mps), Codec.fit(host[:999], 16)
     pca = PCA(4).fit(x)

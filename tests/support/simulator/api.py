@@ -49,6 +49,10 @@ def take_along_axis(a, indices, axis):
     return compute(np.take_along_axis, a, indices, axis=axis)
 
 
+def argpartition(a, kth, axis=-1):
+    return a.argpartition(kth, axis)
+
+
 def copy(a):
     return a.copy()
 
@@ -154,7 +158,15 @@ def modules():
         "cupy",
         *(ndarray, RawModule, empty, zeros, full, arange, asarray, ascontiguousarray, from_dlpack),
         type("generic", (), {}),  # SciPy asks for it under SCIPY_ARRAY_API
-        *(copy, max, concatenate, take_along_axis, searchsorted, get_default_memory_pool),
+        *(
+            argpartition,
+            copy,
+            max,
+            concatenate,
+            take_along_axis,
+            searchsorted,
+            get_default_memory_pool,
+        ),
         random=_module("random", seed, standard_normal),
         **{name: _ufunc(name) for name in UFUNCS},
         cuda=cuda,

@@ -1,0 +1,133 @@
+"""Run a function of each row over any input, and answer in its kind and on its device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gpupca import inputs
+from gpupca.backends import dispatch
+from gpupca.backends.protocol import Affine, Backend, Step
+from gpupca.base.dtypes import Array, DType, Precision, result_dtype, working_dtype
+from gpupca.base.ranges import slices
+from gpupca.inputs import Columns, Matrix, result_like
+
+PIECE_VALUES = 1 << 25
+
+
+@dataclass(eq=False)
+class RowMap(ABC):
+    """A function of each row, to `width` values. A subclass gives the arithmetic."""
+
+    columns: Columns
+    width: int
+    owner: str  # for error messages
+    device: str
+    takes_sparse: ClassVar[bool] = False
+
+    @abstractmethod
+    def step(self, backend: Backend, source: DType) -> Step:
+        """What fills a block of `step_dtype` from a block of rows of dtype `source`."""
+
+    def result_dtype(self, source: DType) -> DType:
+        return result_dtype(source)
+
+    def step_dtype(self, source: DType) -> DType:
+        return self.result_dtype(source)
+
+    def find_fault(self, rows: Matrix) -> ValueError | None:
+        """Why a result was not finite."""
+        return inputs.find_fault(rows)
+
+    def __call__(self, X: Any, out: Any = None) -> Any:
+        if out is not None:
+            self._fill(X, inputs.writable(out, self.width))
+            return out
+        if not inputs.is_stream(X):
+            return self.of_batch(inputs.as_matrix(X)).result()
+        return self._joined(list(self.of_batches(X))).result()
+
+    def of_batches(self, X: Any) -> Iterator[Matrix]:
+        """The results, in pieces of bounded size even if they are far wider than the rows."""
+        expected = inputs.known_rows(X)
+        for batch in inputs.batches(X):
+            for rows in slices(batch.shape[0] or 1, PIECE_VALUES // max(self.width, 1)):
+                yield self.of_batch(batch.section(rows), expected_rows=expected)
+
+    def of_batch(self, rows: Matrix, out: Matrix | None = None, expected_rows: int = 0) -> Matrix:
+        self.columns.join(Columns.of(rows), self.owner, rows.source)
+        n, d = rows.shape
+        working, result = self.step_dtype(rows.dtype), self.result_dtype(rows.dtype)
+        backend = dispatch.for_applying(self.device, rows, max(n, expected_rows) * d * self.width)
+        with backend.scope(rows):
+            out = out or result_like(rows, (n, self.width), result)
+            step = self.step(backend, rows.dtype)
+            if n and self.width and not backend.map(step, rows, out, working, self.takes_sparse):
+                too_large = f"the results overflow {out.dtype}; pass a wider dtype or rescale"
+                raise self.find_fault(rows) or ValueError(too_large)
+        return out
+
+    def _fill(self, X: Any, out: Matrix) -> None:
+        done, expected = 0, inputs.known_rows(X)
+        for batch in inputs.batches(X):
+            span = slice(done, done + batch.shape[0])
+            done = span.stop
+            if done > out.shape[0] or (done < out.shape[0] and not inputs.is_stream(X)):
+                break
+            if batch.shares_memory(out):
+                raise ValueError("out overlaps X, which must not be changed; pass another array")
+            self.of_batch(batch, out.section(span), expected)
+        if done != out.shape[0]:
+            raise ValueError(f"out has {out.shape[0]:,} rows, which is not one for each row of X")
+
+    def _joined(self, pieces: list[Matrix]) -> Matrix:
+        if not pieces:
+            raise ValueError("there are no batches")
+        stop = sum(piece.shape[0] for piece in pieces)
+        dtype = np.result_type(*{piece.dtype for piece in pieces})
+        joined = result_like(pieces[0], (stop, self.width), dtype)
+        while pieces:  # freeing each as it is copied
+            piece = pieces.pop()
+            joined.assign(slice(stop - piece.shape[0], stop), piece)
+            stop -= piece.shape[0]
+        return joined
+
+
+class AffineMap(RowMap):
+    """Rows to scores, or back. `normalize` scales each result to length 1, unless it is 0."""
+
+    takes_sparse = True
+
+    def __init__(
+        self,
+        affine: Affine,
+        columns: Columns,
+        device: str,
+        precision: Precision,
+        *,
+        dtype: DType | None = None,
+        normalize: bool = False,
+    ) -> None:
+        super().__init__(columns, affine.matrix.shape[1], "PCA", device)
+        self._affine, self._precision = affine, precision
+        self._dtype, self._normalize = dtype, normalize
+
+    def result_dtype(self, source: DType) -> DType:
+        return result_dtype(source) if self._dtype is None else self._dtype
+
+    def step_dtype(self, source: DType) -> DType:
+        return self._affine.safe_dtype(working_dtype(source, self._precision))
+
+    def step(self, backend: Backend, source: DType) -> Step:
+        project, xp = backend.projector(self._affine, self.step_dtype(source)), backend.xp
+
+        def normalize(block: Array, into: Array) -> Array:
+            project(block, into)
+            largest = xp.max(abs(into), axis=1, keepdims=True)  # first, so no square overflows
+            into /= largest + (largest == 0)
+            into /= xp.sqrt(xp.fmax(backend.squared_lengths(into), 1))[:, None]  # zeros stay zeros
+            return into
+
+        return normalize if self._normalize else project

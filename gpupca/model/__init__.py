@@ -1,0 +1,1 @@
+"""The estimator, what it holds, and its file."""

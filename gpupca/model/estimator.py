@@ -1,0 +1,316 @@
+"""`PCA`: fitting, and applying the fit."""
+
+import copy
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from gpupca import inputs
+from gpupca.backends import dispatch
+from gpupca.backends.row_map import AffineMap, RowMap
+from gpupca.base.dtypes import DType, Floats, Precision, check_precision
+from gpupca.base.extras import require
+from gpupca.base.locks import lock_of, locked
+from gpupca.gather import cluster
+from gpupca.gather.accumulate import Accumulator
+from gpupca.gather.moments import Moments, accumulator_of
+from gpupca.inputs import ALL, Columns, Matrix
+from gpupca.io import container
+from gpupca.model import model_file
+from gpupca.model.attributes import FittedAttributes
+from gpupca.model.fitted import Fitted
+from gpupca.model.likelihood import LogDensity
+from gpupca.solve.assemble import Rows, Solution
+from gpupca.solve.options import Options, checked_flag, gathering_precision, is_count
+from gpupca.solve.run import plan_of_rows, solve_rows, solve_sums
+
+
+class PCA(FittedAttributes):
+    """Exact principal component analysis, in one pass over the rows.
+
+    It stands in for scikit-learn's `PCA` and `IncrementalPCA`. Their solver arguments are
+    accepted and change nothing, since the solve is always exact.
+
+    Parameters
+    ----------
+    n_components : int, float, "mle" or None
+        How many to keep; or the share of the variance to exceed; or Minka's estimate; or all.
+    whiten : bool
+        Scale each score to variance 1. Directions that hold only rounding noise become 0.
+    center : bool
+        If false, decompose the second moment about the origin, as `TruncatedSVD` does.
+    standardize : bool
+        Divide each column by its standard deviation, and so decompose the correlations.
+    ddof : int
+        Variances are over Σw − ddof.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+        Where the work is done. "auto" uses a GPU for rows on one, and for large jobs.
+    precision : "auto", "double" or "fast"
+        How near to float64 the covariance must be.
+    moments : bool
+        Keep the covariance, where it fits in memory. If false, the model cannot go on learning,
+        and wide rows are read many times instead of being summed into d × d.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (k, d)
+        Orthonormal directions, by falling variance.
+    explained_variance_, explained_variance_ratio_, singular_values_ : ndarray of shape (k,)
+    mean_, scale_ : ndarray of shape (d,)
+        What is taken from each column, and what it is then divided by.
+    noise_variance_ : float
+        The mean variance of the directions left out.
+    n_components_, n_samples_, n_samples_seen_, n_features_in_ : int
+    var_ : ndarray of shape (d,)
+        Each column's variance, over Σw. Only if the model has moments.
+    feature_names_in_ : ndarray of shape (d,)
+        Only if the columns had names.
+    moments_ : Moments or None
+        A copy of what the model was solved from.
+    device_ : str
+        Where it was fitted.
+
+    Examples
+    --------
+    >>> pca = gpupca.PCA(1).fit([[0, 0], [3, 4], [6, 8]])
+    >>> pca.components_, pca.explained_variance_
+    (array([[0.6, 0.8]]), array([25.]))
+    >>> pca.transform([[9, 12]])
+    array([[10.]])
+    """
+
+    moments, batch_size = True, None  # for a model that was pickled without them
+
+    def __init__(
+        self,
+        n_components: int | float | str | None = None,
+        *,
+        whiten: bool = False,
+        center: bool = True,
+        standardize: bool = False,
+        ddof: float = 1,
+        device: str = "auto",
+        precision: Precision = "auto",
+        copy: bool = True,
+        svd_solver: str = "auto",
+        tol: float = 0.0,
+        iterated_power: int | str = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
+        random_state: Any = None,
+        moments: bool = True,
+        batch_size: int | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.whiten = whiten
+        self.center = center
+        self.standardize = standardize
+        self.ddof = ddof
+        self.device = device
+        self.precision = precision
+        self.copy = copy
+        self.svd_solver = svd_solver
+        self.tol = tol
+        self.iterated_power = iterated_power
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
+        self.random_state = random_state
+        self.moments = moments
+        self.batch_size = batch_size
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit to an array, a Dask array, or an iterable of batches."""
+        options, rows = self._options(), inputs.as_rows(X)
+        if isinstance(rows, Matrix) and not rows.shape[1]:
+            raise ValueError(
+                f"X has 0 feature(s) (shape={rows.shape}) while a minimum of 1 is required."
+            )
+        given, moments = Rows(rows, sample_weight, self.device), None
+        precision = gathering_precision(self.precision, self.whiten)
+        plan = plan_of_rows(given, options, precision, self.moments)
+        found = solve_rows(given, options, precision, plan) if plan else None
+        if found is None:
+            moments = self._gather(Moments(), rows, sample_weight, options, last=True)
+            found = solve_sums(accumulator_of(moments), options, plan)
+        elif plan and plan.of_sums and self.moments:
+            self._configure(accumulator_of(moments := Moments())).hold(rows)
+        return self._keep(found, options, moments)
+
+    @locked
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Add rows to those already seen. The solve waits until a result is read."""
+        options, fitted = self._options(), self._fitted
+        if not self.moments:
+            raise ValueError("partial_fit needs the moments; with moments=False, use fit")
+        moments = Moments() if fitted is None else fitted.moments_to("learn from more rows")
+        with lock_of(moments):  # which a solve on another thread may be reading
+            moments = self._gather(moments, X, sample_weight, options, last=False)
+        gathered = accumulator_of(moments)
+        if gathered.columns is not None:
+            self._fitted = Fitted(gathered.columns, options, gathered.backend.name, moments)
+        return self
+
+    def fit_moments(self, moments: Moments) -> Self:
+        """Solve from a copy of moments gathered elsewhere."""
+        if not isinstance(moments, Moments):
+            raise TypeError(f"expected Moments, not {type(moments).__name__}")
+        options, own = self._options(), Moments()
+        self._configure(accumulator_of(own))
+        own += moments
+        return self._keep(solve_sums(accumulator_of(own), options), options, own)
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """`fit(X).transform(X)`, so `X` is read twice."""
+        if isinstance(X, Iterator):
+            raise TypeError("an iterator can be read only once; call fit, then transform")
+        trial = copy.copy(self).fit(X, sample_weight=sample_weight)
+        scores = _apply(projection_of(trial), X)
+        self._fitted = fitted_of(trial)
+        return scores
+
+    def transform(self, X: Any, *, out: Any = None) -> Any:
+        """The scores, in the kind and on the device of `X`; or in `out`, of any float dtype."""
+        return _apply(projection_of(self), X, out)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """The rows that these scores stand for."""
+        affine, columns = self._state.affine(inverse=True), Columns(self.n_components_)
+        return _apply(AffineMap(affine, columns, self.device, self.precision), X)
+
+    def score_samples(self, X: Any) -> Any:
+        """Each row's log-likelihood under probabilistic PCA."""
+        return _apply(self._log_density(), X)[:, 0]
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean of `score_samples`."""
+        log_density, total, count = self._log_density(), 0.0, 0
+        for batch in inputs.batches(X):
+            total += float(log_density.of_batch(batch).host(ALL).sum(dtype=np.float64))
+            count += batch.shape[0]
+        if not count:
+            raise ValueError("there are no rows to score")
+        return total / count
+
+    def get_covariance(self) -> Floats:
+        """The covariance of the probabilistic model, in the units of the input."""
+        return self._basis.covariance()
+
+    def get_precision(self) -> Floats:
+        """The inverse of `get_covariance()`."""
+        return self._basis.precision()
+
+    @locked
+    def truncate(self, k: int) -> Self:
+        """A new model of the first `k` components, with no refit."""
+        fitted = self._state
+        if not (is_count(k) and k <= self.n_components_):
+            raise ValueError(f"k must be a whole number from 0 to {self.n_components_}, not {k!r}")
+        options, moments = replace(fitted.options, n_components=k), copy.copy(fitted.moments)
+        model = self._holding(
+            replace(fitted, options=options, moments=moments, solved=fitted.basis.truncate(k))
+        )
+        model.n_components = k
+        return model
+
+    @locked
+    def save(self, path: str | os.PathLike[str], *, moments: bool = True) -> None:
+        """Write one safetensors file. With the moments it can go on learning, or be merged."""
+        parameters = {name: getattr(self, name) for name in model_file.PARAMETERS}
+        model_file.write(path, parameters, self._state, moments)
+
+    def to_faiss(self) -> Any:
+        """A trained `faiss.LinearTransform` equal to `transform`, for `IndexPreTransform`."""
+        faiss, affine = require("faiss", "faiss"), self._basis.projection()
+        transform = faiss.LinearTransform(*affine.matrix.shape, True)
+        faiss.copy_array_to_vector(affine.matrix.T.astype(np.float32).ravel(), transform.A)
+        faiss.copy_array_to_vector(affine.folded_bias().astype(np.float32), transform.b)
+        transform.set_is_orthonormal()  # if so, faiss can reverse it
+        transform.is_trained = True
+        return transform
+
+    @locked
+    def __copy__(self) -> Self:
+        """A copy that can go on learning without changing this one."""
+        fitted = self._fitted
+        return self._holding(fitted and replace(fitted, moments=copy.copy(fitted.moments)))
+
+    def _holding(self, fitted: Fitted | None) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _fitted=fitted)
+        if config := self.__dict__.get("_sklearn_output_config"):
+            twin.__dict__.update(_sklearn_output_config=dict(config))
+        return twin
+
+    def _options(self) -> Options:
+        options = Options.checked(
+            self.n_components, self.whiten, self.center, self.standardize, self.ddof
+        )
+        checked_flag("moments", self.moments)
+        dispatch.check_device(self.device)
+        check_precision(self.precision)
+        return options
+
+    def _configure(self, accumulator: Accumulator) -> Accumulator:
+        accumulator.device = self.device
+        accumulator.precision = gathering_precision(self.precision, self.whiten)
+        return accumulator
+
+    def _gather(
+        self, moments: Moments, X: Any, sample_weight: Any, options: Options, *, last: bool
+    ) -> Moments:
+        accumulator = self._configure(accumulator_of(moments))
+
+        def check(batch: Matrix) -> None:
+            if accumulator.columns is not None:
+                accumulator.columns.join(Columns.of(batch), "PCA", batch.source)
+            options.check_rank(batch.shape[1], f"n_features={batch.shape[1]}")
+
+        if inputs.is_dask(X):
+            check(Matrix(np.empty((0, inputs.whole_rows(X).shape[1]))))
+            return moments + cluster.of_array(X, sample_weight, self.device, accumulator.precision)
+        accumulator.update(X, sample_weight, check, last=last)
+        return moments
+
+    @locked
+    def _keep(self, found: Solution, options: Options, moments: Moments | None) -> Self:
+        self._fitted = Fitted(
+            found.columns, options, found.device, moments if self.moments else None, found.basis
+        )
+        return self
+
+    def _load(self, file: container.Contents) -> Self:
+        try:
+            options = self._options()
+        except ValueError as error:
+            raise file.damaged(str(error)) from None
+        device = dispatch.for_applying(self.device, None, 0).name
+        self._fitted = model_file.read_fitted(file, options, device)
+        self._fitted.set_whiten(self.whiten)
+        if self._fitted.moments is not None:
+            self._configure(accumulator_of(self._fitted.moments))
+        return self
+
+    def _log_density(self) -> RowMap:
+        return LogDensity(self._basis, self._state.columns, self.device)
+
+
+def fitted_of(pca: PCA) -> Fitted:
+    """What the rest of gpupca works with, inside the public wrapper."""
+    return pca._state  # noqa: SLF001
+
+
+def pca_from(file: container.Contents, device: str) -> PCA:
+    return PCA(**model_file.read_parameters(file), device=device)._load(file)  # noqa: SLF001
+
+
+def projection_of(pca: PCA, *, dtype: DType | None = None, normalize: bool = False) -> RowMap:
+    fitted = fitted_of(pca)
+    affine, columns = fitted.affine(), fitted.columns
+    return AffineMap(affine, columns, pca.device, pca.precision, dtype=dtype, normalize=normalize)
+
+
+def _apply(row_map: RowMap, X: Any, out: Any = None) -> Any:
+    return cluster.map_lazily(row_map, X) if out is None and inputs.is_dask(X) else row_map(X, out)

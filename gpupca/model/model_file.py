@@ -1,0 +1,68 @@
+"""A model's form in a file. docs/formats.md describes it."""
+
+from typing import Any
+
+import numpy as np
+
+from gpupca.gather.moments import Moments, accumulator_of
+from gpupca.io import container
+from gpupca.io.paths import PathLike
+from gpupca.model.fitted import Fitted
+from gpupca.solve.basis import Basis
+from gpupca.solve.options import Options
+from gpupca.sums import Sums
+
+KIND, VERSION = "pca", 1
+
+PARAMETERS = ("n_components", "whiten", "center", "standardize", "ddof", "precision")
+BASIS_SCALARS = {
+    "total_variance": float,
+    "max_rank": int,
+    "count": int,
+    "divisor": float,
+    "whiten": bool,
+}
+MOMENTS_SCALARS = {"count": int, "arithmetic_noise": float, "input_roundoff": float}
+# Shapes, in components and columns.
+BASIS_TENSORS = {"mean": "d", "scale": "d", "components": "kd", "variances": "k", "is_noise": "k"}
+MOMENTS_TENSORS = {"weight": "", "anchor": "d", "offset": "d", "scatter": "dd"}
+
+
+def write(path: PathLike, parameters: dict[str, Any], fitted: Fitted, with_moments: bool) -> None:
+    tensors = {name: getattr(fitted.basis, name) for name in BASIS_TENSORS}
+    settings = {
+        "parameters": parameters,
+        "feature_names": fitted.columns.names,
+        "basis": {name: getattr(fitted.basis, name) for name in BASIS_SCALARS},
+    }
+    if with_moments and fitted.moments is not None:
+        sums = accumulator_of(fitted.moments).on_host()
+        settings["moments"] = {name: getattr(sums, name) for name in MOMENTS_SCALARS}
+        tensors |= {f"moments.{name}": getattr(sums, name) for name in MOMENTS_TENSORS}
+    container.write(path, KIND, VERSION, settings, tensors)
+
+
+def read_parameters(file: container.Contents) -> dict[str, Any]:
+    return file.group("parameters", dict.fromkeys(PARAMETERS, object))
+
+
+def read_fitted(file: container.Contents, options: Options, device: str) -> Fitted:
+    sizes = dict(zip("kd", file.tensor("components", (None, None)).shape, strict=True))
+    columns = file.columns(sizes["d"])
+
+    def tensor(name: str, axes: str) -> Any:
+        dtype = np.bool_ if name == "is_noise" else np.float64
+        return file.tensor(name, tuple(sizes[axis] for axis in axes), dtype)
+
+    tensors = {name: tensor(name, axes) for name, axes in BASIS_TENSORS.items()}
+    file.require((tensors["scale"] > 0).all(), "a scale is not positive")
+    file.require((tensors["variances"] >= 0).all(), "a variance is negative")
+    basis = Basis(**tensors, **file.group("basis", BASIS_SCALARS))
+
+    moments = None
+    if "moments" in file.settings:
+        arrays = {name: tensor(f"moments.{name}", axes) for name, axes in MOMENTS_TENSORS.items()}
+        moments = Moments()
+        sums = Sums(**arrays, **file.group("moments", MOMENTS_SCALARS))
+        accumulator_of(moments).adopt(sums, columns.names)
+    return Fitted(columns, options, device, moments, basis)

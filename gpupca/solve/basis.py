@@ -1,0 +1,89 @@
+"""The frozen result of a fit, and the maps that it defines."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpupca.backends.protocol import Affine
+from gpupca.base.dtypes import Floats
+
+FOLDING_LIMIT = 4  # how many deviations of a score the mean may add before it must be subtracted
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """y = V (x − μ) / s, and then y / √λ if whitening."""
+
+    mean: Floats  # (d,), μ
+    scale: Floats  # (d,), s
+    components: Floats  # (k, d), V
+    variances: Floats  # (k,), λ
+    is_noise: NDArray[np.bool_]  # (k,), directions that hold only rounding error
+    total_variance: float
+    max_rank: int
+    count: int
+    divisor: float  # Σw − ddof
+    whiten: bool
+
+    @property
+    def shares(self) -> Floats:
+        return self.variances / (self.total_variance or 1.0)
+
+    @property
+    def noise_variance(self) -> float:
+        """The mean variance of the directions left out."""
+        left_out = self.max_rank - len(self.variances)
+        remaining = max(self.total_variance - float(self.variances.sum()), 0.0)
+        return remaining / left_out if left_out > 0 else 0.0
+
+    def truncate(self, k: int) -> Self:
+        return replace(
+            self,
+            mean=self.mean.copy(),
+            scale=self.scale.copy(),
+            components=self.components[:k].copy(),
+            variances=self.variances[:k].copy(),
+            is_noise=self.is_noise[:k].copy(),
+        )
+
+    def projection(self, eps: float = 0.0) -> Affine:
+        """Rows to scores. `eps` is added to each variance before whitening."""
+        matrix = self.components.T
+        if (self.scale != 1).any():
+            matrix = matrix / self.scale[:, None]
+        if self.whiten:
+            matrix = matrix / np.where(self.is_noise, np.inf, np.sqrt(self.variances + eps))
+        with np.errstate(over="ignore", invalid="ignore"):
+            mean_parts = np.einsum("kj,j->k", self.components**2, (self.mean / self.scale) ** 2)
+        foldable = bool((mean_parts / FOLDING_LIMIT**2 <= self.variances).all())
+        return Affine(self.mean, matrix, foldable=foldable)
+
+    def reconstruction(self) -> Affine:
+        matrix = self.components * self.scale
+        if self.whiten:
+            matrix *= np.where(self.is_noise, 0.0, np.sqrt(self.variances))[:, None]
+        return Affine(np.zeros(len(matrix)), matrix, self.mean, foldable=True)
+
+    def covariance(self) -> Floats:
+        """Of the probabilistic model: λ along each component, the noise variance elsewhere."""
+        kept = np.maximum(self.variances, self.noise_variance)
+        return self._spectral(kept, self.noise_variance) * np.outer(self.scale, self.scale)
+
+    def precision(self) -> Floats:
+        kept, noise = self.invertible_variances()
+        return self._spectral(1 / kept, 1 / noise) / np.outer(self.scale, self.scale)
+
+    def invertible_variances(self) -> tuple[Floats, float]:
+        """Zeros are raised to the rounding level, so that a singular model still scores."""
+        least = float(np.finfo(np.float64).eps) * (self.total_variance or 1.0)
+        noise = max(self.noise_variance, least)
+        return np.maximum(self.variances, noise), noise
+
+    def _spectral(self, along: Floats, elsewhere: float) -> Floats:
+        k, d = self.components.shape
+        elsewhere = elsewhere if k < d else 0.0
+        matrix: Floats = (self.components.T * (along - elsewhere)) @ self.components
+        matrix[np.diag_indices(d)] += elsewhere
+        return matrix
