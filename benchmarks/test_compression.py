@@ -35,7 +35,8 @@ def top(scores, k):
 @functools.cache
 def split(name):
     X = np.random.default_rng(0).permutation(unit(np.load(SETS[name]())))
-    return X[:1000], X[1000:], top(X[:1000] @ X[1000:].T, 10)
+    queries, rows = np.split(X, [2000])
+    return queries, rows, np.concatenate([top(part @ rows.T, 10) for part in np.split(queries, 8)])
 
 
 def recall(found, truth):

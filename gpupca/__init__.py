@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpupca import diagnostics, moved
 from gpupca.compression.codec import Codec
+from gpupca.compression.index.index import Index
 from gpupca.gather.moments import Moments, covariance
 from gpupca.io.dataset import open_dataset as open
 from gpupca.loading import load
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from gpupca.model.estimator import PCA
 
 __version__ = "0.1.0"
-__all__ = ["PCA", "Codec", "Moments", "covariance", "diagnostics", "load", "open"]
+__all__ = ["PCA", "Codec", "Index", "Moments", "covariance", "diagnostics", "load", "open"]
 
 moved.install()
 

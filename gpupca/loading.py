@@ -1,17 +1,19 @@
 """Open whatever gpupca has stored."""
 
+from pathlib import Path
 from typing import Any
 
 from gpupca.backends import dispatch
 from gpupca.compression import layouts
 from gpupca.compression.codec import codec_from
+from gpupca.compression.index import index
 from gpupca.io import container
 from gpupca.io.paths import PathLike
 from gpupca.model import model_file
 
 
 def load(path: PathLike, device: str = "auto") -> Any:
-    """The `PCA` or `Codec` in a file. No code in the file is ever run.
+    """The `PCA` or `Codec` in a file, or the `Index` in a folder. No stored code is ever run.
 
     Parameters
     ----------
@@ -27,6 +29,8 @@ def load(path: PathLike, device: str = "auto") -> Any:
     PCA(n_components=2)
     """
     dispatch.check_device(device)
+    if (folder := Path(path).expanduser()).is_dir():
+        return index.load(folder, device)
     file = container.read(
         path, {model_file.KIND: model_file.VERSION, layouts.KIND: layouts.VERSION}
     )

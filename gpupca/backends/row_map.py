@@ -1,7 +1,7 @@
 """Run a function of each row over any input, and answer in its kind and on its device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -37,6 +37,10 @@ class RowMap(ABC):
     def step_dtype(self, source: DType) -> DType:
         return self.result_dtype(source)
 
+    def products(self, rows: int) -> int:
+        """The multiplications that so many take, by which a device is chosen."""
+        return rows * self.columns.width * self.width
+
     def find_fault(self, rows: Matrix) -> ValueError | None:
         """Why a result was not finite."""
         return inputs.find_fault(rows)
@@ -49,18 +53,23 @@ class RowMap(ABC):
             return self.of_batch(inputs.as_matrix(X)).result()
         return self._joined(list(self.of_batches(X))).result()
 
-    def of_batches(self, X: Any) -> Iterator[Matrix]:
-        """The results, in pieces of bounded size even if they are far wider than the rows."""
+    def of_batches(self, X: Any, see: Callable[[Matrix], None] | None = None) -> Iterator[Matrix]:
+        """The results, in pieces of bounded size even if they are far wider than the rows.
+
+        `see` is shown each batch that has been mapped.
+        """
         expected = inputs.known_rows(X)
         for batch in inputs.batches(X):
             for rows in slices(batch.shape[0] or 1, PIECE_VALUES // max(self.width, 1)):
                 yield self.of_batch(batch.section(rows), expected_rows=expected)
+            if see:
+                see(batch)
 
     def of_batch(self, rows: Matrix, out: Matrix | None = None, expected_rows: int = 0) -> Matrix:
         self.columns.join(Columns.of(rows), self.owner, rows.source)
-        n, d = rows.shape
+        n = rows.shape[0]
         working, result = self.step_dtype(rows.dtype), self.result_dtype(rows.dtype)
-        backend = dispatch.for_applying(self.device, rows, max(n, expected_rows) * d * self.width)
+        backend = dispatch.for_applying(self.device, rows, self.products(max(n, expected_rows)))
         with backend.scope(rows):
             out = out or result_like(rows, (n, self.width), result)
             step = self.step(backend, rows.dtype)

@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (
     *(models.fit, models.transform, models.merge, info.info),
     *(compression.compress, compression.decompress, evaluate.evaluate, search.search),
+    *(compression.add, compression.remove, compression.compact),
     *(doctor.doctor, bench.bench, demo.demo),
 ):
     examples, takes_inputs = help.EXAMPLES[command.__name__], "inputs" in command.__annotations__

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 import gpupca
-from gpupca.compression.folder import Folder
+from gpupca.compression.training import ClusterCount
 from gpupca.inputs import Matrix, Source
 from gpupca.io.files import Files, open_files
-from gpupca.io.kept import Stored
 from gpupca.io.readers.choice import Request
 
 if TYPE_CHECKING:
@@ -31,6 +30,18 @@ MetricOption = Annotated[
     typer.Option(case_sensitive=False, help="How the vectors will be searched."),
 ]
 Keep = Annotated[str | None, typer.Option(help="Columns that travel with their rows, as id,text.")]
+CodesFolder = Annotated[
+    Path, typer.Argument(metavar="FOLDER", help="What `gpupca compress` wrote.")
+]
+Clusters = Annotated[
+    str | None, typer.Option(help="Code residuals from this many centroids; or auto, to try it.")
+]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COLUMN=VALUE", help="Only rows with this in a kept column; may be repeated."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Plot = Annotated[Path | None, typer.Option(help="Draw the pictures to this PNG, SVG or PDF file.")]
 
@@ -50,30 +61,23 @@ def keeping(keep: str | None) -> Request:
 def load_model(path: Path, device: str = "auto") -> "gpupca.PCA":
     model = gpupca.load(path, device)
     if not isinstance(model, gpupca.PCA):
-        raise ValueError(f"{path} is a codec, not a model from `gpupca fit`")
+        raise ValueError(f"{path} is a codec or an index, not a model from `gpupca fit`")
     return model
 
 
-def load_codec(path: Path, device: str = "auto") -> gpupca.Codec:
-    codec = gpupca.load(path, device)
-    if not isinstance(codec, gpupca.Codec):
-        raise ValueError(f"{path} is a model, not a codec")
-    return codec
+def conditions_of(where: Sequence[str]) -> list[tuple[str, str]]:
+    for text in where:
+        if "=" not in text[1:]:
+            raise ValueError(f"--where takes column=value, as in lang=en; not {text!r}")
+    return [(name.strip(), value) for name, value in (text.split("=", 1) for text in where)]
 
 
-def open_folder(
-    folder: Folder, names: list[str] | None, device: str = "auto"
-) -> tuple[gpupca.Codec, Files, Stored | None]:
-    """Its codec, its codes, and its kept columns: those of `names`, or all that it has."""
-    codec, codes = load_codec(folder.codec, device), open_files(folder.codes, None)
-    if not folder.columns.exists():
-        if names:
-            raise ValueError(f"{folder.path} holds no columns; compress with --keep to store them")
-        return codec, codes, None
-    stored = Stored.open(folder.columns, names)
-    if stored.rows != codes.shape[0]:
-        raise ValueError(f"{folder.columns} has {stored.rows:,} rows, but not one for each code")
-    return codec, codes, stored
+def clusters_of(text: str | None) -> ClusterCount:
+    if text is None or text.lower() in ("none", "0"):
+        return None
+    if not (text.isdecimal() or text.lower() == "auto"):
+        raise ValueError(f"--clusters takes a number, auto or none; not {text!r}")
+    return int(text) if text.isdecimal() else "auto"
 
 
 def names_of(keep: str | None) -> list[str] | None:

@@ -1,44 +1,52 @@
-"""compress and decompress."""
+"""compress, add, remove, compact and decompress."""
 
-import shutil
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import gpupca
-from gpupca.base.dtypes import FLOAT32
+from gpupca.base.dtypes import FLOAT32, HostArray
 from gpupca.cli import outputs
 from gpupca.cli.common import (
+    Clusters,
+    CodesFolder,
     Device,
     Inputs,
     Keep,
     Key,
     MetricOption,
     Output,
+    Where,
+    clusters_of,
+    conditions_of,
     keeping,
-    load_codec,
     load_model,
     names_of,
-    open_folder,
     open_inputs,
     progress,
     readable_size,
+    say,
 )
-from gpupca.compression.codec import decoding_of, encoding_of
-from gpupca.compression.folder import NAMES, Folder
-from gpupca.compression.maps import BYTES
-from gpupca.io.atomic import new_file, new_folder
+from gpupca.compression.codec import decoding_of
+from gpupca.compression.index import edits, stored
+from gpupca.compression.index.catalogue import Catalogue
+from gpupca.compression.index.folder import Folder
+from gpupca.compression.training import usual_size
 from gpupca.io.readers import ENDINGS
+from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import ending
-from gpupca.io.writers import PARQUET_ENDINGS, parquet, write_rows
+from gpupca.io.writers import PARQUET_ENDINGS, write_rows
 
 
 def compress(
     context: typer.Context,
     inputs: Inputs,
     output: Output,
-    size: Annotated[int, typer.Option("--bytes", min=1, help="For each vector.")] = 96,
+    size: Annotated[
+        int,
+        typer.Option("--bytes", min=1, help="For each vector; by default fewer for narrow rows."),
+    ] = 96,
     metric: MetricOption = "cosine",
     model: Annotated[Path | None, typer.Option(help="Use this model, and skip the fit.")] = None,
     key: Key = None,
@@ -48,60 +56,111 @@ def compress(
         Path | None,
         typer.Option("--codec", help="Use the codec in this file or folder, and skip the fit."),
     ] = None,
+    clusters: Clusters = None,
 ) -> None:
     """Compress rows, in order, to a folder of codes and their codec."""
     if ending(output) in ENDINGS:
         raise ValueError(f"compress writes a folder, so {output} would mislead; drop the ending")
-    earlier = Folder(earlier).codec if earlier and earlier.is_dir() else earlier
+    if clusters_of(clusters) and (model or earlier):
+        raise ValueError("--clusters needs a fit to the rows; leave out --model and --codec")
+    earlier = Folder(earlier).parts()[0].codec if earlier and earlier.is_dir() else earlier
     codec = _earlier_codec(context, earlier, device) if earlier else None
     data = open_inputs(inputs, key, keeping(keep))
     outputs.check_folder(output, [*data.paths, *filter(None, (model, earlier))])
-    kept = data.kept()
-    with new_folder(output, NAMES) as path:
-        folder = Folder(path)
-        if kept:
-            with new_file(folder.columns) as file:
-                parquet.write_tables(file, kept.schema, kept.read())
-        if codec is None and model is not None:
-            codec = gpupca.Codec(load_model(model, device), size, metric)
-        elif codec is None:
-            with progress(data, "fitting") as rows:
-                codec = gpupca.Codec.fit(rows, size, metric, device=device)
-        if earlier:
-            shutil.copyfile(earlier, folder.codec)
-        else:
-            codec.save(folder.codec)
-        size = codec.bytes_per_vector
-        with progress(data, "encoding") as rows:
-            count = write_rows(folder.codes, encoding_of(codec).of_batches(rows), size, BYTES)
-    print(f"wrote {count:,} codes of {size} bytes ({readable_size(count * size)}) to {output}")
+    columns, size = (
+        data.kept(),
+        usual_size(data.shape[1], size if _is_typed(context, "size") else None),
+    )
+    if codec is None and model is not None:
+        codec = gpupca.Codec(load_model(model, device), size, metric)
+    elif codec is None:
+        with progress(data, "fitting") as rows:
+            codec = gpupca.Codec.fit(
+                rows, size, metric, device=device, clusters=clusters_of(clusters)
+            )
+    with progress(data, "encoding") as rows:
+        count = edits.compress(output.expanduser(), earlier or codec, rows, columns, device)
+    size = codec.bytes_per_vector
+    among = f", in {codec.clusters:,} clusters," if codec.clusters else ""
+    print(
+        f"wrote {count:,} codes of {size} bytes ({readable_size(count * size)}){among} to {output}"
+    )
 
 
 def _earlier_codec(context: typer.Context, path: Path, device: str) -> gpupca.Codec:
     """Options that were typed must agree with it."""
-    codec = load_codec(path, device)
+    codec = stored.read_codec(path, device)
     own = {"size": codec.bytes_per_vector, "metric": codec.metric, "model": None}
-    for name, value in own.items():
-        source = context.get_parameter_source(name)
-        if source and source.name != "DEFAULT" and context.params[name] != value:
-            raise ValueError(
-                f"--codec fixes the codes at {own['size']} bytes for {codec.metric}; leave out "
-                "--bytes, --metric and --model"
-            )
+    if any(_is_typed(context, name) and context.params[name] != own[name] for name in own):
+        raise ValueError(
+            f"--codec fixes the codes at {own['size']} bytes for {codec.metric}; leave out "
+            "--bytes, --metric and --model"
+        )
     return codec
 
 
+def _is_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
+def add(folder: CodesFolder, inputs: Inputs, key: Key = None, device: Device = "auto") -> None:
+    """Add rows to a folder of codes. One whose kept `id` is there already replaces the old row."""
+    schema = stored.read(folder).catalogue.schema
+    data = open_inputs(inputs, key, Request(keep=schema.names if schema else ()))
+    outputs.check_apart(folder, data.paths)
+    with progress(data, "encoding") as rows:
+        count, replaced = edits.add(folder, rows, data.kept(), device)
+    print(
+        f"added {count:,} rows to {folder}" + (f"; they replaced {replaced:,}" if replaced else "")
+    )
+
+
+def remove(
+    folder: CodesFolder,
+    ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ID...", help="Of the kept column `id`; without one, row numbers."),
+    ] = None,
+    where: Where = None,
+) -> None:
+    """Remove rows from a folder of codes, by their ids or by a kept column."""
+    if bool(ids) == bool(where):
+        raise typer.BadParameter("give either ids or --where")
+
+    def chosen(catalogue: Catalogue) -> HostArray:
+        if not ids:
+            return catalogue.where(conditions_of(where or ()))
+        is_text = catalogue.ids is not None and catalogue.ids.is_text
+        if not is_text and (odd := [id for id in ids if not id.removeprefix("-").isdecimal()]):
+            raise ValueError(f"the ids of {folder} are whole numbers, so not {odd[0]!r}")
+        return catalogue.holding(ids if is_text else list(map(int, ids)))
+
+    count, left = edits.remove(folder, chosen)
+    if ids and count < len(set(ids)):
+        say("note", f"{len(set(ids)) - count:,} of these ids were not in {folder}")
+    print(f"removed {count:,} rows from {folder}; {left:,} are left")
+
+
+def compact(folder: CodesFolder) -> None:
+    """Write a folder of codes again as one part, without its removed and replaced rows."""
+    index = gpupca.load(folder)
+    if not isinstance(index, gpupca.Index):
+        raise ValueError(f"{folder} is not a folder of codes")
+    index.compact().save(folder)
+    print(f"{folder} holds {len(index):,} rows")
+
+
 def decompress(
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="What `gpupca compress` wrote.")],
-    output: Output,
-    device: Device = "auto",
-    keep: Keep = None,
+    folder: CodesFolder, output: Output, device: Device = "auto", keep: Keep = None
 ) -> None:
     """Decode to float32 rows, in an .npy file, or in Parquet with the kept columns."""
-    codec, data, stored = open_folder(Folder(folder), names_of(keep), device)
+    found = stored.read(folder, names_of(keep), device)
     outputs.check_rows(output, (), Folder(folder).files())
     wants_columns = keep is not None or output.suffix.lower() in PARQUET_ENDINGS
-    decoding, kept = decoding_of(codec), stored.whole if stored and wants_columns else None
-    with progress(data, "decoding") as codes:
-        count = write_rows(output, decoding.of_batches(codes), decoding.width, FLOAT32, kept)
+    columns = found.catalogue.columns_from(0, only_live=True) if wants_columns else None
+    decoding = decoding_of(found.codec)
+    with progress(found.codes, "decoding") as codes:
+        rows = decoding.of_batches(edits.live_codes(codes, found.catalogue.live))
+        count = write_rows(output, rows, decoding.width, FLOAT32, columns)
     print(f"wrote {count:,} × {decoding.width:,} float32 to {output}")

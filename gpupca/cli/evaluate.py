@@ -9,12 +9,14 @@ import typer
 import gpupca
 from gpupca.cli import sheet
 from gpupca.cli.common import (
+    Clusters,
     Device,
     Inputs,
     Json,
     Key,
     MetricOption,
     Plot,
+    clusters_of,
     open_inputs,
     progress,
     readable_size,
@@ -48,6 +50,7 @@ def evaluate(
     dims: Annotated[
         str | None, typer.Option(help="Also try plain float32 vectors of these widths, as 64,128.")
     ] = None,
+    clusters: Clusters = None,
 ) -> None:
     """Measure what each size costs in search quality."""
     sheet.check(plot)
@@ -62,7 +65,9 @@ def evaluate(
     with progress(open_inputs(inputs, key), "evaluating") as rows:
         budgets = [] if target or widths else _usual_sizes(rows.shape[1])
         budgets = budgets if sizes is None else whole_numbers(sizes, "--bytes", "32,64,96")
-        trial = recall.Trial(rows, metric, device, asked, max_rows, budgets, widths)
+        trial = recall.Trial(
+            rows, metric, device, asked, max_rows, budgets, widths, clusters_of(clusters)
+        )
         report = trial.evaluate(target)
     if plot:
         sheet.of_compression(plot, gpupca.PCA(ddof=0).fit_moments(trial.moments), report)
@@ -86,6 +91,7 @@ def _table(report: recall.Evaluation, held_out: bool) -> str:
         lines += [
             f"{r.bytes_per_vector // each:>5} {readable_size(r.total_bytes):>10} "
             f"{r.variance_kept:>14.1%} {r.recall:>10.1%} {r.reranked_recall:>18.1%}"
+            + (f"  {r.clusters:,} clusters" if r.clusters else "")
             for r in results
         ]
     if report.wanted_recall is not None:

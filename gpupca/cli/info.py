@@ -9,9 +9,9 @@ import typer
 
 import gpupca
 from gpupca.cli import sheet
-from gpupca.cli.common import Plot, open_folder, printable, readable_size
+from gpupca.cli.common import Plot, printable, readable_size
 from gpupca.compression.codec import layout_of
-from gpupca.compression.folder import Folder
+from gpupca.compression.index import stored
 from gpupca.diagnostics import bartlett_sphericity
 from gpupca.io.atomic import check_output
 
@@ -27,7 +27,7 @@ def info(
 ) -> None:
     """Describe a model, and say whether PCA is worth it; or describe a codec or its folder."""
     sheet.check(plot)
-    codec, codes, stored = open_folder(Folder(model), None) if model.is_dir() else (None,) * 3
+    codec, _, catalogue = stored.read(model) if model.is_dir() else (None,) * 3
     found = codec or gpupca.load(model)
     if not isinstance(found, gpupca.Codec):
         _describe_model(model, found, plot)
@@ -43,13 +43,15 @@ def info(
     )
     for line in layout.described():
         print(line)
-    if codes is not None:
-        n = codes.shape[0] or 0
+    if catalogue is not None:
+        n, dead = catalogue.count, len(catalogue.live) - catalogue.count
         print(
             f"{n:,} rows in {readable_size(n * layout.size)}, "
             f"{4 * d / layout.size:.3g} times smaller than float32"
         )
-        names = [f"{field.name} ({field.type})" for field in stored.schema] if stored else ["none"]
+        if dead:
+            print(f"{dead:,} more were removed or replaced; `gpupca compact` frees their space")
+        names = [f"{field.name} ({field.type})" for field in catalogue.schema or ()] or ["none"]
         print("kept columns:", printable(", ".join(names)))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpupca.compression.folder import Folder
+from gpupca.compression.index.folder import Folder
 from gpupca.io import container
 from gpupca.io.atomic import check_output
 from gpupca.io.listing import is_own, would_take
@@ -33,9 +33,13 @@ def check_rows(output: Path, given: Sequence[str], inputs: Iterable[Path]) -> No
 
 def check_folder(output: Path, inputs: Iterable[Path]) -> None:
     check_output(output, inputs, is_folder=True)
-    folder = Folder(output.expanduser())
-    if folder.files() and not folder.codec.exists():
-        raise _holds_something_else(output, "codes and their codec")
+    Folder(output.expanduser()).check_replaceable()
+
+
+def check_apart(folder: Path, inputs: Iterable[Path]) -> None:
+    for path in inputs:
+        if is_own(path):
+            raise ValueError(f"{path} is part of an index, not rows to add to {folder}")
 
 
 def check_hits(output: Path, columns: Sequence[str]) -> None:

@@ -1,16 +1,17 @@
 """The public wrapper of compression."""
 
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from gpupca import inputs
-from gpupca.compression import layouts, unit_rows
+from gpupca.compression import layouts
 from gpupca.compression.layouts import Layout, Metric, Spectrum
 from gpupca.compression.maps import Decoding, Encoding, check_bytes
 from gpupca.compression.rerank import check as check_originals
 from gpupca.compression.search import search
+from gpupca.compression.training import ClusterCount, Training, check_options
 from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.moments import Moments, accumulator_of, no_moments_to
 from gpupca.inputs import Columns, Matrix
@@ -25,7 +26,7 @@ UNIT_TOLERANCE = 2e-3
 class Codec:
     """Stores each row in `bytes_per_vector` bytes, giving components bits by their variance.
 
-    It does the job of faiss's `PQ`, but is built from a covariance, with no k-means. It uses the
+    It does the job of faiss's `PQ`, but is built from a covariance. It uses the
     model's moments alone, so the model's `n_components` and whitening do not matter.
 
     Parameters
@@ -41,6 +42,8 @@ class Codec:
     ----------
     bytes_per_vector : int
     metric : str
+    clusters : int
+        The number of centroids, or 0.
 
     Examples
     --------
@@ -62,17 +65,34 @@ class Codec:
         check_options(bytes_per_vector, metric, pca.n_features_in_)
         if metric == "cosine":
             _check_unit_rows(moments)
-        self._build(accumulator_of(moments), bytes_per_vector, metric, pca.device)
+        gathered = accumulator_of(moments)
+        layout = layouts.design(Spectrum(gathered), metric, int(bytes_per_vector))
+        self._hold(layout, gathered, pca.device)
 
     @classmethod
     def fit(
-        cls, X: Any, bytes_per_vector: int = 96, metric: Metric = "cosine", *, device: str = "auto"
+        cls,
+        X: Any,
+        bytes_per_vector: int = 96,
+        metric: Metric = "cosine",
+        *,
+        device: str = "auto",
+        clusters: ClusterCount = None,
     ) -> Self:
-        """Build a codec in one pass over an array, an iterable of batches or `gpupca.open`."""
+        """Build a codec in one pass over an array, an iterable of batches or `gpupca.open`.
+
+        With `clusters`, a code is the number of a k-means centroid and the row's residual from it.
+        "auto" tries that on held-out rows, and keeps it only if it finds more neighbours.
+        """
+        training = Training(X, bytes_per_vector, metric, clusters, device)
         codec: Codec = object.__new__(cls)
-        gathered = accumulator_of(moments_for_codec(X, bytes_per_vector, metric, device))
-        codec._build(gathered, bytes_per_vector, metric, device)
+        codec._hold(training.design(int(bytes_per_vector)), training.gathered, device)
         return codec  # type: ignore[return-value]
+
+    @property
+    def clusters(self) -> int:
+        centroids = self._layout.centroids
+        return len(centroids.steps) if centroids else 0
 
     @property
     def bytes_per_vector(self) -> int:
@@ -99,16 +119,17 @@ class Codec:
         which a longer list is then scored exactly. `allowed` is a mask of the rows that may be
         found. With fewer than k to choose from, there are that many columns.
         """
-        if not (isinstance(k, Integral) and k > 0):
-            raise ValueError(f"k must be a positive whole number, not {k!r}")
+        check_k(k)
         queries, codes = inputs.as_matrix(queries), inputs.as_rows(codes)
         if isinstance(codes, inputs.Source) and codes.shape[0] != 0:
             self._as_codes(next(codes.batches()))
         elif not isinstance(codes, inputs.Source):
             codes = self._as_codes(codes)
-        self._columns.join(Columns.of(queries), "the codec", "each query")
+        check_queries(self, queries)
         if rerank is not None:
-            check_originals(rerank := inputs.as_rows(rerank), self._columns, codes.shape[0] or 0)
+            check_originals(
+                rerank := inputs.as_rows(rerank), self._columns.width, codes.shape[0] or 0
+            )
         return search(self._layout, queries, codes, int(k), self._device, rerank, allowed)
 
     def save(self, path: PathLike) -> None:
@@ -125,10 +146,9 @@ class Codec:
             state["_layout"] = state.pop("_design").layout()
         self.__dict__.update(state)
 
-    def _build(self, gathered: Accumulator, size: int, metric: Metric, device: str) -> None:
-        self._layout = layouts.design(Spectrum(gathered), metric, int(size))
+    def _hold(self, layout: Layout, gathered: Accumulator, device: str) -> None:
         assert gathered.columns is not None
-        self._columns, self._device = gathered.columns, device
+        self._layout, self._columns, self._device = layout, gathered.columns, device
 
     def _as_codes(self, codes: Any) -> Matrix:
         matrix = inputs.as_matrix(codes)
@@ -159,28 +179,13 @@ def decoding_of(codec: Codec) -> Decoding:
     return Decoding(codec._layout, codec._device)  # noqa: SLF001
 
 
-def moments_for_codec(X: Any, largest_size: int, metric: Metric, device: str) -> Moments:
-    """Of the rows, or for cosine of their directions. A size too large is refused at once."""
-    check_options(largest_size, metric, None)
-    moments = Moments(device)
-    accumulator_of(moments).update(
-        unit_rows.normalised(X) if metric == "cosine" else X,
-        check=lambda batch: check_options(largest_size, metric, batch.shape[1]),
-        last=True,
-    )
-    return moments
+def check_queries(codec: Codec, queries: Matrix) -> None:
+    codec._columns.join(Columns.of(queries), "the codec", "each query")  # noqa: SLF001
 
 
-def check_options(size: object, metric: object, width: int | None) -> None:
-    if metric not in get_args(Metric):
-        raise ValueError(f"metric must be 'cosine', 'ip' or 'l2', not {metric!r}")
-    if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < 1:
-        raise ValueError(f"bytes_per_vector must be a positive whole number, not {size!r}")
-    if width is not None and int(size) > width:
-        raise ValueError(
-            f"{size} bytes is more than rows of {width} values can use, at 8 bits each; "
-            f"ask for at most {width} bytes"
-        )
+def check_k(k: object) -> None:
+    if not (isinstance(k, Integral) and int(k) > 0):
+        raise ValueError(f"k must be a positive whole number, not {k!r}")
 
 
 def _check_unit_rows(moments: Moments) -> None:

@@ -11,10 +11,10 @@ from gpupca.backends import dispatch
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import FLOAT64, Array, Floats
 from gpupca.base.ranges import slices
-from gpupca.compression import layouts, scan, unit_rows
-from gpupca.compression.codec import check_options, moments_for_codec
-from gpupca.compression.layouts import Metric, Spectrum
+from gpupca.compression import scan, unit_rows
+from gpupca.compression.layouts import Metric, clustered
 from gpupca.compression.maps import Decoding, Encoding
+from gpupca.compression.training import ClusterCount, Training, check_options
 from gpupca.gather.moments import accumulator_of
 from gpupca.inputs import Columns, Matrix
 from gpupca.solve.options import Options
@@ -34,6 +34,7 @@ class Quality:
     variance_kept: float
     recall: float
     reranked_recall: float
+    clusters: int
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Candidate(NamedTuple):
     # Given a backend: from a host block, to a function from some of its rows to their costs.
     scorer: Callable[[Backend], Callable[[Array], Callable[[slice], Array]]]
     restore: Callable[[Floats], Floats]
+    clusters: int = 0
 
 
 class Trial:
@@ -70,11 +72,12 @@ class Trial:
         most_rows: int,
         sizes: Sequence[int],
         widths: Sequence[int],
+        clusters: ClusterCount = None,
     ) -> None:
         """`queries` is how many rows to hold out, or real ones."""
         n, d = source.shape
         for size in sizes:
-            check_options(size, metric, d or None)
+            check_options(size, metric, d or None, clusters)
         if d and not all(0 < width <= d for width in widths):
             raise ValueError(f"--dims must be from 1 to the {d:,} columns, not {list(widths)}")
         if n is None:
@@ -95,9 +98,10 @@ class Trial:
                 rest.names = batch.names
                 yield rest
 
-        self.moments = moments_for_codec(training_rows(), 1, metric, device)
+        self._least_size = clustered.MIN_SIZE if isinstance(clusters, int) else 1
+        self._training = Training(training_rows(), self._least_size, metric, clusters, device)
+        self.moments = self._training.moments
         self.queries: Floats = np.concatenate(found).astype(np.float64)
-        self._spectrum = Spectrum(accumulator_of(self.moments))
 
     def evaluate(self, wanted: float | None) -> Evaluation:
         """With `wanted`, also narrow down the fewest bytes, taking recall to rise with them."""
@@ -107,7 +111,8 @@ class Trial:
         while wanted is not None:
             fewest = min((r.bytes_per_vector for r in results if r.recall >= wanted), default=None)
             high = fewest or d + 1
-            low = max((r.bytes_per_vector for r in results if r.bytes_per_vector < high), default=0)
+            tried = (r.bytes_per_vector for r in results if r.bytes_per_vector < high)
+            low = max(tried, default=self._least_size - 1)
             between = np.linspace(low, high, SIZES_A_PASS + 2).round().astype(int).tolist()
             if not (sizes := sorted(set(between) - {low, high})):
                 break
@@ -117,7 +122,7 @@ class Trial:
         return Evaluation(self._metric, *counts, results, dims, wanted, fewest)
 
     def _coded(self, size: int) -> Candidate:
-        layout = layouts.design(self._spectrum, self._metric, size)
+        layout = self._training.design(size)
         encode = Encoding(layout, Columns(len(layout.origin)), self._device)
 
         def scorer(backend: Backend) -> Callable[[Array], Callable[[slice], Array]]:
@@ -129,7 +134,9 @@ class Trial:
 
             return of_block
 
-        return Candidate(size, scorer, lambda rows: Decoding(layout, self._device)(encode(rows)))
+        decode, centroids = Decoding(layout, self._device), layout.centroids
+        clusters = len(centroids.steps) if centroids else 0
+        return Candidate(size, scorer, lambda rows: decode(encode(rows)), clusters)
 
     def _plain(self, width: int) -> Candidate:
         """Centring keeps distances, but would change cosines and inner products."""
@@ -182,6 +189,7 @@ class Trial:
                 _variance_kept(queries, candidate.restore(queries)),
                 float((costs[:, :k] <= bar).mean()),
                 float((costs <= bar).sum(axis=1).clip(0, k).mean() / k),
+                candidate.clusters,
             )
             for candidate, costs in zip(candidates, true_costs, strict=True)
         ]

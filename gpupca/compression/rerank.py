@@ -1,5 +1,6 @@
 """A shortlist from the codes, put in order by the original vectors."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -7,39 +8,71 @@ import numpy as np
 from gpupca import inputs
 from gpupca.base.dtypes import Floats, HostArray
 from gpupca.base.ranges import first_true, slices
-from gpupca.compression.layouts import Metric
+from gpupca.compression.layouts import Layout, Metric
+from gpupca.compression.maps import squared_errors
 from gpupca.inputs import Columns
 
 PAIR_VALUES = 1 << 21
+QUERY_ROWS = 1 << 14  # whose shortlists are read together
+WATCHED_HITS, MOST_SUSPECTS = 3, 8
 
 
 def shortlist_size(k: int) -> int:
     return max(100, 4 * k)
 
 
-def check(originals: Any, columns: Columns, n: int) -> None:
+def check(originals: Any, width: int, n: int) -> None:
     if not isinstance(originals, inputs.Matrix | inputs.Source):
         raise TypeError("rerank must be an array or gpupca.open(...), whose rows can be picked")
-    columns.join(Columns(originals.shape[1]), "the codec", "rerank")
+    Columns(width).join(Columns(originals.shape[1]), "the codec", "rerank")
     count = originals.shape[0]
     if count is None:
         count = sum(batch.shape[0] for batch in inputs.batches(originals))
     if count != n:
-        raise ValueError(f"rerank has {count:,} rows, but there are {n:,} codes; they must match")
+        raise ValueError(
+            f"rerank has {count:,} rows, but there are {n:,} codes; give every row that was "
+            "encoded, in that order, with any that were removed or replaced since"
+        )
 
 
+@np.errstate(all="ignore")
 def reranked(
-    originals: Any, metric: Metric, queries: Floats, shortlist: HostArray, k: int
+    originals: Any,
+    layout: Layout,
+    queries: Floats,
+    rough_scores: Floats,
+    shortlist: HostArray,
+    k: int,
+    codes_at: Callable[[HostArray], HostArray],
 ) -> tuple[Floats, HostArray]:
     """Exact scores and rows. Each row that is needed is read once, and no others are kept."""
+    picked = inputs.picked_rows(originals, np.unique(shortlist))
+    scores = exact_scores(picked, layout.metric, queries, shortlist)
+    # A first hit seldom falls to the second half of its list, unless the rows are not the codes'.
+    falls = rough_scores[:, shortlist.shape[1] // 2, None] - scores[:, :WATCHED_HITS]
+    falls = (-falls if layout.metric == "l2" else falls).ravel()
+    worst = np.argsort(-falls)[:MOST_SUSPECTS]
+    if len(suspects := np.unique(shortlist[:, :WATCHED_HITS].ravel()[worst[falls[worst] > 0]])):
+        _check_rows_match(originals, layout, suspects, codes_at(suspects))
+    return best_of(scores, shortlist, layout, k)
+
+
+def best_of(scores: Floats, rows: HostArray, layout: Layout, k: int) -> tuple[Floats, HostArray]:
+    best = np.lexsort((rows, scores if layout.metric == "l2" else -scores))[:, :k]
+    return np.take_along_axis(scores, best, 1), np.take_along_axis(rows, best, 1)
+
+
+def exact_scores(
+    picked: Iterable[tuple[HostArray, HostArray]],
+    metric: Metric,
+    queries: Floats,
+    shortlist: HostArray,
+) -> Floats:
+    """`picked` is as `inputs.picked_rows` gives the rows of the shortlist."""
     order = np.argsort(shortlist, axis=None)
     rows, scores = shortlist.ravel()[order], np.empty(shortlist.shape)
-    for numbers, block in inputs.picked_rows(originals, np.unique(rows)):
-        block = block.astype(np.float64)
-        if metric == "cosine":
-            with np.errstate(all="ignore"):
-                block /= np.abs(block).max(axis=1, keepdims=True)
-                block /= np.linalg.norm(block, axis=1, keepdims=True)
+    for numbers, block in picked:
+        block = as_encoded(block, metric)
         if (bad := first_true(~np.isfinite(block).all(axis=1))) is not None:
             raise ValueError(f"row {numbers[bad]:,} of rerank is not one that could be encoded")
         start, stop = np.searchsorted(rows, [numbers[0], numbers[-1] + 1])
@@ -49,5 +82,27 @@ def reranked(
             if metric == "l2":
                 own = asked = own - asked
             scores.flat[order[span]] = np.vecdot(own, asked)
-    best = np.lexsort((shortlist, scores if metric == "l2" else -scores))[:, :k]
-    return np.take_along_axis(scores, best, 1), np.take_along_axis(shortlist, best, 1)
+    return scores
+
+
+@np.errstate(all="ignore")
+def as_encoded(rows: HostArray, metric: Metric) -> Floats:
+    """In float64, and for cosine of length 1."""
+    rows = rows.astype(np.float64)
+    if metric == "cosine":
+        rows /= np.abs(rows).max(axis=1, keepdims=True)
+        rows /= np.sqrt(np.vecdot(rows, rows))[:, None]
+    return rows
+
+
+def _check_rows_match(originals: Any, layout: Layout, numbers: HostArray, codes: HostArray) -> None:
+    """A row is about as near to its stored code as to the one that it would get now, even if it
+    has been rounded to float16 since."""
+    blocks = [block for _, block in inputs.picked_rows(originals, numbers)]
+    rows = as_encoded(np.concatenate(blocks), layout.metric)
+    bar = 2 * squared_errors(layout, rows) + 1e-4 * np.vecdot(rows, rows)
+    if (bad := first_true(squared_errors(layout, rows, codes) > bar)) is not None:
+        raise ValueError(
+            f"row {numbers[bad]:,} of rerank is not the row that code {numbers[bad]:,} was made "
+            "from; give the same rows, with their files in the same order"
+        )

@@ -62,6 +62,12 @@ class _ScaledWhenRead(Matrix):
             return block[:, columns]
         return np.asarray(block[:, columns] * (1 / np.sqrt(squares))[:, None])
 
+    def pick(self, numbers: Array) -> Array:
+        try:
+            return _ScaledWhenRead(Matrix(self._rows.pick(numbers))).host(slice(len(numbers)))
+        except ValueError as error:
+            raise find_fault(self._rows) or error from None
+
     def section(self, rows: slice) -> Self:
         return type(self)(self._rows.section(rows))
 

@@ -50,6 +50,10 @@ class CupyMatrix(Matrix):
         with self.on_own_stream(self._cupy):
             return np.asarray(self._part(rows, columns).get())
 
+    def pick(self, numbers: Array) -> Array:
+        with self.on_own_stream(self._cupy):
+            return self.host(self._cupy.asarray(numbers, blocking=True))
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Matrix:
         with self._device:
             return CupyMatrix(self._cupy.empty(shape, dtype))

@@ -25,24 +25,45 @@ def new_file(path: PathLike) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def new_folder(path: PathLike, names: Iterable[str]) -> Iterator[Path]:
-    """The same for a folder. It replaces only a folder that holds nothing but `names`."""
+def new_folder(path: PathLike, like: Path) -> Iterator[Path]:
+    """The same for a folder, where there is none or an empty one. Access to it and to its files
+    follows that of `like`."""
     target = _resolved(path)
-    if target.exists() and not (target.is_dir() and set(os.listdir(target)) <= set(names)):
-        raise FileExistsError(f"{path} exists and holds other things; choose a new folder")
-    with _temporary(target) as temporary, _temporary(target) as previous:
+    with _temporary(target) as temporary:
         temporary.mkdir()
-        _copy_access(target, temporary)
+        _copy_access(like, temporary)
         yield temporary
         for name in os.listdir(temporary):
-            _copy_access(target / name, temporary / name)
-        try:
-            if target.exists():
-                target.rename(previous)
-            temporary.rename(target)
-        finally:
-            if previous.exists() and not target.exists():
-                previous.rename(target)
+            _copy_access(like / name, temporary / name)
+        if target.exists() and os.listdir(target):
+            raise FileExistsError(f"{path} was written by another process meanwhile")
+        with suppress(FileNotFoundError):
+            target.rmdir()
+        temporary.rename(target)
+
+
+def remove_folder(path: Path) -> None:
+    with _temporary(path) as hidden:
+        path.rename(hidden)
+
+
+def link_or_copy(old: Path, new: Path) -> None:
+    try:
+        new.hardlink_to(old)
+    except OSError:
+        with new_file(new) as file, old.open("rb") as source:
+            shutil.copyfileobj(source, file)
+        _copy_access(old, new)
+
+
+def is_partial(name: str) -> bool:
+    return name.startswith(".") and name.endswith(".partial")
+
+
+def remove_partial(folder: Path) -> None:
+    """The parts that killed writers left. Only for a caller who knows that none is at work."""
+    for path in folder.glob(".part-*.partial"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def check_output(output: PathLike, inputs: Iterable[PathLike], is_folder: bool = False) -> None:

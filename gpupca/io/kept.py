@@ -11,33 +11,48 @@ from gpupca.base.dtypes import HostArray
 from gpupca.base.extras import require
 from gpupca.io.readers import parquet
 from gpupca.io.readers.columnar import KEPT_ROWS
+from gpupca.io.readers.parquet import taken
 from gpupca.io.readers.shard import BadFile, Kept, pick
 
 
 @dataclass(frozen=True)
 class Stored:
-    """Columns in a Parquet file of their own."""
+    """Columns in Parquet of their own."""
 
-    path: Path
+    source: Any  # a path, or the file's bytes as an Arrow buffer
     schema: Any
     rows: int
-    whole: Kept
 
     @classmethod
-    def open(cls, path: Path, names: Sequence[str] | None) -> "Stored":
-        """All of its columns, unless `names` picks some."""
+    def open(cls, path: Path, names: Sequence[str] | None, is_held: bool = False) -> "Stored":
+        """All of its columns, unless `names` picks some. One that is held outlives its file."""
+        source = path
+        if is_held:
+            with require("pyarrow", "formats").memory_map(str(path)) as mapped:
+                source = mapped.read_buffer()
         try:
-            file = parquet.columns_of(path)
+            file = parquet.columns_of(source)
         except ValueError as error:
             raise BadFile(f"{path} is truncated or damaged: {error}") from None
         held = file.schema.names
         kept = file.kept([pick(path, held, name, "column") for name in names or held])
-        return cls(path, kept.schema, file.rows or 0, kept)
+        return cls(source, kept.schema, file.rows or 0)
+
+    @classmethod
+    def of(cls, table: Any) -> "Stored":
+        """A table in memory."""
+        sink = require("pyarrow", "formats").BufferOutputStream()
+        require("pyarrow.parquet", "formats").write_table(table, sink, KEPT_ROWS)
+        return cls(sink.getvalue(), table.schema, len(table))
+
+    def batches(self, names: Sequence[str] | None = None) -> Iterator[Any]:
+        return parquet.columns_of(self.source).kept(names or self.schema.names).read()
 
     def take(self, rows: HostArray) -> Any:
         """Rows that are in order, each once."""
-        parts = parquet.picked(self.path, self.schema.names, KEPT_ROWS, rows)
-        return require("pyarrow", "formats").Table.from_batches(parts, self.schema)
+        parts = parquet.picked(self.source, self.schema.names, KEPT_ROWS, rows)
+        tables = (type(part).from_arrays(part.columns, schema=self.schema) for part in parts)
+        return require("pyarrow", "formats").Table.from_batches(tables, self.schema)
 
 
 def check_alike(schemas: Sequence[tuple[Path, Any]]) -> None:
@@ -70,8 +85,8 @@ def in_step(kept: Kept) -> Callable[[int], Any]:
                 raise ValueError("the kept columns have fewer rows than the vectors")
             more = pa.Table.from_arrays(batch.columns, schema=kept.schema)
             waiting = pa.concat_tables([waiting, more])
-        taken, waiting = waiting.slice(0, count), waiting.slice(count)
-        return taken
+        first, waiting = waiting.slice(0, count), waiting.slice(count)
+        return first
 
     return take
 
@@ -88,4 +103,4 @@ def of_rows(stores: Sequence[Stored], rows: HostArray) -> Any:
             first += store.rows
 
     joined = require("pyarrow", "formats").concat_tables(parts(), promote_options="default")
-    return parquet.taken(joined, places)
+    return taken(joined, places)

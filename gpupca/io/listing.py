@@ -19,6 +19,7 @@ from gpupca.io.readers.shard import ending, listed
 # before gpupca wrote there, still gives the same rows.
 FIRST = {*ARRAY_READERS, ".parquet", ".pq", ".csv", ".tsv"} - {".h5ad"}
 ANNDATA, LATER, TEXT, NO_DATA = range(1, 5)
+PART_NAME = re.compile(r"part-([1-9][0-9]*)")  # of a change to an index
 _NO_DATA = re.compile(r"(readme|licen[cs]e)\b.*\.txt|cache-[0-9a-f]{16}.*\.arrow", re.IGNORECASE)
 
 
@@ -71,8 +72,11 @@ def would_take(text: str, output: Path) -> bool:
 
 def is_own(file: Path) -> bool:
     """A model, a codec, or part of what `compress` wrote."""
-    if file.name in ("codes.npy", "columns.parquet"):
-        file = file.with_name("codec.safetensors")
+    if file.name in ("codes.npy", "columns.parquet", "removed.npy"):
+        is_in_part = PART_NAME.fullmatch(file.parent.name) and is_own(
+            file.parent.parent / file.name
+        )
+        return bool(is_in_part) or is_own(file.with_name("codec.safetensors"))
     return ending(file) == ".safetensors" and container.kind_of(file) is not None
 
 

@@ -39,5 +39,10 @@ def pack(*arguments: Array | int) -> None:
     """float32 cells, and a factor for each row; int32 heads, and how many a row has; the fields'
     bits; the table of nearest levels; and the codes, with their size."""
 
-def scan(kernel: str, *arguments: object) -> None:
-    """A `Layout` and then a `Search` of compression/kernels/c/types.h."""
+def lanes(kernel: str, /) -> int: ...
+def prepare(kernel: str, *arguments: object) -> None:
+    """A codebook's arrays and a segment's; the codes; the blocks to fill, from and to; is_rough."""
+
+def scan(kernel: str, *arguments: object) -> bool:
+    """A codebook's arrays, and each segment's; float64 queries; a mask; k, probes and the least
+    rows; and the hits' costs and rows. False if a query cannot be scored."""

@@ -39,7 +39,7 @@ def X(rng, tmp_path, monkeypatch):
     monkeypatch.setattr("gpupca.io.readers.columnar.KEPT_ROWS", 111)
     monkeypatch.setattr("gpupca.io.kept.KEPT_ROWS", 111)
     monkeypatch.setattr("gpupca.io.writers.parquet.GROUP_ROWS", 50)
-    monkeypatch.setattr("gpupca.cli.search.HITS_AT_ONCE", 40)
+    monkeypatch.setattr("gpupca.compression.index.hits.HITS_AT_ONCE", 40)
     X = correlated(rng, N, 24, np.float32, offset=1)
     table = SIDE.append_column("vector", pa.array(list(X)))
     for name, rows in {

@@ -10,7 +10,8 @@ import gpupca
 from gpupca import Codec
 from gpupca.backends.cpu.backend import CPU
 from gpupca.base.dtypes import FLOAT64
-from gpupca.compression.kernels import compiled, portable
+from gpupca.compression import search
+from gpupca.compression.kernels import portable
 from gpupca.native import kernels
 from tests.compression.test_codec import METRICS, exact_scores, ranked
 from tests.support.files import write
@@ -43,7 +44,7 @@ def recall(found, truth):
 @pytest.mark.parametrize("size", [4, 5, 13, 17, 27, 40])
 def test_scan_against_its_model(X, rng, monkeypatch, kernel, metric, size):
     monkeypatch.setenv("GPUPCA_KERNEL", kernel)
-    monkeypatch.setattr(compiled, "MIN_WORKER_PRODUCTS", 1)
+    monkeypatch.setattr(search, "SEGMENT_BYTES", 9000)
     codec, queries, allowed = Codec.fit(X, size, metric), X[:19] + 1, rng.random(len(X)) < 0.5
     codes = codec.encode(X)
     codes[7], codes[8], allowed[100:300] = 0, 255, False  # the ends of every table
@@ -68,7 +69,7 @@ def test_scan_gives_numpys_results(X, monkeypatch, metric, dtype):
 
 
 def test_equal_scores_go_to_the_earlier_rows(backend, X, monkeypatch):
-    monkeypatch.setattr(compiled, "MIN_WORKER_PRODUCTS", 1)
+    monkeypatch.setattr(search, "SEGMENT_BYTES", 9000)
     codec = Codec.fit(X, 20)
     codes = np.tile(codec.encode(X[:50]), (40, 1))
     assert codec.search(X[3:4], codes, 5)[1].tolist() == [[3, 53, 103, 153, 203]]

@@ -84,3 +84,9 @@ def hard_sets(rng, n=3000, d=12):
 @functools.lru_cache(maxsize=1)
 def long_hard_sets(n, d):
     return hard_sets(np.random.default_rng(2), n, d)
+
+
+def clumped(rng, n, d, clumps=30):
+    """float32 rows around a few centres, as embeddings are."""
+    centres = rng.standard_normal((clumps, d))
+    return np.float32(centres[rng.integers(clumps, size=n)] + 0.4 * rng.standard_normal((n, d)))

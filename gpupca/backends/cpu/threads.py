@@ -77,6 +77,12 @@ def run_workers(
             stopped.set()
 
 
+def run_each(function: Callable[[Task], None], tasks: Sequence[Task]) -> None:
+    """On as many threads as there are cores for, in any order."""
+    workers = min(available(), len(tasks)) if len(tasks) > 1 else 1
+    run_workers(lambda _, task: function(task), range(workers), [iter(tasks)] * workers)
+
+
 def single_threaded_blas(is_wanted: bool = True) -> AbstractContextManager[None]:
     return _limit.at_most(1) if is_wanted else nullcontext()
 

@@ -8,11 +8,11 @@ import numpy as np
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.cuda.backend import CudaBackend
 from gpupca.backends.protocol import Backend, Step
-from gpupca.base.dtypes import Array, DType
+from gpupca.base.dtypes import Array, DType, HostArray
 from gpupca.base.memo import remembered
-from gpupca.compression.kernels import compiled, cuda, portable
-from gpupca.compression.kernels.tables import HeadCoder, Packing, Unpacking
-from gpupca.native.kernels import is_compiled
+from gpupca.compression.kernels import cuda, portable
+from gpupca.compression.kernels.tables import Head, HeadCoder, Packing, Unpacking
+from gpupca.native.kernels import extension, is_compiled
 
 HOST_COSTS = 1 << 23
 
@@ -38,7 +38,7 @@ def encoder(
 
 def packer(backend: Backend, packing: Packing, dtype: DType) -> portable.Packer:
     if backend is CPU and is_compiled() and dtype == np.float32:
-        return partial(compiled.pack, packing)
+        return partial(_pack_by_c, packing)
     return remembered(packing, backend, lambda: portable.packer(backend, packing))
 
 
@@ -62,3 +62,9 @@ def costs_at_once(backend: Backend) -> int:
     if isinstance(backend, CudaBackend):
         return min(backend.card.tuning.scan_values, backend.card.memory // 64)
     return HOST_COSTS
+
+
+def _pack_by_c(packing: Packing, cells: HostArray, head: Head, into: HostArray) -> None:
+    factors = np.ones(len(cells), np.float32) if head.factors is None else head.factors
+    fields = np.ascontiguousarray(np.transpose(head.fields), np.int32), len(head.fields)
+    extension.pack(cells, factors, *fields, packing.bits, packing.nearest, into, packing.size)

@@ -39,6 +39,13 @@ class Unpacking:
     lengths: Floats | None = None  # of the other coordinates, by the head's last field
 
 
+class Centroids(NamedTuple):
+    """Each is `steps · scale` from the layout's origin."""
+
+    steps: HostArray  # (clusters, d), int16
+    scales: Floats  # (clusters,)
+
+
 class Head(NamedTuple):
     """Of a block of rows."""
 

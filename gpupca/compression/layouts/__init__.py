@@ -2,6 +2,7 @@
 
 from gpupca.compression.layouts.angular import Angular
 from gpupca.compression.layouts.base import SCALARS, Layout
+from gpupca.compression.layouts.clustered import Clustered
 from gpupca.compression.layouts.gain_shape import GainShape
 from gpupca.compression.layouts.plain import Plain, WithLead
 from gpupca.compression.layouts.spectrum import Metric, Spectrum
@@ -9,7 +10,7 @@ from gpupca.inputs import Columns
 from gpupca.io import container
 from gpupca.io.paths import PathLike
 
-__all__ = ["Layout", "Metric", "Spectrum"]
+__all__ = ["Clustered", "Layout", "Metric", "Spectrum"]
 
 KIND = "codec"
 FORMAT_1: dict[str, type[Angular | WithLead | Plain]] = {
@@ -17,7 +18,7 @@ FORMAT_1: dict[str, type[Angular | WithLead | Plain]] = {
     "ip": WithLead,
     "l2": Plain,
 }
-LATER_FORMATS: dict[int, type[Layout]] = {2: GainShape}
+LATER_FORMATS: dict[int, type[Layout]] = {2: GainShape, 3: Clustered}
 VERSION = max(LATER_FORMATS)
 MIN_GAIN_BYTES = 16  # in a shorter code, three bytes of head would take too much from the rest
 

@@ -12,11 +12,13 @@ from gpupca.backends.protocol import Affine, Backend, Step
 from gpupca.base.dtypes import Array, DType, Floats, HostArray
 from gpupca.base.memo import remembered
 from gpupca.compression import kernels
-from gpupca.compression.kernels.tables import GRID_CELLS, HeadCoder, Packing, Unpacking
+from gpupca.compression.kernels import codebook
+from gpupca.compression.kernels.tables import GRID_CELLS, Centroids, HeadCoder, Packing, Unpacking
 from gpupca.compression.layouts.levels import MAX_BITS, all_levels, edges
 from gpupca.compression.layouts.spectrum import Allocation, Metric
 from gpupca.compression.scan import Costs
 from gpupca.io.container import Contents
+from gpupca.native import kernels as native
 
 GRID_REACH = 5.0  # in deviations, each side of 0
 SCALARS = {"metric": str, "size": int, "agreement": float}
@@ -61,8 +63,9 @@ class Layout(ABC):
     @abstractmethod
     def unpacking(self) -> Unpacking: ...
 
-    @abstractmethod
-    def head_coder(self, backend: Backend, dtype: DType) -> HeadCoder: ...
+    def head_coder(self, backend: Backend, dtype: DType) -> HeadCoder:
+        """For `encoder`, unless a layout has its own."""
+        raise NotImplementedError
 
     def encoder(self, backend: Backend, dtype: DType) -> Step:
         return kernels.encoder(
@@ -82,15 +85,39 @@ class Layout(ABC):
     def costs(self, backend: Backend, queries: Floats, dtype: DType) -> Callable[[Array], Array]:
         """From codes to their `Costs`, without building the decoded rows."""
         costs = Costs(backend, self.along_axes(queries), self.metric == "l2", dtype)
-        coordinates = kernels.unpacker(backend, self.unpacking, dtype)
+        coordinates = self._coordinates(backend, dtype)
         return lambda codes: costs(coordinates(codes))
+
+    @property
+    def centroids(self) -> Centroids | None:
+        return None
+
+    @cached_property
+    def is_tame(self) -> bool:
+        """Whether the squares of its coordinates are well within float32's range."""
+        return bool(1e-15 < self.spreads[self.rest].max(initial=0) < 1e15)
+
+    def codebook(self) -> codebook.Codebook | None:
+        """For the compiled scan, if that can read these codes."""
+        if not (native.is_compiled() and self.is_tame and self.size >= codebook.MIN_SIZE):
+            return None
+        parts = self.metric, self.size, self.unpacking, self.axes, self.centre, self.centroids
+        return remembered(self, native.chosen(), lambda: codebook.build(*parts))
+
+    @property
+    def expected_loss(self) -> float:
+        """The squared error of rows like the fitted ones, over their `energy`."""
+        return 2 * (1 - self.agreement)
+
+    def energy(self, rows: Floats) -> Floats:
+        """Each row's squared length from the origin, but for the part along the lead."""
+        moved = rows - self.origin
+        lead = moved @ self.axes[0] if self.HEAD else 0
+        return np.asarray(np.vecdot(moved, moved) - lead**2)
 
     def along_axes(self, queries: Floats) -> Floats:
         points = queries - self.centre if self.metric == "l2" else queries
-        # For few, not by BLAS, whose threads would then spin beside those that scan.
-        few = len(points) <= 64
-        reduced: Floats = np.einsum("qj,mj->qm", points, self.axes) if few else points @ self.axes.T
-        return reduced
+        return np.asarray(points @ self.axes.T)
 
     def scores(self, queries: Floats, costs: Floats) -> Floats:
         """Put back what `Costs` left out."""
@@ -136,6 +163,10 @@ class Layout(ABC):
     @classmethod
     def _read_head(cls, file: Contents, bits: HostArray) -> dict[str, Any]:
         return {"lead": file.tensor("lead", (1 << int(bits[0]) if cls.HEAD else 0,))}
+
+    def _coordinates(self, backend: Backend, dtype: DType) -> Callable[[Array], Array]:
+        """From codes to points in the space of `along_axes`."""
+        return kernels.unpacker(backend, self.unpacking, dtype)
 
     @cached_property
     def _to_rows(self) -> Affine:

@@ -10,7 +10,7 @@ from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import Array, DType, Floats, HostArray
 from gpupca.compression.kernels.tables import Head, HeadCoder, Packing, Unpacking
 from gpupca.compression.layouts.base import Layout
-from gpupca.compression.layouts.levels import edges
+from gpupca.compression.layouts.levels import bit_gains, edges
 from gpupca.compression.layouts.plain import lead_levels
 from gpupca.compression.layouts.spectrum import Metric, Spectrum
 from gpupca.io.container import Contents
@@ -39,7 +39,12 @@ class GainShape(Layout):
 
     @cached_property
     def packing(self) -> Packing:
-        return self._packing(self.origin, lead_edges=edges(self.lead), **self._gain_tables())
+        return self._packing(
+            self.origin,
+            lead_edges=edges(self.lead),
+            gain_weights=np.r_[0, 0, self._cell_sizes[self.rest] / self._usual_gain],
+            gain_edges=edges(self.gains) / self._usual_gain,
+        )
 
     @cached_property
     def unpacking(self) -> Unpacking:
@@ -60,6 +65,14 @@ class GainShape(Layout):
 
         return head_of
 
+    @property
+    def expected_loss(self) -> float:
+        """An upper estimate. An axis with no bits has too little variance to have won one."""
+        gains = bit_gains()[self.bits[self.rest] - 1] * self.spreads[self.rest] ** 2
+        dropped = (len(self.origin) + 1 - len(self.axes)) * gains.min() / bit_gains()[0]
+        share = self._usual_gain**2 / (self._usual_gain**2 + dropped)
+        return float(2 * (1 - self.agreement * np.sqrt(share)))
+
     def described(self) -> list[str]:
         return ["each row's length is stored"]
 
@@ -67,19 +80,16 @@ class GainShape(Layout):
     def _read_head(cls, file: Contents, bits: HostArray) -> dict[str, Any]:
         file.require(file.settings["design"]["metric"] != "cosine", "cosine has no gains")
         file.require((bits[:2] == cls.HEAD_BITS).all(), "its first two fields are not 12 bits")
-        return super()._read_head(file, bits) | cls._read_gains(file, bits)
-
-    @classmethod
-    def _read_gains(cls, file: Contents, bits: HostArray) -> dict[str, Any]:
-        file.require(len(bits) > cls.HEAD, "it has no axes")
-        gains = file.tensor("gains", (1 << int(bits[1]),))
-        file.require(gains[0] >= 0 and (np.diff(gains) > 0).all(), "its gains do not rise")
-        return {"gains": gains}
+        return super()._read_head(file, bits) | {"gains": read_gains(file, bits)}
 
     @property
     def _usual_gain(self) -> float:
         return float(np.linalg.norm(self.spreads[self.rest]))
 
-    def _gain_tables(self) -> dict[str, Floats]:
-        weights = np.r_[0, 0, self._cell_sizes[self.rest] / self._usual_gain]
-        return {"gain_weights": weights, "gain_edges": edges(self.gains) / self._usual_gain}
+
+def read_gains(file: Contents, bits: HostArray) -> Floats:
+    """The levels of the second field."""
+    file.require(len(bits) > 2, "it has no axes")
+    gains = file.tensor("gains", (1 << int(bits[1]),))
+    file.require(gains[0] >= 0 and (np.diff(gains) > 0).all(), "its gains do not rise")
+    return gains

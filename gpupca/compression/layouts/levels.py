@@ -40,10 +40,14 @@ def long_tailed_levels(bits: int, spread: float, below: float, above: float) -> 
     return levels
 
 
+def bit_gains() -> Floats:
+    """The squared error that each further bit saves, on a unit Gaussian."""
+    return -np.diff([gaussian_levels(bits)[1] for bits in range(MAX_BITS + 1)])
+
+
 def share_bits(variances: Floats, budget: int) -> NDArray[np.intp]:
     """Give each bit to the component whose error it lowers the most."""
-    errors = [gaussian_levels(bits)[1] for bits in range(MAX_BITS + 1)]
-    gains = np.outer(variances, -np.diff(errors))  # falling along each row, so greed is a sort
+    gains = np.outer(variances, bit_gains())  # falling along each row, so greed is a sort
     winners = np.argsort(-gains.ravel(), kind="stable")[:budget] // MAX_BITS
     return np.bincount(winners, minlength=len(variances))
 

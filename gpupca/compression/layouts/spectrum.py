@@ -10,6 +10,8 @@ from gpupca.gather.accumulate import Accumulator
 
 Metric: TypeAlias = Literal["cosine", "ip", "l2"]
 
+ENOUGH_ROWS = 4  # for each column
+
 
 class Allocation(NamedTuple):
     """The fields of a code, with the head's first. Those have no axis, but for the lead."""
@@ -28,7 +30,9 @@ class Spectrum:
     def __init__(self, gathered: Accumulator) -> None:
         self._gathered, weight = gathered, gathered.divisor(0)
         self.mean = gathered.read(lambda sums: sums.mean)
-        self._covariance = gathered.read(lambda sums: sums.scatter / weight)
+        self._covariance = _shrunk(
+            gathered.read(lambda sums: sums.scatter / weight), gathered.count
+        )
         self.mean_length = length = float(np.linalg.norm(self.mean))
         self._lead = self.mean / length if length else np.eye(1, len(self.mean))[0]
         self.lead_spread = float(np.sqrt(max(self._lead @ (self._covariance @ self._lead), 0)))
@@ -47,10 +51,16 @@ class Spectrum:
             self._pairs[has_lead] = variances[variances > floor], axes[variances > floor]
         return self._pairs[has_lead]
 
-    def allocate(self, size: int, head: list[int], has_lead: bool) -> Allocation:
-        """`head` is the widths of the first fields."""
+    def second_moments(self, axes: Floats) -> Floats:
+        """The rows' mean square along each axis."""
+        return np.asarray(np.vecdot(axes @ self._covariance, axes) + (axes @ self.mean) ** 2)
+
+    def allocate(
+        self, size: int, head: list[int], has_lead: bool, weights: Floats | float = 1.0
+    ) -> Allocation:
+        """`head` is the widths of the first fields. `weights` are of each component's error."""
         variances, components = self.eigenpairs(has_lead)
-        shared = share_bits(variances, 8 * size - sum(head))
+        shared = share_bits(variances * weights, 8 * size - sum(head))
         axes, spreads = [np.zeros((len(head), len(self.mean)))], [np.ones(len(head))]
         axes[0][:has_lead] = self._lead
         random, kept = np.random.default_rng(0), 0.0
@@ -70,3 +80,18 @@ class Spectrum:
             float(variances[shared > 0].sum()),
             float(kept),
         )
+
+
+def _shrunk(covariance: Floats, n: int) -> Floats:
+    """Few rows miss directions that later ones will have, so some variance is spread over all.
+
+    The share is the oracle approximating shrinkage of Chen, Wiesel, Eldar and Hero (2010), fading
+    to nothing at `ENOUGH_ROWS`.
+    """
+    d, trace = len(covariance), covariance.trace()
+    if n >= ENOUGH_ROWS * d or not trace:
+        return covariance
+    squares = np.square(covariance / trace).sum()
+    share = min(1, (squares + 1) / max((n + 1) * (squares - 1 / d), 1e-300))
+    share *= 1 - n / (ENOUGH_ROWS * d)
+    return np.asarray((1 - share) * covariance + share * trace / d * np.eye(d))

@@ -24,11 +24,14 @@ typedef struct {
 
 typedef struct {
     const char* name;
+    int lanes;  // the floats in a vector
     int (*is_supported)(void);
     // Returns 0 if an index is out of range.
     int (*add_sparse_product)(const Sparse* rows, const Product* product, SparseScratch* scratch);
     void (*add_dense_product)(Rows rows, const double* shift, const Product* product);
-    void (*scan)(const Search* search, Rows codes, char* scratch);
+    void (*prepare)(const Codebook* book, const uint8_t* codes, const Segment* segment, ptrdiff_t first, ptrdiff_t stop,
+                    int is_rough, char* scratch);
+    int (*scan)(const Codebook* book, const Search* search, const double* point, Hits hits, char* scratch);
     // The covariance. These are NULL where BLAS would do as well.
     ptrdiff_t (*triangle_size)(ptrdiff_t d);  // in doubles
     ptrdiff_t (*scratch_size)(ptrdiff_t d);   // in bytes
@@ -39,12 +42,14 @@ typedef struct {
                    double* scatter);
 } Kernel;
 
-extern const Kernel avx2_kernel, avx512_kernel, avx512_vnni_kernel, plain_kernel;
+extern const Kernel avx2_kernel, avx512_kernel, avx512_vnni_kernel, neon_kernel, plain_kernel;
 
 // The fastest first.
 #ifdef __x86_64__
 #define KERNELS {&avx512_vnni_kernel, &avx512_kernel, &avx2_kernel, &plain_kernel}
 #define HAS __builtin_cpu_supports  // which also asks whether the system saves the registers
+#elif defined(__aarch64__)
+#define KERNELS {&neon_kernel, &plain_kernel}
 #else
 #define KERNELS {&plain_kernel}
 #endif

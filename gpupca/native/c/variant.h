@@ -14,9 +14,11 @@ static int is_supported(void) { return IS_SUPPORTED; }
 
 const Kernel KERNEL = {
     .name = NAME,
+    .lanes = LANES,
     .is_supported = is_supported,
     .add_sparse_product = add_sparse_product,
     .add_dense_product = add_dense_product,
+    .prepare = prepare,
     .scan = scan,
 #ifdef HAS_COVARIANCE
     .triangle_size = triangle_size,

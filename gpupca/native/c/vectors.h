@@ -17,6 +17,7 @@ typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
 typedef double Doubles __attribute__((vector_size(4 * LANES), may_alias, aligned(8)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint16_t Pairs __attribute__((vector_size(4 * LANES), may_alias));
+typedef uint8_t Bytes __attribute__((vector_size(4 * LANES), may_alias, aligned(1)));
 
 enum { HALF = LANES / 2, LINE = 64 };  // the doubles in a vector; the bytes in a cache line
 

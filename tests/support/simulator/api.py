@@ -49,6 +49,14 @@ def take_along_axis(a, indices, axis):
     return compute(np.take_along_axis, a, indices, axis=axis)
 
 
+def take(a, indices, axis=None):
+    return a.take(indices, axis)
+
+
+def astype(x, dtype, /):
+    return x.astype(dtype)
+
+
 def argpartition(a, kth, axis=-1):
     return a.argpartition(kth, axis)
 
@@ -163,6 +171,8 @@ def modules():
             copy,
             max,
             concatenate,
+            astype,
+            take,
             take_along_axis,
             searchsorted,
             get_default_memory_pool,

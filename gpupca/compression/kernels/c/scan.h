@@ -1,142 +1,142 @@
-// The nearest codes to some queries, straight from the packed bytes. A lane is a row: a block of
-// rows is decoded once, and then meets every query.
+// The nearest codes to a query. Tables give each row a lower bound on its cost, and only a row whose
+// bound could beat the kth best so far is decoded. So the hits are those of an exact scan.
 
-enum { BLOCK_ROWS = 2 * LANES };
+#include "decode.h"
+#include "blocks.h"
+#include "query.h"
 
-// Fills `block` with coordinates. Those after the head have still to be multiplied by `factors`.
-// Given one `query`, it keeps only the head, and gives the products of the others in `dots`.
-INLINE void decode(Layout layout, Rows codes, const float* query, Floats (*restrict block)[2],
-                   Floats* factors, Floats* dots) {
-    Words offsets[2], loaded[2] = {{0}}, last_head[2] = {{0}};
-    Floats squares[2] = {{0}}, sums[2] = {{0}};
-    for (int v = 0; v < 2; ++v) {
-        const Words rows = count_from((uint32_t)(v * LANES));  // those beyond the last read the first
-        offsets[v] = (rows & (Words)(rows < (uint32_t)codes.n)) * (uint32_t)codes.stride;
-    }
-    int32_t byte = -1;
-    for (ptrdiff_t f = 0; f < layout.m;) {
-        const Field field = layout.fields[f];
-        if (field.byte != byte) {
-            byte = field.byte;
-            for (int v = 0; v < 2; ++v) loaded[v] = gather_words(codes.data + byte, offsets[v]);
-        }
-        const Words bits = (Words){0} + (uint32_t)field.bits, mask = (((Words){0} + 1) << bits) - 1;
-        Words words[2] = {loaded[0] >> field.shift, loaded[1] >> field.shift};
-        if (f < layout.head) {
-            for (int v = 0; v < 2; ++v) {
-                last_head[v] = words[v] & mask;
-                block[f][v] = f ? (Floats){0} : gather_floats(layout.leads, last_head[v]);
-            }
-            ++f;
-            continue;
-        }
-        // A small table is repeated along a register, so that its places need no mask.
-        const float* levels = layout.levels + (1 << field.bits);
-        const Floats table = permute_floats(load_floats(levels), count_from(0) & mask);
-        const int is_small = 1 << field.bits <= LANES;
-        for (const ptrdiff_t stop = f + field.run; f < stop; ++f)
-#pragma GCC unroll 2
-            for (int v = 0; v < 2; ++v) {
-                const Floats level = is_small ? permute_floats(table, words[v]) : gather_floats(levels, words[v] & mask);
-                const Floats value = level * layout.spreads[f];
-                words[v] = shift_right(words[v], bits);
-                squares[v] = fma_floats(value, value, squares[v]);
-                if (query) sums[v] = fma_floats(all_floats(query[f]), value, sums[v]);
-                else block[f][v] = value;
-            }
-    }
-    for (int v = 0; v < 2; ++v) {
-        const Floats length = sqrt_floats(max_floats(squares[v], all_floats(1e-30f)));
-        factors[v] = (Floats){0} + 1;
-        if (layout.lengths) factors[v] = gather_floats(layout.lengths, last_head[v]) / length;
-        if (query) dots[v] = sums[v];
-    }
+#define ROUNDING 4e-6f  // of the sizes of a bound's terms; it covers float32's in both ways of scoring
+
+// Of equal costs, the later row is worse.
+INLINE int is_worse(Hits hits, ptrdiff_t at, double cost, int64_t row) {
+    return hits.costs[at] > cost || (hits.costs[at] == cost && hits.rows[at] > row);
 }
 
-APART void decode_block(const Layout* layout, Rows codes, Floats (*block)[2], Floats* factors) {
-    decode(*layout, codes, NULL, block, factors, NULL);
-}
-
-APART __attribute__((nonnull)) void decode_for_one(const Layout* layout, Rows codes, const float* query,
-                                                   Floats (*block)[2], Floats* factors, Floats* dots) {
-    decode(*layout, codes, query, block, factors, dots);
-}
-
-// Each query's k best are a heap with the worst on top. Among equal costs, the later row is worse.
-APART void replace_worst(float* costs, int64_t* rows, ptrdiff_t k, float cost, int64_t row) {
+// The hits are a heap with the worst on top.
+APART void replace_worst(Hits hits, ptrdiff_t k, double cost, int64_t row) {
     ptrdiff_t at = 0;
     for (ptrdiff_t child; (child = 2 * at + 1) < k; at = child) {
-        if (child + 1 < k && (costs[child + 1] > costs[child] ||
-                              (costs[child + 1] == costs[child] && rows[child + 1] > rows[child])))
-            ++child;
-        if (costs[child] <= cost) break;
-        costs[at] = costs[child], rows[at] = rows[child];
+        child += child + 1 < k && is_worse(hits, child + 1, hits.costs[child], hits.rows[child]);
+        if (!is_worse(hits, child, cost, row)) break;
+        hits.costs[at] = hits.costs[child], hits.rows[at] = hits.rows[child];
     }
-    costs[at] = cost, rows[at] = row;
+    hits.costs[at] = cost, hits.rows[at] = row;
 }
 
-// Turns one vector of a query's sums into costs, and keeps those that beat its kth best.
-INLINE void offer(const Search* search, ptrdiff_t query, int is_l2, Floats costs, const Floats (*block)[2],
-                  const Floats* factors, int v, uint32_t wanted, ptrdiff_t row) {
-    if (!is_l2) costs = -costs * factors[v];
-    if (!is_l2 && search->layout.head) costs -= block[0][v] * search->queries[query * search->layout.m];
-    const ptrdiff_t k = search->k;
-    float* best = search->costs + query * k;
-    for (unsigned lanes = lanes_below(costs, best[0]) & wanted >> v * LANES; lanes; lanes &= lanes - 1) {
-        const int lane = __builtin_ctz(lanes);
-        if (costs[lane] < best[0]) replace_worst(best, search->rows + query * k, k, costs[lane], row + v * LANES + lane);
+// Worst first, which is still a heap.
+INLINE void sort_hits(Hits hits, ptrdiff_t k) {
+    for (ptrdiff_t last = k - 1; last > 0; --last) {
+        const double cost = hits.costs[last];
+        const int64_t row = hits.rows[last];
+        hits.costs[last] = hits.costs[0], hits.rows[last] = hits.rows[0];
+        replace_worst(hits, last, cost, row);
+    }
+    for (ptrdiff_t low = 0, high = k - 1; low < high; ++low, --high) {
+        const double cost = hits.costs[low];
+        const int64_t row = hits.rows[low];
+        hits.costs[low] = hits.costs[high], hits.rows[low] = hits.rows[high], hits.costs[high] = cost, hits.rows[high] = row;
     }
 }
 
-// `count` queries from `first`, against a block whose first row is `row`.
-INLINE void meet(const Search* search, ptrdiff_t first, int count, int is_l2, const Floats (*block)[2],
-                 const Floats* factors, uint32_t wanted, ptrdiff_t row) {
-    const ptrdiff_t m = search->layout.m, head = is_l2 ? 0 : search->layout.head;
-    const float* queries = search->queries + first * m;
-    Floats sums[HALF][2] = {{{0}}};
-    for (ptrdiff_t f = head; f < m; ++f)
-#pragma GCC unroll 8
-        for (int q = 0; q < count; ++q)
-#pragma GCC unroll 2
-            for (int v = 0; v < 2; ++v) {
-                const Floats query = all_floats(queries[q * m + f]), gap = query - block[f][v];
-                // Differences first, since ‖c‖² − 2q·c cancels where both are far from the origin.
-                sums[q][v] = is_l2 ? fma_floats(gap, gap, sums[q][v]) : fma_floats(query, block[f][v], sums[q][v]);
-            }
-#pragma GCC unroll 8
-    for (int q = 0; q < count; ++q)
-#pragma GCC unroll 2
-        for (int v = 0; v < 2; ++v) offer(search, first + q, is_l2, sums[q][v], block, factors, v, wanted, row);
+APART double exact_cost(const Codebook* book, const Query* query, const uint8_t* bytes) {
+    for (ptrdiff_t byte = 0, size = book->size; byte < size; ++byte) query->code[byte] = bytes[byte * BLOCK_ROWS];
+    const Terms terms = decode(book, query->code, query->values);
+    const double term = query->cluster_terms[terms.cluster];
+    if (book->metric != L2) {
+        const double sum = dot_of(query->slots, query->values, book->slots);
+        return query->length * (query->constant + terms.weight * term - terms.scale * sum);
+    }
+    // Differences first, since ‖c‖² − 2q·c cancels where both are far from the centre.
+    Floats sums = {0};
+    for (ptrdiff_t at = 0; at < book->slots; at += LANES) {
+        const Floats point = load_floats(query->slots + at), value = load_floats(query->values + at) * (float)terms.factor;
+        if (book->clusters) sums = fma_floats(value, value - 2 * (point - load_floats(book->centroid_slots + terms.cluster * book->slots + at)), sums);
+        else sums = fma_floats(point - value, point - value, sums);
+    }
+    const double lead_gap = query->lead - terms.lead;
+    return total_of(sums) + (book->clusters ? term : query->off_axes + lead_gap * lead_gap);
 }
 
-INLINE void meet_all(const Search* search, int is_l2, const Floats (*block)[2], const Floats* factors,
-                     uint32_t wanted, ptrdiff_t row) {
-    ptrdiff_t first = 0;
-    for (; first + HALF <= search->count; first += HALF) meet(search, first, HALF, is_l2, block, factors, wanted, row);
-    for (; first < search->count; ++first) meet(search, first, 1, is_l2, block, factors, wanted, row);
+INLINE int64_t row_at(const Segment* segment, ptrdiff_t at) { return segment->first_row + (segment->rows ? segment->rows[at] : at); }
+
+INLINE Floats sizes_of(Floats values) { return (Floats)((Words)values & 0x7fffffff); }
+
+// What a bound must be below, for its row to have a chance.
+INLINE float limit_for(const Query* query, double worst) {
+    const double limit = worst / query->length - query->constant;
+    return (float)(limit + ROUNDING * fabs(limit) + 1e-14 * fabs(query->constant) + 1e-37);
 }
 
-FUNCTION void scan(const Search* search, Rows codes, char* scratch) {
-    Floats(*block)[2] = (Floats(*)[2])(scratch + -(uintptr_t)scratch % LINE);
-    for (ptrdiff_t row = 0; row < codes.n; row += BLOCK_ROWS) {
-        const Rows own = rows_from(codes, row, BLOCK_ROWS), next = rows_from(codes, row + own.n, BLOCK_ROWS);
-        uint32_t wanted = (uint32_t)((UINT64_C(1) << own.n) - 1);
-        for (ptrdiff_t r = 0; search->allowed && r < own.n; ++r) wanted ^= (uint32_t)!search->allowed[row + r] << r;
+// Returns the number of the cluster's rows that are allowed.
+APART ptrdiff_t scan_cluster(const Codebook* book, const Search* search, const Segment* segment, const Query* query,
+                             int cluster, Hits hits) {
+    const ptrdiff_t start = segment->starts[cluster], stop = segment->starts[cluster + 1];
+    const float term = (float)query->cluster_terms[cluster];
+    float limit = limit_for(query, hits.costs[0]);
+    ptrdiff_t seen = 0;
+    for (ptrdiff_t first = start - start % BLOCK_ROWS; first < stop && start < stop; first += BLOCK_ROWS) {
+        const int low = first < start ? (int)(start - first) : 0, high = (int)at_most(stop - first, BLOCK_ROWS);
+        uint64_t wanted = (UINT64_MAX >> (64 - high)) & (UINT64_MAX << low);
+        for (int row = low; search->allowed && row < high; ++row) {
+            const uint64_t number = (uint64_t)row_at(segment, first + row);
+            wanted ^= (uint64_t)!(number < (uint64_t)search->allowed_count && search->allowed[number]) << row;
+        }
         if (!wanted) continue;
-        for (ptrdiff_t at = 0; at < next.n * at_most(next.stride, 4 * LINE); at += LINE) __builtin_prefetch(next.data + at);
-        Floats factors[2], dots[2];
-        if (search->count == 1 && !search->is_l2) {
-            decode_for_one(&search->layout, own, search->queries, block, factors, dots);
-            for (int v = 0; v < 2; ++v) offer(search, 0, 0, dots[v], block, factors, v, wanted, search->first_row + row);
-            continue;
+        seen += __builtin_popcountll(wanted);
+        const uint8_t* block = segment->blocks + first * book->size;
+        const float by_length = query->error_weight * segment->errors[first / BLOCK_ROWS];
+        const float floor = query->floor + (by_length < query->worst_error ? by_length : query->worst_error);
+        Floats bounds[4];
+        sum_tables(book, block, query->tables, bounds);
+        uint64_t hopeful = 0;
+#pragma GCC unroll 4
+        for (int v = 0; v < 4; ++v) {
+            const ptrdiff_t at = first + v * LANES;
+            // Not below 0, since a rough scale is too large.
+            const Floats sum = max_floats(bounds[v] * query->step + floor, (Floats){0}) + ROUNDING * query->largest_sum;
+            const Floats own = load_floats(segment->weights + at) * term, bias = segment->biases ? load_floats(segment->biases + at) : (Floats){0};
+            bounds[v] = own + bias - load_floats(segment->scales + at) * sum - ROUNDING * (sizes_of(own) + sizes_of(bias));
+            hopeful |= (uint64_t)lanes_below(bounds[v], limit) << v * LANES;
         }
-        decode_block(&search->layout, own, block, factors);
-        if (search->is_l2) {
-            for (ptrdiff_t f = search->layout.head; f < search->layout.m; ++f)
-                for (int v = 0; v < 2; ++v) block[f][v] *= factors[v];
-            meet_all(search, 1, block, factors, wanted, search->first_row + row);
-        } else {
-            meet_all(search, 0, block, factors, wanted, search->first_row + row);
+        for (hopeful &= wanted; hopeful; hopeful &= hopeful - 1) {
+            const int row = __builtin_ctzll(hopeful);
+            if (!(((float*)bounds)[row] < limit)) continue;
+            const double cost = exact_cost(book, query, block + byte_of_row(row));
+            if (!is_worse(hits, 0, cost, row_at(segment, first + row))) continue;
+            replace_worst(hits, search->k, cost, row_at(segment, first + row));
+            limit = limit_for(query, hits.costs[0]);
         }
     }
+    return seen;
+}
+
+// The probes are a heap with the nearest on top.
+INLINE void sink_probe(Probe* probes, ptrdiff_t count, ptrdiff_t at) {
+    const Probe probe = probes[at];
+    for (ptrdiff_t child; (child = 2 * at + 1) < count; at = child) {
+        child += child + 1 < count && probes[child + 1].rank < probes[child].rank;
+        if (!(probes[child].rank < probe.rank)) break;
+        probes[at] = probes[child];
+    }
+    probes[at] = probe;
+}
+
+// Goes on from the hits that it is given. Returns 0 for a query that cannot be scored.
+FUNCTION int scan(const Codebook* book, const Search* search, const double* point, Hits hits, char* scratch) {
+    Query query = query_in(book, scratch);
+    if (!place_query(book, point, &query)) return 0;
+    build_tables(book, &query);
+    if (book->clusters) meet_centroids(book, &query);
+    ptrdiff_t left = book->clusters ? book->clusters : 1;
+    for (ptrdiff_t at = left / 2; at-- > 0;) sink_probe(query.probes, left, at);
+    for (ptrdiff_t probed = 0, seen = 0; left && (probed < search->probes || seen < search->least_rows);) {
+        const ptrdiff_t before = seen;
+        const int cluster = query.probes[0].cluster;
+        query.probes[0] = query.probes[--left];
+        sink_probe(query.probes, left, 0);
+        for (ptrdiff_t at = 0; at < search->segment_count; ++at) seen += scan_cluster(book, search, search->segments + at, &query, cluster, hits);
+        probed += seen > before;  // a cluster with no row to offer does not count
+    }
+    sort_hits(hits, search->k);
+    return 1;
 }

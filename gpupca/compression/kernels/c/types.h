@@ -1,26 +1,74 @@
-// What the codec's kernels are given.
+// What the codec's kernels are given. codebook.py and segment.py build it.
 
-// Where a coordinate is in a code: `bits` from `shift` in the 32-bit word that starts at `byte`.
-// `run` counts it and the fields that follow it in that word with as many bits.
-typedef struct {
-    int32_t byte, shift, bits, run;
-} Field;
+typedef enum { COSINE, INNER_PRODUCT, L2 } Metric;
 
-// As `Unpacking` in protocol.py.
+// Consecutive fields of one width. Their values go to slots, whole vectors at a time.
 typedef struct {
-    const Field* fields;
-    ptrdiff_t m, head;
-    const float *levels, *spreads, *leads, *lengths;  // `lengths` may be NULL
-} Layout;
+    int32_t start, bits, count;  // the first is in bits
+} Run;
+
+// The part of a field that lies in one nibble of the code.
+typedef struct {
+    int32_t slot, nibble;
+    float values[16];  // what it adds to the field's value
+} Piece;
+
+// A field that is in several pieces, whose sum is only near its value.
+typedef struct {
+    int32_t start, bits, errors;  // the last is where its table starts
+} Split;
 
 typedef struct {
-    Layout layout;
-    const float* queries;  // (count, m), along the axes
-    ptrdiff_t count, k, first_row;
-    int is_l2;
-    const char* allowed;  // a byte for each row, or NULL
-    float* costs;         // (count, k): each query's heap, which starts as infinities
-    int64_t* rows;        // (count, k)
+    ptrdiff_t size, d, slots, clusters, run_count, piece_count, split_count;
+    Metric metric;
+    int head_bits[2];  // 0 for a field that it lacks
+    const Run* runs;
+    const float *levels, *spreads;
+    const double* axes;  // (slots + 1, d); the last is the lead's
+    const double *centre, *leads, *lengths;  // the last two may be NULL
+    const Piece* pieces;
+    const Split* splits;
+    const float* errors;         // of the sums of pieces, in units of a spread
+    const float* worst_errors;   // (slots)
+    const uint8_t* square_tables;  // for each nibble, a lower bound on its part of Σ value²
+    const double* square_units;    // the step of those tables, and what they leave out
+    // Each is from the centre, padded to CENTROID_PADDING values, and times its scale.
+    const int16_t* centroids;
+    const double *centroid_scales, *centroid_squares;
+    const float* centroid_slots;  // (clusters, slots)
+} Codebook;
+
+// Codes sorted by cluster and turned, so that a vector holds one byte of a whole block of rows.
+// With t from the query and the cluster, and S = Σ query·value over the slots, a row's cost is
+// a constant + bias + weight·t − scale·S.
+typedef struct {
+    ptrdiff_t n, first_row;
+    uint8_t* blocks;
+    float *weights, *scales, *biases;  // the last is NULL but for L2
+    float* errors;                     // for each block, the longest vector of a row's split errors
+    const int32_t *starts, *rows;      // of each cluster; and of each code, or NULL if in order
+} Segment;
+
+typedef struct {
+    const Segment* segments;
+    ptrdiff_t segment_count, k, probes, least_rows;
+    const char* allowed;  // a byte for each of `allowed_count` rows, or NULL
+    ptrdiff_t allowed_count;
 } Search;
 
-enum { SCAN_SCRATCH_A_FIELD = 128 };  // bytes; and as many again for alignment
+// The k lowest costs so far and their rows, with the worst first.
+typedef struct {
+    double* costs;
+    int64_t* rows;
+} Hits;
+
+enum { CENTROID_PADDING = 32, WIDEST_PERMUTED = 4 };
+
+static inline ptrdiff_t round_up(ptrdiff_t count, ptrdiff_t unit) { return (count + unit - 1) / unit * unit; }
+
+// The fields that share a vector of slots.
+static inline int fields_a_vector(int bits, int lanes) { return bits <= WIDEST_PERMUTED && 32 / bits < lanes ? 32 / bits : lanes; }
+
+static inline size_t scratch_bytes(const Codebook* book) {
+    return (size_t)(16 * 64 + 8 * book->slots + 12 * (book->d + CENTROID_PADDING) + 161 * book->size + 24 * book->clusters);
+}

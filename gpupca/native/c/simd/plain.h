@@ -30,12 +30,10 @@ INLINE Floats sqrt_floats(Floats values) { EACH_LANE(Floats, LANES, sqrtf(values
 
 INLINE Floats gather_floats(const float* table, Words places) { EACH_LANE(Floats, LANES, table[places[lane]]); }
 
-INLINE uint32_t word_at(const char* at) {
-    uint32_t word;
-    return memcpy(&word, at, sizeof word), word;
-}
-
-INLINE Words gather_words(const char* bytes, Words offsets) { EACH_LANE(Words, LANES, word_at(bytes + offsets[lane])); }
+#ifndef HAS_LOOK_UP
+// In a table of 16 bytes.
+INLINE Bytes look_up(const uint8_t* table, Bytes nibbles) { EACH_LANE(Bytes, 4 * LANES, table[nibbles[lane]]); }
+#endif
 
 // Only the low bits of each place count.
 INLINE Floats permute_floats(Floats table, Words places) { EACH_LANE(Floats, LANES, table[places[lane] % LANES]); }

@@ -28,9 +28,9 @@ INLINE Floats gather_floats(const float* table, Words places) {
     return BY_WIDTH(_mm256_i32gather_ps(table, (Integers)places, 4), _mm512_i32gather_ps((Integers)places, table, 4));
 }
 
-INLINE Words gather_words(const char* bytes, Words offsets) {
-    return (Words)BY_WIDTH(_mm256_i32gather_epi32((const int*)bytes, (Integers)offsets, 1),
-                           _mm512_i32gather_epi32((Integers)offsets, bytes, 1));
+INLINE Bytes look_up(const uint8_t* table, Bytes nibbles) {
+    const Integers repeated = BY_WIDTH(_mm256_broadcastsi128_si256, _mm512_broadcast_i32x4)(_mm_loadu_si128((const void*)table));
+    return (Bytes)INTRINSIC(shuffle_epi8)(repeated, (Integers)nibbles);
 }
 
 INLINE Floats permute_floats(Floats table, Words places) {

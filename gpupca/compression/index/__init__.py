@@ -1,0 +1,1 @@
+"""Codes with ids: searching them, changing them, and the folder that stores them."""

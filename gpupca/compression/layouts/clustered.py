@@ -1,0 +1,189 @@
+"""Format 3: the number of a row's centroid, and its residual as a length and a direction."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from gpupca.backends.protocol import Backend, Step
+from gpupca.base.dtypes import Array, DType, Floats, HostArray
+from gpupca.base.memo import remembered
+from gpupca.compression import kernels, kmeans
+from gpupca.compression.kernels.portable import squared_lengths
+from gpupca.compression.kernels.tables import Centroids, Head, Packing, Unpacking
+from gpupca.compression.layouts.base import Layout
+from gpupca.compression.layouts.gain_shape import read_gains
+from gpupca.compression.layouts.levels import MAX_BITS, edges, long_tailed_levels
+from gpupca.compression.layouts.spectrum import Metric, Spectrum
+from gpupca.io.container import Contents
+
+MIN_SIZE = 4
+SHORT_LENGTH_BITS = 5  # enough for unit rows, until the direction has 2.5 bits a column
+LENGTH_REACH = 4.0, 7.0  # the logs of the shortest and longest residuals, from the usual one
+CALIBRATION = {"probes": int, "probed_rows": int, "loss": float}
+
+
+@dataclass(frozen=True, eq=False)
+class Clustered(Layout):
+    """A row is `origin + centroid + length · direction`. Neither field of the head has an axis."""
+
+    VERSION, HEAD, HEAD_BITS = 3, 2, 14
+
+    gains: Floats  # (2^bits[1],), the lengths that a residual may have
+    centroid_steps: HostArray  # these two are as in `Centroids`
+    centroid_scales: Floats
+    probes: int  # the clusters that a search scans unless it is told otherwise
+    probed_rows: int  # and the rows that it goes on for, where those clusters have fewer
+    loss: float  # as `expected_loss`, measured on held-out rows
+
+    @classmethod
+    def design(
+        cls,
+        rows: Spectrum,
+        clusters: kmeans.Clusters,
+        directions: Spectrum,
+        metric: Metric,
+        size: int,
+    ) -> Self:
+        """From the spectra of the rows, and of their residuals' directions. It probes them all."""
+        count, d = clusters.centroids.steps.shape
+        rate = 8 * size / d
+        length_bits = SHORT_LENGTH_BITS if metric == "cosine" and rate <= 2.5 else MAX_BITS
+        # An error counts for more along an axis where queries are long. With few bits to give,
+        # heeding that would drop too many other axes.
+        emphasis = rows.second_moments(directions.eigenpairs(False)[1]).clip(0)
+        weights = 1.0 if metric == "l2" else emphasis ** np.clip((3 * rate - 2) / 8, 0, 0.5)
+        head = [(count - 1).bit_length(), length_bits]
+        found = directions.allocate(size, head, has_lead=False, weights=weights)
+        found.spreads[cls.HEAD :] /= np.sqrt(found.total)
+        gains = _gains(clusters.lengths, length_bits, metric)
+        own = np.empty(0), gains, *clusters.centroids, count, 0, 1.0
+        return cls.of(metric, size, clusters.origin, found, found.total, *own)
+
+    @property
+    def centroids(self) -> Centroids:
+        return Centroids(self.centroid_steps, self.centroid_scales)
+
+    @cached_property
+    def packing(self) -> Packing:
+        return self._packing(np.zeros_like(self.origin))
+
+    @cached_property
+    def unpacking(self) -> Unpacking:
+        """The first coordinate is the cluster's number."""
+        numbers = np.arange(1 << int(self.bits[0]), dtype=np.float64)
+        return Unpacking(self.bits, self.levels, self.spreads, self.HEAD, numbers, self.gains)
+
+    @cached_property
+    def is_tame(self) -> bool:
+        return 1e-12 < self._unit < 1e12
+
+    @property
+    def expected_loss(self) -> float:
+        return self.loss
+
+    def encoder(self, backend: Backend, dtype: DType) -> Step:
+        xp, unit = backend.xp, self._unit
+        centroids, halves, gain_edges, *shifts = self._tables(backend, dtype)
+        centroids = centroids[: len(self.centroid_scales)]
+        project = backend.projector(self.packing.grid, dtype)
+        pack = kernels.packer(backend, self.packing, dtype)
+
+        def encode(block: Array, into: Array) -> Array:
+            moved = backend.widen(block, dtype)
+            if self.metric == "cosine":
+                moved *= (1 / xp.sqrt(squared_lengths(backend, moved)))[:, None]
+            for shift in shifts:
+                moved -= shift
+            moved *= 1 / unit
+            clusters = kmeans.nearest(backend, moved, centroids, halves)
+            moved -= xp.take(centroids, clusters, axis=0)
+            lengths = xp.sqrt(backend.squared_lengths(moved))
+            cells = project(moved, xp.empty((len(moved), len(self.bits)), dtype))
+            fields = [clusters, xp.searchsorted(gain_edges, lengths)]
+            pack(cells, Head(fields, 1 / xp.fmax(lengths, 1e-30), lengths), into)
+            return lengths
+
+        return encode
+
+    def decoder(self, backend: Backend, dtype: DType) -> Step:
+        xp, coordinates = backend.xp, kernels.unpacker(backend, self.unpacking, dtype)
+        project = backend.projector(self._to_rows, dtype)
+        centroids = self._tables(backend, dtype)[0]
+
+        def decode(codes: Array, into: Array) -> Array:
+            values = coordinates(codes)
+            project(values, into)
+            into += xp.take(centroids, xp.astype(values[:, 0], np.intp), axis=0) * self._unit
+            if self.metric == "cosine":
+                into *= (1 / xp.sqrt(xp.fmax(backend.squared_lengths(into), 1e-30)))[:, None]
+            return into
+
+        return decode
+
+    def along_axes(self, queries: Floats) -> Floats:
+        """Centroids lie off the axes, so these codes are scored in the rows' own space."""
+        return queries - self.centre if self.metric == "l2" else queries
+
+    def described(self) -> list[str]:
+        count = len(self.centroid_scales)
+        return [
+            f"{count:,} clusters, whose centroids take {self.centroid_steps.nbytes:,} bytes; "
+            f"an Index probes {self.probes:,} of them"
+        ]
+
+    def contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        settings, tensors = super().contents()
+        return settings | {"calibration": {n: tensors.pop(n) for n in CALIBRATION}}, tensors
+
+    @classmethod
+    def _read_head(cls, file: Contents, bits: HostArray) -> dict[str, Any]:
+        steps = file.tensor("centroid_steps", (None, len(file.tensors["origin"])), np.int16)
+        file.require(bits[1] <= MAX_BITS, "a width is not 1 to 8 bits")
+        file.require(0 < len(steps) <= 1 << int(bits[0]), "its codes cannot name its centroids")
+        file.require(not file.tensors["axes"][: cls.HEAD].any(), "its head has axes")
+        return file.group("calibration", CALIBRATION) | {
+            "lead": file.tensor("lead", (0,)),
+            "gains": read_gains(file, bits),
+            "centroid_steps": steps,
+            "centroid_scales": file.tensor("centroid_scales", (len(steps),)),
+        }
+
+    def _coordinates(self, backend: Backend, dtype: DType) -> Callable[[Array], Array]:
+        decode, d = self.decoder(backend, dtype), len(self.origin)
+        shift, remainder = self._tables(backend, dtype)[3:]
+        return lambda codes: (
+            decode(codes, backend.xp.empty((len(codes), d), dtype)) - shift - remainder
+        )
+
+    @cached_property
+    def _unit(self) -> float:
+        """A usual length. Rows are divided by it, so that their squares stay in range."""
+        usual_centroid = np.median(self.centroid_scales) * kmeans.CENTROID_STEPS
+        return float(max(np.median(self.gains), usual_centroid))
+
+    def _tables(self, backend: Backend, dtype: DType) -> list[Array]:
+        """In units: a centroid for every number, half the squares of those in use, and the edges
+        between lengths. Then the origin, as its rounding and what that left out."""
+
+        def build() -> list[Array]:
+            used = self.centroid_steps * (self.centroid_scales / self._unit)[:, None]
+            centroids = np.pad(used, [(0, (1 << int(self.bits[0])) - len(used)), (0, 0)])
+            tables = centroids, np.vecdot(used, used) / 2, edges(self.gains) / self._unit
+            shifts = self.origin, self.origin - self.origin.astype(dtype)
+            return [backend.to_device(table.astype(dtype)) for table in (*tables, *shifts)]
+
+        return remembered(self, (backend, dtype), build)
+
+
+def _gains(lengths: Floats, bits: int, metric: Metric) -> Floats:
+    """Their logs are even where most lengths are, and sparser beyond. The first is 0."""
+    low, usual, high = np.quantile(np.log(lengths), [0.16, 0.5, 0.84])
+    below, above = LENGTH_REACH
+    if metric == "cosine":  # no two unit rows are more than 2 apart
+        above = max(np.log(2) - usual, 0.1)
+    gains: Floats = np.exp(usual + long_tailed_levels(bits, 0.05 + high - low, below, above))
+    gains[0] = 0
+    return gains

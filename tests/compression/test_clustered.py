@@ -1,0 +1,116 @@
+"""Codes of residuals from centroids, and codecs fitted on awkward rows."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import gpupca
+from gpupca import Codec, Index
+from gpupca.native import kernels
+from tests.compression.test_codec import METRICS, exact_scores, ranked
+from tests.compression.test_search import assert_nearest, recall
+from tests.support.reference import clumped, correlated
+
+
+def error(codec, rows):
+    return np.linalg.norm(codec.decode(codec.encode(rows)) - rows)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_clusters_lower_the_error_in_the_same_bytes(backend, rng, metric, tmp_path):
+    X = clumped(rng, 700, 32)
+    X /= np.linalg.norm(X, axis=1, keepdims=True)
+    codec = Codec.fit((backend.put(part) for part in np.split(X, 4)), 8, metric, clusters=40)
+    codes = backend.get(codec.encode(backend.put(X)))
+    assert (codec.clusters, codes.shape) == (40, (700, 8))
+    assert error(codec, X) < 0.7 * error(Codec.fit(X, 8, metric), X)
+    rows = codec.decode(codes)
+    assert_nearest(codec.search(X[:9] + 0.1, backend.put(codes), 5), X[:9] + 0.1, rows, metric, 5)
+    codec.save(tmp_path / "codec")
+    for again in (gpupca.load(tmp_path / "codec"), pickle.loads(pickle.dumps(codec))):
+        np.testing.assert_array_equal(again.encode(X), codec.encode(X))
+
+
+@pytest.mark.parametrize("kernel", kernels.available())
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("size", "clusters"), [(4, 3), (9, 300), (13, 16), (40, 37)])
+def test_clustered_scan_against_its_model(rng, monkeypatch, kernel, metric, size, clusters):
+    monkeypatch.setenv("GPUPCA_KERNEL", kernel)
+    X, allowed = clumped(rng, 1203, 40) + 3, rng.random(1203) < 0.5
+    codec, queries = Codec.fit(X, size, metric, clusters=clusters), X[:19] + 0.3
+    codes = codec.encode(X)
+    codes[7], codes[8] = 0, 255  # the ends of every table, and a centroid that there is not
+    rows = codec.decode(codes)
+    assert_nearest(codec.search(queries, codes, 7), queries, rows, metric, 7)
+    found = codec.search(queries[:1], codes, 50, allowed=allowed)
+    assert_nearest(found, queries[:1], rows, metric, 50, allowed=allowed)
+    twice = np.tile(codes[:50], (4, 1))
+    assert codec.search(rows[3:4] * 1.0, twice, 200)[1][0].tolist().count(3) == 1
+    order = codec.search(queries[:1], twice, 200)[1][0]
+    assert all((np.diff(order[order % 50 == row]) > 0).all() for row in range(50))
+
+
+def test_auto_keeps_clusters_only_where_they_find_more(rng):
+    assert Codec.fit(clumped(rng, 6000, 48), 12, clusters="auto").clusters
+    assert not Codec.fit(rng.standard_normal((6000, 16)), 12, "l2", clusters="auto").clusters
+    assert not Codec.fit(clumped(rng, 600, 48), 12, clusters="auto").clusters
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("kind", ["clumped", "gaussian"])
+def test_the_default_probes_lose_under_a_point(rng, metric, kind):
+    X = clumped(rng, 9000, 32) if kind == "clumped" else rng.standard_normal((9000, 32))
+    queries, rows = X[:2000], X[2000:]
+    index = Index.fit(rows, 16, metric, clusters=128)
+    truth = ranked(exact_scores(queries, rows, metric), metric)[:, :10]
+    whole = recall(index.search(queries, probes=128)[1], truth)
+    assert recall(index.search(queries)[1], truth) > whole - 0.01
+    assert kind == "clumped" or recall(index.search(queries, probes=1)[1], truth) < whole - 0.1
+
+
+def test_impossible_clusters_are_refused(rng):
+    X = rng.standard_normal((50, 8))
+    for size, clusters, message in [
+        (8, 51, "more than the 50 rows"),
+        (8, 1, "from 2 to 16,384"),
+        (8, True, "from 2"),
+        (8, "many", "'auto'"),
+        (3, 4, "at least 4 bytes"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Codec.fit(X, size, clusters=clusters)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_rows_that_are_all_centroids(metric):
+    X = np.tile(np.eye(8) + 1, (10, 1))
+    codec = Codec.fit(X, 8, metric, clusters=20)
+    assert codec.search(X[:8], codec.encode(X), 1)[1].ravel().tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("clusters", [None, 16])
+@pytest.mark.parametrize("metric", ["ip", "l2"])
+@pytest.mark.parametrize(("count", "size"), [(1, 1e3), (1, 1e12), (20, 1e6)])
+def test_wild_rows_do_not_spoil_the_others(rng, metric, clusters, count, size):
+    X = correlated(rng, 3000, 32)
+    spoilt = np.r_[X, size * rng.standard_normal((count, 32))]
+    found, clean = (Codec.fit(rows, 16, metric, clusters=clusters) for rows in (spoilt, X))
+    assert error(found, X) < 1.1 * error(clean, X)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("count", [3, 20, 100])
+def test_a_codec_fitted_on_few_rows_serves_later_ones(rng, metric, count):
+    X = rng.standard_normal((1000, 128))
+    X /= np.linalg.norm(X, axis=1, keepdims=True)
+    assert error(Codec.fit(X[:count], 64, metric), X) < 0.4 * np.linalg.norm(X)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_originals_in_another_order_are_refused(rng, metric):
+    X = correlated(rng, 400, 16, np.float32)
+    codec = Codec.fit(X, 8, metric)
+    codec.search(X[:20], codec.encode(X), rerank=X.astype(np.float16))
+    with pytest.raises(ValueError, match="in the same order"):
+        codec.search(X[:20], codec.encode(X), rerank=np.roll(X, 200, axis=0))
