@@ -21,7 +21,7 @@ def pytest_configure(config):
 def race(benchmark):
     """Time jobs in turn, the first under pytest-benchmark. Gives medians and results."""
 
-    def race(jobs, rounds=5, output_bytes=0):
+    def race(jobs, rounds=5, output_bytes=0, best=False):
         (first, ours), *others = jobs.items()
         timed = Race(PATIENCE, output_bytes)
         timed.results[first] = ours()
@@ -33,7 +33,8 @@ def race(benchmark):
         benchmark.pedantic(ours, setup=run_the_others, rounds=rounds)
         timed.times[first] = benchmark.stats.stats.data
         benchmark.extra_info["seconds"] = dict(timed.times)
-        return {name: timed.median(name) for name in jobs}, timed.results
+        seconds = {name: min(timed.times[name]) if best else timed.median(name) for name in jobs}
+        return seconds, timed.results
 
     return race
 

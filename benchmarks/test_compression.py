@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 
 import faiss
 import numpy as np
@@ -32,11 +31,15 @@ def top(scores, k):
     return np.take_along_axis(places, np.argsort(-np.take_along_axis(scores, places, 1)), 1)
 
 
+def nearest_by_product(queries, rows):
+    return np.concatenate([top(part @ rows.T, 10) for part in np.array_split(queries, 8)])
+
+
 @functools.cache
 def split(name):
     X = np.random.default_rng(0).permutation(unit(np.load(SETS[name]())))
     queries, rows = np.split(X, [2000])
-    return queries, rows, np.concatenate([top(part @ rows.T, 10) for part in np.split(queries, 8)])
+    return queries, rows, nearest_by_product(queries, rows)
 
 
 def recall(found, truth):
@@ -45,35 +48,42 @@ def recall(found, truth):
     return round(100 * hits[:, :10].mean(), 1), round(100 * hits.sum() / truth.size, 1)
 
 
-@pytest.mark.parametrize("size", [32, 48, 64, 96, 128, 192])
+@pytest.mark.parametrize("size", [32, 48, 96, 192])
 @pytest.mark.parametrize("name", SETS)
-def test_recall(race, report, name, size):
+def test_recall(report, name, size):
     queries, rows, truth = split(name)
     codec = gpupca.Codec.fit(rows, size, device="cpu")
-    pca = gpupca.PCA(len(codec._layout.bits), device="cpu").fit(rows)
-    seconds, results = race(
-        {
-            "fit": lambda: gpupca.Codec.fit(rows, size, device="cpu"),
-            "encode": lambda: codec.encode(rows),
-            "project": lambda: pca.transform(rows),
-        },
-        output_bytes=rows.nbytes,
-    )
     row = {"data": name, "bytes": size}
-    row["gpupca"], row["gpupca, re-ranked"] = recall(
-        codec.search(queries, results["encode"], 100)[1], truth
-    )
+    found = codec.search(queries, codec.encode(rows), 100)[1]
+    row["gpupca"], row["gpupca, re-ranked"] = recall(found, truth)
     # "np" leaves out PQ's polysemous training, which is slow and does not change its recall.
     for label, factory in {"PCAR,SQ4": f"PCAR{2 * size},SQ4", "PQ": f"PQ{size}np"}.items():
-        index, start = faiss.index_factory(rows.shape[1], factory), time.perf_counter()
+        index = faiss.index_factory(rows.shape[1], factory)
         index.train(rows)
-        seconds[label] = time.perf_counter() - start
         decoded = unit(index.sa_decode(index.sa_encode(rows)))  # scored as the codec is
-        row[label], row[f"{label}, re-ranked"] = recall(top(queries @ decoded.T, 100), truth)
-    row["fit, s"] = f"{seconds['fit']:.2f}"
-    row["PQ's training over it"] = f"{seconds['PQ'] / seconds['fit']:.0f}×"
-    row["encode over project"] = f"{seconds['encode'] / seconds['project']:.1f}×"
+        row[label] = recall(nearest_by_product(queries, decoded), truth)[0]
     report("Recall@10 in %", row)
+
+
+@pytest.mark.parametrize("size", [48, 96])
+@pytest.mark.parametrize("name", SETS)
+def test_speed_of_the_codec(race, report, name, size):
+    rows = datasets.real(name, 250_000)
+    codec = gpupca.Codec.fit(rows, size, device="cpu")
+    pca = gpupca.PCA(k := len(codec._layout.bits), device="cpu").fit(rows)
+    seconds, _ = race(
+        {
+            "codec": lambda: gpupca.Codec.fit(rows, size, device="cpu"),
+            "pca": lambda: gpupca.PCA(k, device="cpu").fit(rows),
+            "encode": lambda: codec.encode(rows),
+            "transform": lambda: pca.transform(rows),
+        },
+        output_bytes=4 * k * len(rows),
+    )
+    row = {"data": name, "bytes": size}
+    row["`Codec.fit` over `PCA.fit`"] = f"{seconds['codec'] / seconds['pca']:.2f}×"
+    row["`encode` over `transform`"] = f"{seconds['encode'] / seconds['transform']:.2f}×"
+    report("The codec's time, on 250,000 rows", row)
 
 
 def by_faiss(factory, queries, rows):
@@ -83,15 +93,13 @@ def by_faiss(factory, queries, rows):
     return index.sa_code_size(), index.search(queries, 100)[1], index
 
 
-@pytest.mark.parametrize(
-    "factory", ["OPQ48,PQ48np", "RR,RaBitQ", "RR,RaBitQ2", "RR,EDEN", "RR,EDEN2", "RR,EDEN4"]
-)
+@pytest.mark.parametrize("factory", ["RR,RaBitQ", "RR,RaBitQ2", "RR,EDEN", "RR,EDEN2", "RR,EDEN4"])
 def test_recall_of_the_strongest(report, factory):
     """At each peer's own size, and by the better of its own search and its decoded rows."""
     queries, rows, truth = split("glosses")
     size, searched, index = by_faiss(factory, queries, rows)
     decoded = unit(index.sa_decode(index.sa_encode(rows)))
-    theirs = max(recall(found, truth) for found in (searched, top(queries @ decoded.T, 100)))
+    theirs = max(recall(found, truth) for found in (searched, nearest_by_product(queries, decoded)))
     codec = gpupca.Codec.fit(rows, size, device="cpu")
     ours = recall(codec.search(queries, codec.encode(rows), 100)[1], truth)
     row = {"peer": factory, "bytes": size, "gpupca": ours[0], "peer's recall": theirs[0]}

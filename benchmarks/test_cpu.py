@@ -196,3 +196,16 @@ def test_memory(report, dtype):
         command = [sys.executable, "-c", MEMORY_PROGRAM, str(n), dtype]
         row[f"{n:,} rows"] = int(subprocess.check_output(command))
     report("Peak MB beyond input and output, fit and transform of 1,024 columns", row)
+
+
+@pytest.mark.parametrize(("d", "k"), [(768, 2), (3072, 10)])
+def test_a_few_components_of_a_few_rows(race, report, d, k):
+    """Against scikit-learn's default, which is randomised here. Wide rows are tokens side by side."""
+    X = datasets.real("tokens")[1000:][: 3000 * d // 768].reshape(3000, d)
+    jobs = {
+        "gpupca": partial(contenders.by_gpupca, X, k),
+        "scikit-learn": lambda: sk.PCA(k, random_state=0).fit(X).explained_variance_,
+    }
+    seconds, results = race(jobs, 15)
+    job = f"tokens, {shape(X)}, k={k}, against the default"
+    report("Other fits", against_peer(job, seconds, variance_errors(results, X, k)))

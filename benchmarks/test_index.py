@@ -14,7 +14,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import gpupca
-from benchmarks.test_compression import recall, split, top, unit
+from benchmarks.test_compression import nearest_by_product, recall, split, unit
 
 PROBES = 8, 16, 32, 64, 128, 256, 512
 
@@ -42,12 +42,12 @@ def by_faiss(factory):
 
 
 def by_turbovec(size):
-    """Four bits for each of the leading uncentred components, which is its best at these sizes."""
+    """Of 192 uncentred components, which is its best. It adds four bytes a row."""
     from turbovec import TurboQuantIndex
 
     rows = split("glosses")[1]
-    axes = np.ascontiguousarray(np.linalg.eigh(rows.T @ rows)[1][:, ::-1][:, : 2 * size])
-    index = TurboQuantIndex(dim=2 * size, bit_width=4)
+    axes = np.ascontiguousarray(np.linalg.eigh(rows.T @ rows)[1][:, ::-1][:, :192])
+    index = TurboQuantIndex(dim=192, bit_width=size // 24)
     index.add(unit(rows @ axes))
     return lambda queries: index.search(queries @ axes, k=10)[1]
 
@@ -68,7 +68,7 @@ def test_recall_with_clusters(report, name, size):
 def test_recall_of_opq(report, size):
     (queries, rows, truth), (index, _) = split("glosses"), by_faiss(f"OPQ{size},PQ{size}np")
     decoded = unit(index.sa_decode(index.sa_encode(rows)))
-    found = index.search(queries, 10)[1], top(queries @ decoded.T, 10)
+    found = index.search(queries, 10)[1], nearest_by_product(queries, decoded)
     row = {"bytes": size, "OPQ": max(recall(hits, truth)[0] for hits in found)}
     report("Recall@10 of flat OPQ on the glosses, by the better of two ways to score", row)
 
@@ -133,10 +133,12 @@ def test_ten_times_the_rows(race, report, tmp_path):
         )
     build = "gpupca.Index.fit(gpupca.open('*.npy'), 48, device='cpu').save('index')"
     row = {}
-    for name, job in {"build": build, "load": "index = gpupca.load('index')"}.items():
+    # An empty index first, so that imports and the centroids' first copy are not counted.
+    load = "gpupca.Index(gpupca.load('index/codec.safetensors'))", "index = gpupca.load('index')"
+    for name, (before, job) in {"build": ("", build), "load": load}.items():
         program = (
-            "import gpupca, time; gpupca.Index, gpupca.open\n"
-            "def status(n): return int(open('/proc/self/status').read().split(n + ':')[1].split()[0])\n"
+            f"import gpupca, time; gpupca.Index, gpupca.open; {before}\n"
+            "status = lambda n: int(open('/proc/self/status').read().split(n)[1].split()[1])\n"
             f"first, start = status('RssAnon'), time.perf_counter(); {job}\n"
             "print(time.perf_counter() - start, status('VmHWM'), status('RssAnon') - first)"
         )

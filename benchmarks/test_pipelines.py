@@ -1,21 +1,14 @@
 """What the PyTorch and Dask fronts cost."""
 
-from unittest import mock
-
 import dask.array as da
 import dask_ml.decomposition
 import distributed
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 
 import gpupca
-from benchmarks import datasets
-from gpupca import cli
 from gpupca.bench.rows import made_up, true_variances
-from gpupca.io.files import Files
 from gpupca.torch import PCALayer
 
 TABLE = "Pipelines"
@@ -96,18 +89,3 @@ def test_dask(race, report):
         TABLE,
         row("Dask fit, 1,000,000 × 384", "dask-ml's exact `PCA`", seconds, " and ".join(errors)),
     )
-
-
-def test_reading_ahead(race, report, tmp_path):
-    X = datasets.real("glosses", 400_000)
-    column = pa.FixedSizeListArray.from_arrays(X.ravel(), X.shape[1])
-    table, path = pa.table({"embedding": column}), tmp_path / "rows.parquet"
-    pq.write_table(table, path, compression="zstd", row_group_size=20_000, use_dictionary=False)
-
-    def fit():
-        cli.run(["fit", str(path), "-k", "64", "-o", str(tmp_path / "model")])
-
-    in_turn = mock.patch.object(Files, "batches", Files._read)(fit)
-    seconds, _ = race({"ahead": fit, "in turn": in_turn})
-    job = "`gpupca fit` of 400,000 glosses in zstd Parquet"
-    report(TABLE, row(job, "the same without reading ahead", seconds))

@@ -89,6 +89,24 @@ def test_sparse_fit(race, report, source, moments):
     )
 
 
+def test_sparse_counts(race, report):
+    """float32, with 30 clusters that each favour a tenth of the columns."""
+    X, random = sparse_rows((50_000, 30_000, 0.01)), np.random.default_rng(1)
+    rates = np.where(random.random((30, X.shape[1])) < 0.1, 6, 0.5)
+    clusters = random.integers(30, size=X.shape[0]).repeat(np.diff(X.indptr))
+    X.data = np.float32(1 + random.poisson(rates[clusters, X.indices]))
+    seconds, results = race(
+        {
+            "gpupca": lambda: gpupca.PCA(50, device="cpu", moments=False).fit(X),
+            "arpack": lambda: sk.PCA(50, svd_solver="arpack", random_state=0).fit(X),
+        },
+        1,
+    )
+    errors = {name: residual(X.astype(np.float64), pca) for name, pca in results.items()}
+    job = "float32 counts in 30 clusters, 50,000 × 30,000 at 1%, `moments=False`"
+    report("Sparse fit, k=50, against arpack", against_peer(job, seconds, errors))
+
+
 MEMORY_PROGRAM = """
 import sys, scipy.sparse, gpupca.model.estimator
 def megabytes(field):

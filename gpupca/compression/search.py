@@ -19,7 +19,7 @@ from gpupca.compression.layouts import Layout
 from gpupca.compression.maps import check_bytes, decoded_exactly
 from gpupca.inputs import ALL, Matrix, Source, adapt, result_like
 
-SPARE_HITS = 32  # for float64 queries: rows whose scores float32 cannot tell apart
+SPARE_HITS = 32  # rows whose scores float32 cannot tell apart
 SEGMENT_BYTES = 1 << 24  # of codes that are prepared at a time
 FEW_QUERIES = 16  # for these, a rough segment is enough
 
@@ -36,7 +36,7 @@ def search(
     """Scores and indices, in the kind and on the device of `queries`."""
     count, n, dtype = queries.shape[0], codes.shape[0] or 0, result_dtype(queries.dtype)
     mask = None if allowed is None else _mask(allowed, n)
-    available = n if mask is None else int(np.count_nonzero(mask))
+    available = _available(codes, mask)
     k = min(k, available)
     wanted = k if originals is None else min(rerank.shortlist_size(k), available)
     scores = result_like(queries, (count, k), dtype)
@@ -107,8 +107,10 @@ def nearest(
     # ‖c‖² − 2q·c cancels, in float32, for rows that are near each other and far from the mean.
     working = accuracy if is_tame and layout.metric != "l2" else FLOAT64
 
+    wanted = min(k + SPARE_HITS, _available(codes, mask)) if backend is CPU else k
+
     def by_products(shrink: int) -> tuple[Array, Array]:
-        best, score = scan.Best(backend, k), layout.costs(backend, points, working)
+        best, score = scan.Best(backend, wanted), layout.costs(backend, points, working)
         for first, batch, span in _blocks(codes, scan.block_rows(backend, *points.shape) // shrink):
             costs = score(backend.fetch(batch, span))
             if mask is not None:
@@ -118,7 +120,24 @@ def nearest(
         return best.in_order()
 
     costs, rows = backend.shrinking(by_products)
-    return layout.scores(points, costs), rows
+    scores = layout.scores(points, costs)
+    if backend is not CPU:
+        return scores, rows
+    return rerank.best_of(_tied(scores, rows, codes), rows, layout, k)
+
+
+def _tied(scores: Floats, rows: HostArray, codes: Matrix | Source) -> Floats:
+    """Equal codes get one score. BLAS rounds a row by where it falls in a tile."""
+    numbers, places = np.unique(rows, return_inverse=True)
+    found = np.ascontiguousarray(_codes_at(codes, numbers))
+    kinds = np.unique(found.view(f"V{found.shape[1]}"), return_inverse=True)[1].ravel()[places]
+    kinds = kinds.reshape(rows.shape) + len(numbers) * np.arange(len(rows))[:, None]
+    _, first, same = np.unique(kinds, return_index=True, return_inverse=True)
+    return np.asarray(scores.ravel()[first][same].reshape(rows.shape))
+
+
+def _available(codes: Matrix | Source, mask: Array) -> int:
+    return (codes.shape[0] or 0) if mask is None else int(np.count_nonzero(mask))
 
 
 def _by_tables(
@@ -131,8 +150,7 @@ def _by_tables(
     accuracy: DType,
 ) -> tuple[Floats, HostArray] | None:
     """The scan is in float32, so for float64 a longer list is scored again."""
-    available = (codes.shape[0] or 0) if mask is None else int(np.count_nonzero(mask))
-    wanted = k if accuracy == FLOAT32 else min(2 * k + SPARE_HITS, available)
+    wanted = k if accuracy == FLOAT32 else min(2 * k + SPARE_HITS, _available(codes, mask))
     hits, is_rough = segment.Hits(points, wanted), len(points) <= FEW_QUERIES
     for first, batch, span in _blocks(codes, SEGMENT_BYTES // layout.size):
         if not hits.scan(book, [segment.prepare(book, batch.host(span), first, is_rough)], mask):
@@ -146,9 +164,8 @@ def _by_tables(
         for numbers, block in picked
         for span in slices(len(block), rerank.PAIR_VALUES // points.shape[1])
     )
-    return rerank.best_of(
-        rerank.exact_scores(decoded, layout.metric, points, rows), rows, layout, k
-    )
+    scores = rerank.exact_scores(decoded, layout.metric, points, rows)
+    return rerank.best_of(_tied(scores, rows, codes), rows, layout, k)
 
 
 def _blocks(codes: Matrix | Source, size: int) -> Iterator[tuple[int, Matrix, slice]]:

@@ -89,8 +89,11 @@ class Files(Source):
         shape = self.shape[0] or 0, self.shape[1]
         return None not in counts and is_sparse(sum(filter(None, counts)), shape)
 
+    def dtypes(self) -> set[DType]:
+        return {shard.dtype for _, shard in self._shards}
+
     def result_dtype(self) -> DType:
-        return np.result_type(np.float32, *{result_dtype(s.dtype) for _, s in self._shards})
+        return np.result_type(np.float32, *map(result_dtype, self.dtypes()))
 
     def notes(self) -> list[str]:
         """What the user should know, each said once, of the first file that it holds for."""

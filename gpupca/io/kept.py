@@ -104,3 +104,12 @@ def of_rows(stores: Sequence[Stored], rows: HostArray) -> Any:
 
     joined = require("pyarrow", "formats").concat_tables(parts(), promote_options="default")
     return taken(joined, places)
+
+
+def converted(column: Any, field: Any) -> Any:
+    """With the type that `field` has, if no value changes by that."""
+    pa = require("pyarrow", "formats")
+    try:
+        return column.cast(field.type)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise ValueError(f"the kept column {field.name!r} holds {field.type}: {error}") from None

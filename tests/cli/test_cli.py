@@ -33,7 +33,11 @@ def X(rng, tmp_path, monkeypatch):
 
 
 def snapshot():
-    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+    return {
+        path: path.is_file() and path.read_bytes()
+        for path in Path().rglob("*")
+        if path.name != ".lock"
+    }
 
 
 def test_fit_then_transform(backend, X, run):
@@ -69,7 +73,7 @@ def test_compress_then_decompress(backend, X, run, metric):
     run("fit *.npy -k 1 -o model")
     run("compress *.npy --bytes 4 -o out")
     run(f"compress *.npy --bytes 16 -o out --metric {metric}" + " --model model" * (metric == "l2"))
-    assert sorted(os.listdir("out")) == ["codec.safetensors", "codes.npy"]
+    assert sorted(set(os.listdir("out")) - {".lock"}) == ["codec.safetensors", "codes.npy"]
     codes = gpupca.load("out/codec.safetensors").encode(X)
     assert (np.load("out/codes.npy") == codes).mean() > 0.999
     run("decompress out -o back")
@@ -168,7 +172,7 @@ def test_demo(run, monkeypatch):
         ("transform model big.npy -o out --dtype float16", "overflow float16"),
         ("transform model 1.npy -o out.CSV", "written as .npy"),
         ("decompress codes -o out.csv", "written as .npy"),
-        ("transform codes 1.npy -o out", "is a folder"),
+        ("transform codes 1.npy -o out", "an index, not a model"),
         ("transform 1.npy 1.npy -o out", "not a gpupca file"),
         ("transform codes/codec.safetensors 1.npy -o out", "is a codec"),
         ("merge model model -o out", "given twice"),
@@ -177,9 +181,9 @@ def test_demo(run, monkeypatch):
         ("merge model -o model", "would replace the input"),
         ("compress 1.npy nan.npy --bytes 4 --metric l2 --model model -o codes", "row 3 of nan.npy"),
         ("compress 1.npy --bytes 4 --model model -o out", "unit rows"),
-        ("compress 1.npy --bytes 4 -o folder", "holds other things"),
+        ("compress 1.npy --bytes 4 -o folder", "other than codes"),
         ("compress codes/codes.npy --bytes 2 -o codes", "would replace the input"),
-        ("compress 1.npy -o out", "at most 16 bytes"),
+        ("compress 1.npy --bytes 96 -o out", "at most 16 bytes"),
         ("decompress folder -o out", "no file"),
         ("decompress codes -o codes/codes.npy", "would replace the input"),
         ("evaluate 1.npy --bytes 4,x", "--bytes takes"),

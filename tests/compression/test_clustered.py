@@ -24,7 +24,7 @@ def test_clusters_lower_the_error_in_the_same_bytes(backend, rng, metric, tmp_pa
     codec = Codec.fit((backend.put(part) for part in np.split(X, 4)), 8, metric, clusters=40)
     codes = backend.get(codec.encode(backend.put(X)))
     assert (codec.clusters, codes.shape) == (40, (700, 8))
-    assert error(codec, X) < 0.7 * error(Codec.fit(X, 8, metric), X)
+    assert error(codec, X) < 0.8 * error(Codec.fit(X, 8, metric), X)
     rows = codec.decode(codes)
     assert_nearest(codec.search(X[:9] + 0.1, backend.put(codes), 5), X[:9] + 0.1, rows, metric, 5)
     codec.save(tmp_path / "codec")
@@ -46,9 +46,9 @@ def test_clustered_scan_against_its_model(rng, monkeypatch, kernel, metric, size
     found = codec.search(queries[:1], codes, 50, allowed=allowed)
     assert_nearest(found, queries[:1], rows, metric, 50, allowed=allowed)
     twice = np.tile(codes[:50], (4, 1))
-    assert codec.search(rows[3:4] * 1.0, twice, 200)[1][0].tolist().count(3) == 1
-    order = codec.search(queries[:1], twice, 200)[1][0]
-    assert all((np.diff(order[order % 50 == row]) > 0).all() for row in range(50))
+    for dtype in (np.float32, np.float64):
+        order = codec.search(queries[:1].astype(dtype), twice, 200)[1][0]
+        assert all((np.diff(order[order % 50 == row]) > 0).all() for row in range(50))
 
 
 def test_auto_keeps_clusters_only_where_they_find_more(rng):

@@ -1,4 +1,4 @@
-"""An index on disk: what a change writes, and what a kill, a full disk or a second writer leaves."""
+"""An index on disk: what a change writes, and what a kill, a full disk or a second writer does."""
 
 import errno
 import itertools
@@ -190,6 +190,7 @@ def test_bad_commands_change_nothing(capsys):
     assert contents() == before
 
 
+@pytest.mark.filterwarnings("default::UserWarning")
 def test_replacing_codes_is_said_and_narrow_rows_get_a_size(capsys):
     run("compress new.parquet -o index")
     said = capsys.readouterr()

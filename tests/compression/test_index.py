@@ -67,7 +67,7 @@ def test_ids_that_fill_64_bits(codec, tmp_path):
     Index(codec).add(X[:2], [1, 2]).add(X[2:3], [2**64 - 1]).save(tmp_path / "unsigned")
     assert gpupca.load(tmp_path / "signed").ids.tolist() == [-1, 2**63 - 1]
     assert gpupca.load(tmp_path / "unsigned").ids.tolist() == [1, 2, 2**64 - 1]
-    with pytest.raises(ValueError, match="64 bits"):
+    with pytest.raises(ValueError, match="holds int64"):
         gpupca.load(tmp_path / "signed").add(X[:1], [2**64 - 1])
 
 

@@ -227,3 +227,30 @@ def test_last_releases_layer(last, is_whole):
     layer = torch.load("whole_layer.pt", weights_only=False) if is_whole else layer
     np.testing.assert_allclose(layer(X), last["layer"], atol=1e-5)
     np.testing.assert_allclose(layer.solve()(X), last["layer_solved_again"], atol=1e-5)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "ip", "l2"])
+def test_clustered_codes_in_parts(backend, metric):
+    with np.load(RELEASED[2] / "expected.npz") as expected:
+        rows, decoded, hits = expected["rows"], expected[metric], expected[f"{metric}_hits"]
+    folder = RELEASED[2] / metric
+    index, codes = gpupca.load(folder), np.load(folder / "codes.npy")
+    np.testing.assert_array_equal(index.codec.encode(rows[:80]), codes)
+    np.testing.assert_allclose(index.codec.decode(codes), decoded, atol=1e-5)
+    np.testing.assert_array_equal(index.search(rows[:9], 5, probes=6)[1].astype(str), hits)
+    assert index.ids.tolist() == [f"row {row}" for row in range(100) if row != 3]
+    assert index.columns(["row 79"])["year"].to_pylist() == [2079]
+
+    # The layout that docs/formats.md gives, read with nothing of gpupca's.
+    stored = safetensors.numpy.load_file(folder / "codec.safetensors")
+    parts = np.split(np.unpackbits(codes, axis=1, bitorder="little"), np.cumsum(stored["bits"]), 1)
+    cluster, gain, *fields = (part @ (1 << np.arange(part.shape[1])) for part in parts[:-1])
+    rest = stored["levels"][np.array(fields).T + 2 ** stored["bits"][2:].astype(int)]
+    rest *= stored["spreads"][2:]
+    rest /= np.linalg.norm(rest, axis=1, keepdims=True)
+    residual = stored["gains"][gain, None] * rest @ stored["axes"][2:]
+    centroids = stored["centroid_steps"] * stored["centroid_scales"][:, None]
+    by_hand = stored["origin"] + centroids[cluster] + residual
+    if metric == "cosine":
+        by_hand /= np.linalg.norm(by_hand, axis=1, keepdims=True)
+    np.testing.assert_allclose(by_hand, decoded, atol=1e-4)

@@ -167,7 +167,7 @@ class Catalogue:
                 return None
             raise ValueError(f"this index has no kept column {unknown[-1]!r}")
         arrays = [
-            given[own.name].cast(own.type) if own.name in given else pa.nulls(n, own.type)
+            kept.converted(given[own.name], own) if own.name in given else pa.nulls(n, own.type)
             for own in self.schema
         ]
         return kept.Stored.of(pa.table(arrays, self.schema.names))

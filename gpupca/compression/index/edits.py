@@ -4,6 +4,7 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -92,9 +93,11 @@ def _conformed(columns: Kept | None, catalogue: Catalogue, path: Path) -> Kept |
     if not (columns and schema) or len(columns.schema) != len(schema):
         kept.check_alike([(path, schema), (Path("the input"), columns and columns.schema)])
         return None
-    return Kept(
-        schema, lambda: (b.rename_columns(schema.names).cast(schema) for b in columns.read())
-    )
+
+    def conformed(batch: Any) -> Any:
+        return batch.from_arrays(list(map(kept.converted, batch.columns, schema)), schema=schema)
+
+    return Kept(schema, lambda: map(conformed, columns.read()))
 
 
 def _count_live(path: Path) -> int:

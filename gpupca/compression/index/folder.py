@@ -111,14 +111,13 @@ class Folder:
                 return set(os.listdir(self.path / name)) <= set(NAMES)
             return name in (*NAMES, LOCK) or atomic.is_partial(name)
 
-        if self.path.exists() and not (
-            self.path.is_dir() and all(map(is_own, os.listdir(self.path)))
-        ):
-            raise FileExistsError(f"{self.path} exists and holds other things; choose a new folder")
-        if self.files() and not any(file.name == CODEC for file in self.files()):
+        if not self.path.exists():
+            return
+        is_ours = self.path.is_dir() and all(map(is_own, os.listdir(self.path)))
+        if not is_ours or (self.files() and not any(file.name == CODEC for file in self.files())):
             raise FileExistsError(
                 f"{self.path} holds something other than codes and their codec, which would be "
-                "lost; choose another output, or delete it first"
+                "lost; choose a new folder"
             )
 
     def _make_plain(self) -> None:

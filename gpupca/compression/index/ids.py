@@ -78,4 +78,6 @@ class Ids(NamedTuple):
     def plus(self, more: "Ids") -> "Ids":
         values, keys = (np.concatenate(pair) for pair in zip(self[:2], more[:2], strict=True))
         keys = values if values.dtype != object else keys
+        if values.dtype == object and not (self.is_text or more.is_text):
+            return Ids.of(values)  # which refuses negative ones among those beyond int64
         return Ids(values, keys, self.is_text if len(self.keys) else more.is_text)

@@ -186,6 +186,8 @@ class Index:
         wanted = Ids.of(ids.ravel() if isinstance(ids, np.ndarray) else ids)
         rows = np.flatnonzero(catalogue.holding(wanted))
         row_of = dict(zip(catalogue.ids_at(rows).tolist(), rows.tolist(), strict=True))
+        if unknown := [id for id in wanted.values.tolist() if id not in row_of]:
+            raise ValueError(f"this index has no id {unknown[0]!r}")
         return catalogue.table(np.array([row_of[id] for id in wanted.values.tolist()], np.int64))
 
     @locked

@@ -108,7 +108,7 @@ def write_removed(part: Part, before: HostArray, after: HostArray) -> None:
 
 def _count_codes(path: Path, size: int) -> int:
     codes = Files([path], None)
-    if codes.shape[0] and (codes.shape[1], next(codes.batches()).dtype) != (size, BYTES):
+    if codes.shape[0] and (codes.shape[1], codes.dtypes()) != (size, {BYTES}):
         raise ValueError(f"{path} does not hold codes of {size} bytes a row, as its codec gives")
     return codes.shape[0] or 0
 

@@ -179,7 +179,7 @@ def test_an_mps_tensor_is_touched_from_one_thread(rng, monkeypatch):
 
     monkeypatch.setattr(threads._BlasLimit, "callers_threads", lambda _: 4)
     monkeypatch.setattr(threads.limits, "cores", lambda: 4)
-    monkeypatch.setattr("gpupca.compression.kernels.compiled.MIN_WORKER_PRODUCTS", 1000)
+    monkeypatch.setattr("gpupca.compression.kernels.segment.TASK_BYTES", 10_000)
     host = torch.from_numpy(correlated(rng, 40_000, 128, np.float32))
     x, codec = host.as_subclass(Mps), Codec.fit(host[:999], 16)
     pca = PCA(4).fit(x)
