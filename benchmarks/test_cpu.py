@@ -200,7 +200,7 @@ def test_memory(report, dtype):
 
 @pytest.mark.parametrize(("d", "k"), [(768, 2), (3072, 10)])
 def test_a_few_components_of_a_few_rows(race, report, d, k):
-    """Against scikit-learn's default, which is randomised here. Wide rows are tokens side by side."""
+    """scikit-learn's default is randomised here. Wide rows are tokens side by side."""
     X = datasets.real("tokens")[1000:][: 3000 * d // 768].reshape(3000, d)
     jobs = {
         "gpupca": partial(contenders.by_gpupca, X, k),

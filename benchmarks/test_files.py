@@ -79,7 +79,7 @@ def test_fit_from_a_file(race, report, tmp_path, name):
         "scikit-learn": lambda: sk.PCA(K).fit(X),
     }
     loads = {library: lambda load=load: load(path) is None for library, load in loaders.items()}
-    seconds, _ = race(jobs | loads, 5, best=True)
+    seconds, _ = race(jobs | loads, 5, X.nbytes, best=True)
     quickest = min(loaders, key=seconds.get)
     row = {"file": name, "seconds": f"{seconds['file']:.2f}"}
     row |= {"quickest load": f"{seconds[quickest]:.2f}, {quickest}"}

@@ -15,7 +15,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 def answers(kernel, codecs, X, S):
     os.environ["GPUPCA_KERNEL"] = kernel
     found = [codec.search(X[:20] + 0.3, codes, 7) for codec, codes in codecs]
-    pca = gpupca.PCA(3, svd_solver="arpack").fit(S)
+    pca = gpupca.PCA(3).fit(S)
     return [rows for _, rows in found], [*(s for s, _ in found), pca.transform(S)]
 
 
@@ -28,7 +28,7 @@ def main():
             np.testing.assert_array_equal(found, expected[f"{metric}_hits"])
     rng = np.random.default_rng(0)
     X = np.float32(rng.standard_normal((1203, 40)) * np.linspace(3, 0.3, 40) + 1)
-    S = scipy.sparse.random(3000, 2500, 0.005, "csr", np.float32, 0)
+    S = scipy.sparse.random(3000, 120, 0.05, "csr", np.float32, 0)
     codecs = [
         (codec := gpupca.Codec.fit(X, size, metric, clusters=clusters), codec.encode(X))
         for metric in ("cosine", "ip", "l2")
