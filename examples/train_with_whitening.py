@@ -17,26 +17,21 @@ def train(whitens):
     torch.manual_seed(0)
     seen, held_out = random_split(digits, [0.8, 0.2])
     body, head = nn.Sequential(nn.Linear(64, 48), nn.ReLU()), nn.Linear(48, 10)
-    whiten = PCALayer(48, whiten=True, eps=0.01) if whitens else nn.Identity()
-    model = nn.Sequential(body, whiten, head).to(device)
+    # The features drift as the body learns, so the layer forgets a tenth at each step.
+    whiten = PCALayer(48, whiten=True, eps=0.01, solve_every=4, momentum=0.1)
+    model = nn.Sequential(body, whiten if whitens else nn.Identity(), head).to(device)
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.2), []
     for _ in range(8):
         total = 0
-        for step, (x, y) in enumerate(DataLoader(seen, batch_size=64, shuffle=True)):
-            features = body(x.to(device))
-            if whitens:  # the features drift as the body learns, so the layer follows them
-                whiten.forget(0.9)
-                whiten.update(features)
-                if step % 4 == 0:
-                    whiten.solve(align=True)
-            loss = nn.functional.cross_entropy(head(whiten(features)), y.to(device))
+        for x, y in DataLoader(seen, batch_size=64, shuffle=True):
+            loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             total += loss.detach() * len(x) / len(seen)
         losses.append(float(total))
     x, y = held_out[:]
-    return losses, (model(x.to(device)).argmax(dim=1).cpu() == y).float().mean()
+    return losses, (model.eval()(x.to(device)).argmax(dim=1).cpu() == y).float().mean()
 
 
 (plain, plain_accuracy), (whitened, accuracy) = train(False), train(True)

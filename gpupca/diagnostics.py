@@ -1,15 +1,42 @@
-"""Questions about a covariance, answered from its moments."""
+"""Questions about a fit: is it worth it, what makes a component, and which rows do not fit?"""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from gpupca.base.dtypes import Floats
+from gpupca.base.extras import require
 from gpupca.base.ranges import first_true
 from gpupca.gather.moments import Moments
 from gpupca.inputs import ALL, adapt
+from gpupca.model import outliers
 
-__all__ = ["bartlett_sphericity", "variance_along"]
+if TYPE_CHECKING:
+    from gpupca.model.estimator import PCA
+    from gpupca.model.fitted import Fitted
+
+__all__ = [
+    "bartlett_sphericity",
+    "hotelling_t2",
+    "loadings",
+    "reconstruction_error",
+    "variance_along",
+]
+
+
+class Distances(NamedTuple):
+    """How far out some rows are.
+
+    Attributes
+    ----------
+    values : array of shape (n,)
+        In the kind and on the device of the rows.
+    limit : float
+        The control limit, which rows like the fitted ones stay under with the given confidence.
+    """
+
+    values: Any
+    limit: float
 
 
 class Sphericity(NamedTuple):
@@ -87,3 +114,85 @@ def bartlett_sphericity(m: Moments) -> Sphericity:
     statistic = abs((n - 1 - (2 * p + 5) / 6) * log_determinant)
     df = p * (p - 1) // 2
     return Sphericity(float(statistic), df, float(chdtrc(df, statistic)))
+
+
+def loadings(pca: "PCA", *, scaled: bool = False) -> Any:
+    """A pandas frame of what each feature weighs in each component, as `prcomp`'s rotation.
+
+    Parameters
+    ----------
+    pca : PCA
+    scaled : bool
+        Multiply by each component's deviation. With `standardize`, that gives correlations.
+
+    Examples
+    --------
+    >>> gpupca.diagnostics.loadings(gpupca.PCA(1).fit([[0, 0], [3, 4], [6, 8]]))
+        PC1
+    x0  0.6
+    x1  0.8
+    """
+    columns = _fitted(pca).columns
+    weights = pca.components_.T * (np.sqrt(pca.explained_variance_) if scaled else 1)
+    features = list(columns.names or (f"x{j}" for j in range(columns.width)))
+    components = [f"PC{j + 1}" for j in range(pca.n_components_)]
+    return require("pandas", "plot").DataFrame(weights, features, components)
+
+
+def hotelling_t2(pca: "PCA", X: Any, confidence: float = 0.99) -> Distances:
+    """Σ score² / variance for each row: how far out it lies along the components.
+
+    Parameters
+    ----------
+    pca : PCA
+    X : rows, in any form that `transform` takes
+    confidence : float
+        The limit is exact for new Gaussian rows. Those of the fit pass it a little less often.
+
+    Examples
+    --------
+    >>> pca = gpupca.PCA(2).fit(np.random.default_rng(0).standard_normal((100, 2)))
+    >>> values, limit = gpupca.diagnostics.hotelling_t2(pca, [[1, 1], [5, 0]])
+    >>> values > limit
+    array([False,  True])
+    """
+    limit = outliers.t2_limit(_fitted(pca), confidence)
+    return Distances(_distances(pca, X, has_error=False)[:, 0], limit)
+
+
+def reconstruction_error(pca: "PCA", X: Any, confidence: float = 0.99) -> Distances:
+    """Each row's squared distance from the components, also called Q or SPE.
+
+    With `standardize`, it is in standardised units.
+
+    Parameters
+    ----------
+    pca : PCA
+    X : rows, in any form that `transform` takes
+    confidence : float
+        The limit is Jackson and Mudholkar's. For a model with no moments it is estimated from `X`.
+
+    Examples
+    --------
+    >>> pca = gpupca.PCA(1).fit(np.random.default_rng(0).standard_normal((100, 2)) * [9, 1])
+    >>> values, limit = gpupca.diagnostics.reconstruction_error(pca, [[50, 1], [0, 5]])
+    >>> values > limit
+    array([False,  True])
+    """
+    outliers.check_confidence(confidence)
+    values = _distances(pca, X, has_error=True)[:, 1]
+    return Distances(values, outliers.error_limit(_fitted(pca), confidence, values))
+
+
+def _fitted(pca: "PCA") -> "Fitted":
+    from gpupca.model.estimator import PCA, fitted_of  # only now, since it imports scikit-learn
+
+    if not isinstance(pca, PCA):
+        raise TypeError(f"expected a fitted gpupca.PCA, not {type(pca).__name__}")
+    return fitted_of(pca)
+
+
+def _distances(pca: "PCA", X: Any, has_error: bool) -> Any:
+    from gpupca.model.estimator import apply_map
+
+    return apply_map(outliers.Distances.of(_fitted(pca), pca.device, has_error), X)

@@ -8,7 +8,7 @@ from gpupca.compression import layouts
 from gpupca.compression.codec import codec_from
 from gpupca.compression.index import index
 from gpupca.io import container
-from gpupca.io.paths import PathLike
+from gpupca.io.paths import PathLike, located
 from gpupca.model import model_file
 
 
@@ -19,6 +19,7 @@ def load(path: PathLike, device: str = "auto") -> Any:
     ----------
     path : str or path
         What `save`, `gpupca fit` or `gpupca compress` wrote, in this release or an earlier one.
+        It may be a URL.
     device : "auto", "cpu", "cuda" or "cuda:N"
         Where it will be used.
 
@@ -29,8 +30,8 @@ def load(path: PathLike, device: str = "auto") -> Any:
     PCA(n_components=2)
     """
     dispatch.check_device(device)
-    if (folder := Path(path).expanduser()).is_dir():
-        return index.load(folder, device)
+    if (path := located(path)).is_dir():
+        return index.load(Path(path), device)
     file = container.read(
         path, {model_file.KIND: model_file.VERSION, layouts.KIND: layouts.VERSION}
     )

@@ -12,7 +12,9 @@ from hypothesis import HealthCheck, settings
 from gpupca.backends.cuda import paths, probe, sliced
 from gpupca.inputs.tensor import as_numpy
 from gpupca.native import kernels
-from tests.support import simulator, torch_backend
+from tests.support import loopback, simulator, torch_backend
+
+loopback.confine()
 
 settings.register_profile(
     "seeded",

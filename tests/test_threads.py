@@ -1,5 +1,6 @@
 """One object, updated from several threads."""
 
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -48,3 +49,28 @@ def test_every_row_counts(rng, name, size):
     assert moments_of(gatherer).count == len(X)
     assert error(moments_of(gatherer).covariance(), covariance(X)) <= 1e-12
     np.testing.assert_allclose(moments_of(gatherer).mean, X.mean(axis=0))
+
+
+FORKING_PROGRAM = """
+import os, signal, threading, time, numpy as np, gpupca
+X, done = np.random.default_rng(0).random((60_000, 256), np.float32), threading.Event()
+def fit():
+    while not done.is_set():
+        gpupca.PCA(8).fit(X).transform(X)
+        gpupca.PCA(8).fit(X[:2000].astype(float))
+threading.Thread(target=fit, daemon=True).start()
+signal.alarm(60)
+for turn in range(25):
+    time.sleep(0.017 * (turn % 7))
+    if not (child := os.fork()):
+        signal.alarm(15)
+        gpupca.PCA(8).fit(X[:5000]).transform(X[:5000])
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0, f"child {turn} hung"
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_a_child_that_is_forked_during_a_fit_can_fit():
+    subprocess.run([sys.executable, "-c", FORKING_PROGRAM], check=True)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class RowMap(ABC):
     width: int
     owner: str  # for error messages
     device: str
-    takes_sparse: ClassVar[bool] = False
+    takes_sparse = False
 
     @abstractmethod
     def step(self, backend: Backend, source: DType) -> Step:
@@ -130,13 +130,16 @@ class AffineMap(RowMap):
         return self._affine.safe_dtype(working_dtype(source, self._precision))
 
     def step(self, backend: Backend, source: DType) -> Step:
-        project, xp = backend.projector(self._affine, self.step_dtype(source)), backend.xp
+        project = backend.projector(self._affine, self.step_dtype(source))
+        if not self._normalize:
+            return project
+        return lambda block, into: scale_to_length_one(backend, project(block, into))
 
-        def normalize(block: Array, into: Array) -> Array:
-            project(block, into)
-            largest = xp.max(abs(into), axis=1, keepdims=True)  # first, so no square overflows
-            into /= largest + (largest == 0)
-            into /= xp.sqrt(xp.fmax(backend.squared_lengths(into), 1))[:, None]  # zeros stay zeros
-            return into
 
-        return normalize if self._normalize else project
+def scale_to_length_one(backend: Backend, block: Array) -> Array:
+    """In place. Zeros stay zeros."""
+    xp = backend.xp
+    largest = xp.max(abs(block), axis=1, keepdims=True)  # first, so that no square overflows
+    block /= largest + (largest == 0)
+    block /= xp.sqrt(xp.fmax(backend.squared_lengths(block), 1))[:, None]
+    return block

@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import signal
 import sys
 import warnings
@@ -9,8 +10,19 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import gpupca
-from gpupca.cli import bench, compression, demo, doctor, evaluate, help, info, models, search
-from gpupca.cli.common import say
+from gpupca.cli import (
+    bench,
+    compression,
+    demo,
+    doctor,
+    evaluate,
+    help,
+    info,
+    models,
+    outliers,
+    search,
+)
+from gpupca.cli.common import say, with_file_options
 
 app = typer.Typer(
     add_completion=False,
@@ -19,13 +31,15 @@ app = typer.Typer(
     epilog=help.epilog([help.EXAMPLES[name][0] for name in ("fit", "transform", "evaluate")], True),
 )
 for command in (
-    *(models.fit, models.transform, models.merge, info.info),
+    *(models.fit, models.transform, models.merge, info.info, outliers.outliers, models.export),
     *(compression.compress, compression.decompress, evaluate.evaluate, search.search),
     *(compression.add, compression.remove, compression.compact),
     *(doctor.doctor, bench.bench, demo.demo),
 ):
     examples, takes_inputs = help.EXAMPLES[command.__name__], "inputs" in command.__annotations__
-    app.command(cls=help.Command, epilog=help.epilog(examples, takes_inputs))(command)
+    app.command(cls=help.Command, epilog=help.epilog(examples, takes_inputs))(
+        with_file_options(command) if "key" in command.__annotations__ else command
+    )
 
 USER_ERRORS = (ValueError, OSError, MemoryError, ImportError, RuntimeError)
 
@@ -46,6 +60,8 @@ def main() -> NoReturn:
     for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under nohup
             signal.signal(number, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows code page lacks many characters
+        sys.stdout.reconfigure(errors="replace")
     sys.exit(run(sys.argv[1:]))
 
 

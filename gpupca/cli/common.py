@@ -1,25 +1,33 @@
 """The options and the plumbing that commands share."""
 
+import functools
+import inspect
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 import gpupca
 from gpupca.compression.training import ClusterCount
-from gpupca.inputs import Matrix, Source
-from gpupca.io.files import Files, open_files
+from gpupca.io.files import Files, described, open_files
+from gpupca.io.paths import located
+from gpupca.io.readers import ENDINGS
 from gpupca.io.readers.choice import Request
+from gpupca.io.readers.shard import ending
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
+MOST_CHARACTERS = 60  # of a cell on the terminal
 
-Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files, folders or globs.")]
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that `gpupca fit` wrote.")]
-Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write.")]
+Inputs = Annotated[
+    list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs or URLs.")
+]
+AS_PATH: dict[str, Any] = {"parser": located, "metavar": "PATH"}  # which may be a URL
+Model = Annotated[
+    Path, typer.Argument(parser=located, metavar="MODEL", help="A file that `gpupca fit` wrote.")
+]
+Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write.", **AS_PATH)]
 Key = Annotated[
     str | None,
     typer.Option(help="The column, tensor or data set to read; or columns, as a,b,c."),
@@ -31,7 +39,7 @@ MetricOption = Annotated[
 ]
 Keep = Annotated[str | None, typer.Option(help="Columns that travel with their rows, as id,text.")]
 CodesFolder = Annotated[
-    Path, typer.Argument(metavar="FOLDER", help="What `gpupca compress` wrote.")
+    Path, typer.Argument(parser=located, metavar="FOLDER", help="What `gpupca compress` wrote.")
 ]
 Clusters = Annotated[
     str | None, typer.Option(help="Code residuals from this many centroids; or auto, to try it.")
@@ -43,19 +51,55 @@ Where = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Plot = Annotated[Path | None, typer.Option(help="Draw the pictures to this PNG, SVG or PDF file.")]
+Plot = Annotated[
+    Path | None, typer.Option(help="Draw the pictures to this PNG, SVG or PDF file.", **AS_PATH)
+]
 
 
-def open_inputs(paths: Sequence[str], key: str | None, request: Request | None = None) -> Files:
-    """Also says which key or columns will be read."""
+SkipBadRows = Annotated[
+    bool,
+    typer.Option("--skip-bad-rows", help="Leave out rows with NaN or a bad cell, and say which."),
+]
+FILE_OPTIONS = {
+    "format": Annotated[str | None, typer.Option(help="Such as csv or npy, whatever the ending.")],
+    "delimiter": Annotated[str | None, typer.Option(help="Of text: one character, tab or space.")],
+    "decimal": Annotated[str | None, typer.Option(help="Of text: the decimal mark, . or ,")],
+    "header_lines": Annotated[
+        int | None, typer.Option(min=0, help="Of text: lines above the data.")
+    ],
+}
+_described: ContextVar[Request] = ContextVar("described")
+
+
+def with_file_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with FILE_OPTIONS at its end, which `open_inputs` then follows."""
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        _described.set(described(*map(given.pop, FILE_OPTIONS)))
+        command(**given)
+
+    own, kind = inspect.signature(command), inspect.Parameter.KEYWORD_ONLY
+    more = (inspect.Parameter(n, kind, default=None, annotation=a) for n, a in FILE_OPTIONS.items())
+    vars(run)["__signature__"] = own.replace(parameters=[*own.parameters.values(), *more])
+    run.__annotations__ = command.__annotations__ | FILE_OPTIONS
+    return run
+
+
+def open_inputs(
+    paths: Sequence[str], key: str | None, *, is_main: bool = True, **asked: Any
+) -> Files:
+    """`asked` is fields of a `Request`. Also says which key or columns will be read.
+
+    Beside the main input, a file with a known ending is taken to be in that format.
+    """
+    request = _described.get()._replace(**asked)
+    if not is_main and ending(located(paths[0])) in ENDINGS:
+        request = request._replace(format=None)
     data = open_files(paths, key, request)
     for line in data.choices():
         say("note", line)
     return data
-
-
-def keeping(keep: str | None) -> Request:
-    return Request(keep=names_of(keep) or ())
 
 
 def load_model(path: Path, device: str = "auto") -> "gpupca.PCA":
@@ -80,6 +124,10 @@ def clusters_of(text: str | None) -> ClusterCount:
     return int(text) if text.isdecimal() else "auto"
 
 
+def kept_names(keep: str | None) -> list[str]:
+    return names_of(keep) or []
+
+
 def names_of(keep: str | None) -> list[str] | None:
     return None if keep is None else list(dict.fromkeys(name.strip() for name in keep.split(",")))
 
@@ -91,6 +139,16 @@ def say(kind: str, message: str) -> None:
 def printable(text: str) -> str:
     """On one line, with nothing that a terminal would obey."""
     return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
+
+
+def aligned(table: Sequence[Sequence[object]]) -> list[str]:
+    def cell(value: object) -> str:
+        text = printable("" if value is None else str(value)[: 10 * MOST_CHARACTERS])
+        return text if len(text) <= MOST_CHARACTERS else f"{text[: MOST_CHARACTERS - 1]}…"
+
+    cells = [list(map(cell, line)) for line in table]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
 
 
 def share_of(text: str) -> float:
@@ -114,42 +172,3 @@ def readable_size(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.3g} TB"
-
-
-@contextmanager
-def progress(data: Files, action: str) -> Iterator[Source]:
-    """`data`, with a bar on a terminal that follows each pass over it."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-
-    console = Console(stderr=True)
-    console.quiet = not console.is_terminal  # older rich ends even a disabled bar with a newline
-    columns = (TextColumn(action), BarColumn(), TextColumn("{task.completed:,} rows"))
-    with Progress(
-        *columns,
-        TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        disable=console.quiet,
-    ) as bar:
-        yield _Watched(data, bar)
-
-
-class _Watched(Source):
-    def __init__(self, data: Files, bar: "Progress") -> None:
-        self._data, self._bar = data, bar
-        self._task = bar.add_task("", total=data.shape[0])
-
-    @property
-    def shape(self) -> tuple[int | None, int]:
-        return self._data.shape
-
-    @property
-    def is_sparse(self) -> bool:
-        return self._data.is_sparse
-
-    def batches(self) -> Iterator[Matrix]:
-        self._bar.reset(self._task)
-        for batch in self._data.batches():
-            yield batch
-            self._bar.advance(self._task, batch.shape[0])

@@ -17,12 +17,13 @@ from gpupca.cli.common import (
     MetricOption,
     Plot,
     clusters_of,
+    names_of,
     open_inputs,
-    progress,
     readable_size,
     share_of,
     whole_numbers,
 )
+from gpupca.cli.reading import progress
 from gpupca.compression import recall
 
 
@@ -51,6 +52,12 @@ def evaluate(
         str | None, typer.Option(help="Also try plain float32 vectors of these widths, as 64,128.")
     ] = None,
     clusters: Clusters = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Also try plain vectors of these: float16,int8,bits.")
+    ] = None,
+    reranked: Annotated[
+        bool, typer.Option("--reranked", help="Aim --recall at the recall after re-ranking.")
+    ] = False,
 ) -> None:
     """Measure what each size costs in search quality."""
     sheet.check(plot)
@@ -58,17 +65,22 @@ def evaluate(
     if target is not None and not 0 < target <= 1:
         raise ValueError(f"--recall takes a share such as 0.95 or 95%; not {wanted!r}")
     widths = [] if dims is None else whole_numbers(dims, "--dims", "64,128,256")
+    dtypes = [name for name in names_of(dtype and dtype.lower()) or () if name != "float32"]
+    if unknown := [name for name in dtypes if name not in recall.BITS]:
+        raise ValueError(f"--dtype takes some of float16,int8,bits; not {unknown[0]!r}")
+    if reranked and target is None:
+        raise ValueError("--reranked says which recall --recall aims at; give that too")
     is_count = queries.strip().lstrip("+-").isdecimal()
     if is_count and not 1 <= int(queries) <= recall.MOST_QUERIES:
         raise typer.BadParameter(f"--queries holds out 1 to {recall.MOST_QUERIES:,} rows")
-    asked = int(queries) if is_count else open_inputs([queries], key)
+    asked = int(queries) if is_count else open_inputs([queries], key, is_main=False)
     with progress(open_inputs(inputs, key), "evaluating") as rows:
-        budgets = [] if target or widths else _usual_sizes(rows.shape[1])
+        budgets = [] if widths or (target and not dtypes) else _usual_sizes(rows.shape[1])
         budgets = budgets if sizes is None else whole_numbers(sizes, "--bytes", "32,64,96")
         trial = recall.Trial(
             rows, metric, device, asked, max_rows, budgets, widths, clusters_of(clusters)
         )
-        report = trial.evaluate(target)
+        report = trial.evaluate(target, reranked, dtypes)
     if plot:
         sheet.of_compression(plot, gpupca.PCA(ddof=0).fit_moments(trial.moments), report)
     print(json.dumps(asdict(report), indent=2) if as_json else _table(report, is_count))
@@ -83,7 +95,9 @@ def _table(report: recall.Evaluation, held_out: bool) -> str:
         f"{report.rows:,} × {report.columns:,}, {report.metric}: {report.queries:,} "
         f"{'held-out' if held_out else 'given'} queries against {report.searched_rows:,} rows"
     ]
-    for name, results, each in (("bytes", report.results, 1), (" dims", report.dims, 4)):
+    tables = [("bytes", report.results, 1, ""), (" dims", report.dims, 4, "")]
+    tables += [("bytes", results, 1, name) for name, results in report.dtypes.items()]
+    for name, results, each, dtype in tables:
         if results:
             lines.append(
                 f"{name}       size  variance kept  recall@10  top {recall.SHORTLIST} re-ranked"
@@ -92,13 +106,16 @@ def _table(report: recall.Evaluation, held_out: bool) -> str:
             f"{r.bytes_per_vector // each:>5} {readable_size(r.total_bytes):>10} "
             f"{r.variance_kept:>14.1%} {r.recall:>10.1%} {r.reranked_recall:>18.1%}"
             + (f"  {r.clusters:,} clusters" if r.clusters else "")
+            + (f"  {dtype}, {8 * r.bytes_per_vector // recall.BITS[dtype]:,} dims" if dtype else "")
             for r in results
         ]
     if report.wanted_recall is not None:
         wanted = f"recall@10 of {100 * report.wanted_recall:g}%"
+        wanted += " after re-ranking" * report.is_reranked
+        advice = "" if report.is_reranked else " from the codes alone; search with --rerank"
         lines.append(
             f"{report.fewest_bytes} bytes are the fewest that reach a {wanted}"
             if report.fewest_bytes
-            else f"no size reaches a {wanted} from the codes alone; search with --rerank"
+            else f"no size reaches a {wanted}{advice}"
         )
     return "\n".join(lines)

@@ -7,15 +7,20 @@ from typer.core import TyperCommand
 
 from gpupca.io.readers import FORMATS
 
-INPUTS = f"INPUT is files, folders or globs of: {FORMATS}."
+INPUTS = f"INPUT is files, folders, globs or URLs of: {FORMATS}."
 EXAMPLES = {
     "fit": [
         "fit shards/ -k 128 -o model.safetensors",
         "fit data.parquet --key embedding -k 95% -o model.safetensors",
     ],
-    "transform": ["transform model.safetensors corpus/ --keep id -o reduced.parquet"],
+    "transform": [
+        "transform model.safetensors corpus/ --keep id -o reduced.parquet",
+        "transform model.safetensors samples.csv --keep id -o scores.csv",
+    ],
     "merge": ["merge a.safetensors b.safetensors -k 64 -o both.safetensors"],
     "info": ["info model.safetensors --plot model.png"],
+    "outliers": ["outliers model.safetensors samples.csv --keep id --plot outliers.png"],
+    "export": ["export model.safetensors -o model.onnx"],
     "compress": [
         "compress corpus/ --bytes 96 --keep id -o week1",
         "compress corpus/ --clusters auto --keep id,lang -o corpus.gpupca",

@@ -1,7 +1,5 @@
 """fit, transform and merge."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,18 +15,21 @@ from gpupca.cli.common import (
     Key,
     Model,
     Output,
-    keeping,
+    SkipBadRows,
+    kept_names,
     load_model,
     open_inputs,
-    progress,
     say,
     share_of,
 )
-from gpupca.compression.unit_rows import UnitRows
-from gpupca.inputs import Source
-from gpupca.io.readers.choice import Request
-from gpupca.io.skipping import GoodRows
-from gpupca.io.writers import write_rows
+from gpupca.cli.reading import reading
+from gpupca.gather.unit_rows import are_unit
+from gpupca.io.atomic import check_output, new_file
+from gpupca.io.paths import located
+from gpupca.io.readers.shard import ending
+from gpupca.io.writers import PARQUET_ENDINGS, write_rows
+from gpupca.model.export import to_onnx
+from gpupca.model.quantize import KINDS, Quantizer
 
 Components = Annotated[
     str | None,
@@ -56,14 +57,13 @@ def fit(
     ] = "auto",
     device: Device = "auto",
     normalize: Annotated[
-        bool, typer.Option("--normalize", help="Fit to the rows scaled to length 1, for cosines.")
+        bool, typer.Option("--normalize", help="Scale rows to length 1, here and in transform.")
     ] = False,
-    skip_bad_rows: Annotated[
-        bool,
-        typer.Option(
-            "--skip-bad-rows", help="Leave out rows with NaN or a bad cell, and say which."
-        ),
-    ] = False,
+    skip_bad_rows: SkipBadRows = False,
+    missing: Annotated[
+        Literal["raise", "mean"],
+        typer.Option(case_sensitive=False, help="Refuse missing cells, or fill in column means."),
+    ] = "raise",
 ) -> None:
     """Fit a model to the rows."""
     pca = gpupca.PCA(
@@ -74,11 +74,16 @@ def fit(
         device=device,
         precision=precision,
         moments=moments,
+        normalize=normalize,
+        missing=missing,
     )
-    data = open_inputs(inputs, key, Request(bad_as_nan=skip_bad_rows))
+    data = open_inputs(inputs, key, bad_as_nan=skip_bad_rows, fills=missing == "mean")
     outputs.check_model(output, inputs, data.paths)
-    with progress(data, "fitting") as rows, _skipping(rows, skip_bad_rows, normalize) as good:
-        pca.fit(UnitRows(good) if normalize else good)
+    with reading(data, "fitting", needs_length=normalize) as (rows, _):
+        pca.fit(rows)
+    if missing == "mean":
+        share = pca.n_filled_ / (pca.n_samples_ * pca.n_features_in_)
+        say("note", f"filled {pca.n_filled_:,} missing cell(s), {share:.1%} of all")
     pca.save(output, moments=moments)
     _report(pca, output)
 
@@ -89,7 +94,7 @@ def transform(
     output: Output,
     key: Key = None,
     dtype: Annotated[
-        Literal["float16", "float32", "float64"] | None,
+        Literal["float16", "float32", "float64", "int8", "bits"] | None,
         typer.Option(case_sensitive=False, help="Of the scores; by default it follows the input."),
     ] = None,
     normalize: Annotated[
@@ -97,23 +102,58 @@ def transform(
     ] = False,
     device: Device = "auto",
     keep: Keep = None,
+    skip_bad_rows: SkipBadRows = False,
+    columns: Annotated[
+        bool, typer.Option("--columns", help="Give Parquet the columns PC1, PC2, as CSV has.")
+    ] = False,
 ) -> None:
-    """Project rows to an .npy or Parquet file of scores, in the same order."""
-    from gpupca.model.estimator import projection_of
+    """Project rows to an .npy, Parquet or CSV file of scores, in the same order."""
+    from gpupca.model.estimator import fitted_of, projection_of
 
-    pca, data = load_model(model, device), open_inputs(inputs, key, keeping(keep))
+    pca, is_csv = load_model(model, device), ending(output) == ".csv"
+    asked = {"bad_as_nan": skip_bad_rows, "fills": pca.missing == "mean"}
+    data = open_inputs(inputs, key, is_main=True, keep=kept_names(keep), **asked)
     outputs.check_rows(output, inputs, [*data.paths, model])
-    result = np.dtype(dtype or data.result_dtype())
-    projection = projection_of(pca, dtype=result, normalize=normalize)
-    with progress(data, "projecting") as rows:
-        count = write_rows(
-            output, projection.of_batches(rows), projection.width, result, data.kept()
-        )
-    print(f"wrote {count:,} × {projection.width:,} {result} to {output}")
+    if columns and not (is_csv or ending(output) in PARQUET_ENDINGS):
+        raise ValueError(f"--columns is for a Parquet file, which {output} is not")
+    with reading(data, "projecting") as (rows, kept):
+        if dtype in KINDS:
+            quantizer = Quantizer(fitted_of(pca), dtype, normalize)
+            blocks = quantizer.of_batches(rows, device, pca.precision)
+            width, result, prefix = quantizer.width, quantizer.dtype, "x"  # they are rotated
+        else:
+            result, prefix = np.dtype(dtype or data.result_dtype()), "PC"
+            projection = projection_of(pca, dtype=result, normalize=normalize)
+            blocks, width = (batch.data for batch in projection.of_batches(rows)), projection.width
+        names = [f"{prefix}{j + 1}" for j in range(width)] if columns or is_csv else None
+        count = write_rows(output, blocks, width, result, kept, names)
+    shown = f"{pca.n_components_:,} bits" if dtype == "bits" else f"{width:,} {result}"
+    print(f"wrote {count:,} × {shown} to {output}")
+
+
+def export(
+    model: Model,
+    output: Output,
+    normalize: Annotated[
+        bool, typer.Option("--normalize", help="Scale each row of scores to length 1.")
+    ] = False,
+) -> None:
+    """Write a model's transform as an ONNX file, for any runtime."""
+    from gpupca.model.estimator import fitted_of
+
+    if ending(output) != ".onnx":
+        raise ValueError(f"export writes ONNX, so {output} should end in .onnx")
+    pca = load_model(model)
+    check_output(output, [model])
+    with new_file(output) as file:
+        file.write(to_onnx(fitted_of(pca), normalize))
+    print(f"wrote {output}, from {pca.n_features_in_:,} 'rows' to {pca.n_components_:,} 'scores'")
 
 
 def merge(
-    models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help="Fitted on other rows.")],
+    models: Annotated[
+        list[Path], typer.Argument(parser=located, metavar="MODEL...", help="Fitted on other rows.")
+    ],
     output: Output,
     components: Components = None,
     device: Device = "auto",
@@ -122,7 +162,7 @@ def merge(
     from gpupca.model.estimator import fitted_of
 
     first, total = load_model(models[0], device), gpupca.Moments(device)
-    outputs.check_model(output, (), filter(Path.exists, models))
+    outputs.check_model(output, (), [path for path in models if path.exists()])
     seen: dict[Path, Path] = {}
     for path in models:
         model = load_model(path) if seen else first
@@ -136,24 +176,18 @@ def merge(
         fitted_of(first).columns.join(fitted_of(model).columns, str(models[0]), str(path))
         if model.moments_ is None:
             raise ValueError(f"{path} holds no moments, so cannot be merged")
+        if model.n_filled_:
+            raise ValueError(f"{path} has cells filled by its own means; fit all the files at once")
+        # Earlier releases did not record --normalize.
+        if model.normalize != first.normalize and not (
+            are_unit(model.moments_) and are_unit(total)
+        ):
+            raise ValueError(f"{path} and {models[0]} were fitted with different normalize options")
         total += model.moments_
     if components is not None:
         first.n_components = _parse_components(components)
     first.fit_moments(total).save(output)
     _report(first, output)
-
-
-@contextmanager
-def _skipping(rows: Source, is_wanted: bool, needs_length: bool) -> Iterator[Source]:
-    if not is_wanted:
-        yield rows
-        return
-    good = GoodRows(rows, needs_length)
-    try:
-        yield good
-    finally:  # on an error too, which may be that too few rows were left
-        for line in good.report():
-            say("note", line)
 
 
 def _parse_components(text: str | None) -> int | float | str | None:

@@ -4,19 +4,19 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpupca.compression.index.folder import Folder
+from gpupca.compression.index.folder import Folder, check_unused
 from gpupca.io import container
 from gpupca.io.atomic import check_output
 from gpupca.io.listing import is_own, would_take
-from gpupca.io.readers import parquet
+from gpupca.io.readers import ENDINGS, parquet
 from gpupca.io.readers.shard import ending
+from gpupca.io.remote import Remote
 from gpupca.model import model_file
 
 
 def check_model(output: Path, given: Sequence[str], inputs: Iterable[Path]) -> None:
     """A slip such as `-o *.npy` makes the first file of data the output."""
     check_output(output, inputs)
-    output = output.expanduser()
     if output.exists() and output.stat().st_size and container.kind_of(output) != model_file.KIND:
         raise _holds_something_else(output, "a model")
     if ending(output) != ".safetensors":  # under that name, a folder's models are passed over
@@ -26,14 +26,15 @@ def check_model(output: Path, given: Sequence[str], inputs: Iterable[Path]) -> N
 def check_rows(output: Path, given: Sequence[str], inputs: Iterable[Path]) -> None:
     """`given` is the paths, folders and globs that stand for `inputs`."""
     check_output(output, inputs)
-    if container.kind_of(output.expanduser()) or is_own(output.expanduser()):
+    is_large_url = isinstance(output, Remote) and ending(output) in ENDINGS  # not to be fetched
+    if is_own(output) or (not is_large_url and container.kind_of(output)):
         raise _holds_something_else(output, "rows")
     _check_outside(output, given)
 
 
 def check_folder(output: Path, inputs: Iterable[Path]) -> None:
     check_output(output, inputs, is_folder=True)
-    Folder(output.expanduser()).check_replaceable()
+    check_unused(output) if isinstance(output, Remote) else Folder(output).check_replaceable()
 
 
 def check_apart(folder: Path, inputs: Iterable[Path]) -> None:
@@ -44,7 +45,6 @@ def check_apart(folder: Path, inputs: Iterable[Path]) -> None:
 
 def check_hits(output: Path, columns: Sequence[str]) -> None:
     """Hits replace only hits, which start with these `columns`."""
-    output = output.expanduser()
     with suppress(ValueError, FileNotFoundError):  # nothing that can be read would be lost
         if parquet.columns_of(output).schema.names[: len(columns)] != list(columns):
             raise _holds_something_else(output, "hits")

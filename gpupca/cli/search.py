@@ -10,33 +10,34 @@ import typer
 
 from gpupca.cli import outputs
 from gpupca.cli.common import (
+    AS_PATH,
     Device,
     Keep,
     Key,
     Where,
+    aligned,
     conditions_of,
     names_of,
     open_inputs,
-    printable,
 )
 from gpupca.compression.index import hits, stored
 from gpupca.compression.index.folder import Folder
 from gpupca.compression.index.hits import OWN_COLUMNS
 from gpupca.io import kept
-from gpupca.io.readers.choice import Request
+from gpupca.io.paths import located
 from gpupca.io.writers import PARQUET_ENDINGS
-
-MOST_CHARACTERS = 60  # of a cell on the terminal
 
 
 def search(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="FOLDER...", help="What `gpupca compress` wrote.")
+        list[Path],
+        typer.Argument(parser=located, metavar="FOLDER...", help="What `gpupca compress` wrote."),
     ],
     queries: Annotated[str, typer.Option(help="A file, folder or glob of query vectors.")],
     k: Annotated[int, typer.Option("-k", min=1, max=100_000, help="Hits for each query.")] = 10,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A Parquet file; else they are printed.")
+        Path | None,
+        typer.Option("--output", "-o", help="A Parquet file; else they are printed.", **AS_PATH),
     ] = None,
     rerank: Annotated[
         list[str] | None,
@@ -57,12 +58,12 @@ def search(
     if where:
         allowed = stored.read_joined(folders, None, device).catalogue.where(conditions_of(where))
     asked, names = _open_queries(queries, key), schema.names if schema else ()
-    originals = open_inputs(rerank, key, Request(ignore=names)) if rerank else None
+    originals = open_inputs(rerank, key, is_main=False, ignore=names) if rerank else None
     results = hits.search(found, asked, k, allowed, originals)
     if output is None:
         _print(results, names)
         return
-    own = [file for path in folders for file in Folder(path).files()]
+    own = [file for path in folders for file in Folder(Path(path)).files()]
     read = [*own, *asked.paths, *(originals.paths if originals else ())]
     outputs.check_rows(output, [queries, *(rerank or ())], read)
     outputs.check_hits(output, OWN_COLUMNS)
@@ -88,13 +89,6 @@ def _print(results: Iterator[hits.Hits], stored_names: Sequence[str]) -> None:
     for at, ((query, rank, scores, rows), others) in enumerate(results):
         columns = [query.tolist(), rank.tolist(), [f"{s:.6g}" for s in scores], rows.tolist()]
         columns += [column.to_pylist() for column in others]
-        table = [[*OWN_COLUMNS, *stored_names], *zip(*columns, strict=True)]
-        cells = [[_cell(value) for value in line] for line in table]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        for line in cells[bool(at) :]:
-            print("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
-def _cell(value: object) -> str:
-    text = printable("" if value is None else str(value)[: 10 * MOST_CHARACTERS])
-    return text if len(text) <= MOST_CHARACTERS else f"{text[: MOST_CHARACTERS - 1]}…"
+        lines = aligned([[*OWN_COLUMNS, *stored_names], *zip(*columns, strict=True)])
+        for line in lines[bool(at) :]:
+            print(line)

@@ -31,6 +31,8 @@ def of_model(path: Path, whole: "gpupca.PCA", k: int) -> None:
     from gpupca import plot
 
     pictures: list[Callable[..., Any]] = [partial(plot.spectrum, whole, k=k)]
+    if k:
+        pictures.append(partial(plot.loadings, whole, range(min(k, 2))))
     if (moments := whole.moments_) is not None and whole.n_features_in_ > 1:
         pair = _most_correlated(moments.correlation(), whole.var_ / whole.scale_**2)
         pictures += [partial(plot.variance_by_angle, whole, pair), partial(plot.correlation, whole)]
@@ -45,6 +47,7 @@ def of_compression(path: Path, whole: "gpupca.PCA", report: Evaluation) -> None:
         plot.recall(*zip(*figures, strict=True), ax=ax).set_title(title)
 
     measured = {"Search of codes": report.results, "Search of float32 vectors": report.dims}
+    measured |= {f"Search of {name} vectors": own for name, own in report.dtypes.items()}
     pictures = [partial(recall, title, results) for title, results in measured.items() if results]
     save(path, [*pictures, partial(plot.spectrum, whole)])
 
@@ -59,9 +62,10 @@ def _most_correlated(correlation: Floats, variances: Floats) -> tuple[int, int]:
 
 def save(path: Path, pictures: Sequence[Callable[..., Any]]) -> None:
     """Each picture is a function that draws on `ax`."""
-    across, down = min(len(pictures), 3), -(-len(pictures) // 3)
+    across = 2 if len(pictures) == 4 else min(len(pictures), 3)
+    down = -(-len(pictures) // across)
     figure = require("matplotlib.figure", "plot").Figure(
-        (5 * across, 4 * down), layout="constrained"
+        (5 * across, 4.5 * down), layout="constrained"
     )
     for place, picture in enumerate(pictures, 1):
         picture(ax=figure.add_subplot(down, across, place))

@@ -12,6 +12,7 @@ from gpupca.compression.maps import Decoding, Encoding, check_bytes
 from gpupca.compression.rerank import check as check_originals
 from gpupca.compression.search import search
 from gpupca.compression.training import ClusterCount, Training, check_options
+from gpupca.gather import unit_rows
 from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.moments import Moments, accumulator_of, no_moments_to
 from gpupca.inputs import Columns, Matrix
@@ -19,8 +20,6 @@ from gpupca.io.paths import PathLike
 
 if TYPE_CHECKING:
     from gpupca.model.estimator import PCA
-
-UNIT_TOLERANCE = 2e-3
 
 
 class Codec:
@@ -189,9 +188,9 @@ def check_k(k: object) -> None:
 
 
 def _check_unit_rows(moments: Moments) -> None:
-    mean_square = float(moments.covariance().trace() + moments.mean @ moments.mean)
-    if abs(mean_square - 1) > UNIT_TOLERANCE:
+    if not unit_rows.are_unit(moments):
+        length = np.sqrt(unit_rows.mean_square(moments))
         raise ValueError(
             f"cosine needs a model fitted on unit rows, but this one's have a typical length of "
-            f"{np.sqrt(mean_square):.4g}; fit the codec on the rows, or use the metric ip or l2"
+            f"{length:.4g}; fit the codec on the rows, or use the metric ip or l2"
         )

@@ -6,8 +6,8 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend, Step
 from gpupca.backends.row_map import RowMap
 from gpupca.base.dtypes import FLOAT32, FLOAT64, DType, Floats, HostArray, result_dtype
-from gpupca.compression import unit_rows
 from gpupca.compression.layouts import Layout
+from gpupca.gather import unit_rows
 from gpupca.inputs import Columns, Matrix
 
 BYTES: DType = np.dtype(np.uint8)

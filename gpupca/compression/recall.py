@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +11,16 @@ from gpupca import inputs
 from gpupca.backends import dispatch
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import FLOAT64, Array, Floats
-from gpupca.base.ranges import slices
-from gpupca.compression import scan, unit_rows
+from gpupca.base.ranges import ceil_div, slices
+from gpupca.compression import scan
 from gpupca.compression.layouts import Metric, clustered
 from gpupca.compression.maps import Decoding, Encoding
 from gpupca.compression.training import ClusterCount, Training, check_options
+from gpupca.gather import unit_rows
 from gpupca.gather.moments import accumulator_of
 from gpupca.inputs import Columns, Matrix
+from gpupca.model.fitted import Fitted
+from gpupca.model.quantize import KINDS, Quantizer
 from gpupca.solve.options import Options
 from gpupca.solve.run import solve_sums
 
@@ -24,6 +28,7 @@ NEIGHBOURS = 10
 SHORTLIST = 100
 MIN_ROWS = 20
 MOST_QUERIES = 10_000
+BITS = {"float32": 32, "float16": 16, "int8": 8, "bits": 1}  # of a plain vector's values
 SIZES_A_PASS = 3  # while looking for the fewest bytes
 
 
@@ -48,6 +53,8 @@ class Evaluation:
     dims: list[Quality]  # of plain float32 vectors
     wanted_recall: float | None
     fewest_bytes: int | None  # that reach it
+    is_reranked: bool  # whether the wanted recall is that after re-ranking
+    dtypes: dict[str, list[Quality]]  # of plain vectors in narrower dtypes
 
 
 class Candidate(NamedTuple):
@@ -103,13 +110,25 @@ class Trial:
         self.moments = self._training.moments
         self.queries: Floats = np.concatenate(found).astype(np.float64)
 
-    def evaluate(self, wanted: float | None) -> Evaluation:
+    def evaluate(
+        self, wanted: float | None, is_reranked: bool = False, dtypes: Sequence[str] = ()
+    ) -> Evaluation:
         """With `wanted`, also narrow down the fewest bytes, taking recall to rise with them."""
         d = self.queries.shape[1]
-        found = self._measure([*map(self._coded, self._sizes), *map(self._plain, self._widths)])
-        results, dims, fewest = found[: len(self._sizes)], found[len(self._sizes) :], None
+        # Narrow dtypes are tried at the widths that were given, or else at the codes' sizes.
+        widths = {"float32": self._widths} | {
+            dtype: self._widths or sorted({min(d, 8 * s // BITS[dtype]) for s in self._sizes} - {0})
+            for dtype in dtypes
+        }
+        plain = [self._plain(width, dtype) for dtype, own in widths.items() for width in own]
+        found, fewest = iter(self._measure([*map(self._coded, self._sizes), *plain])), None
+        results = list(islice(found, len(self._sizes)))
+        others = {dtype: list(islice(found, len(own))) for dtype, own in widths.items()}
         while wanted is not None:
-            fewest = min((r.bytes_per_vector for r in results if r.recall >= wanted), default=None)
+            enough = (
+                r for r in results if (r.reranked_recall if is_reranked else r.recall) >= wanted
+            )
+            fewest = min((r.bytes_per_vector for r in enough), default=None)
             high = fewest or d + 1
             tried = (r.bytes_per_vector for r in results if r.bytes_per_vector < high)
             low = max(tried, default=self._least_size - 1)
@@ -119,7 +138,8 @@ class Trial:
             results += self._measure(list(map(self._coded, sizes)))
         results.sort(key=lambda result: result.bytes_per_vector)
         counts = self._n, d, len(self.queries), len(self._searched)
-        return Evaluation(self._metric, *counts, results, dims, wanted, fewest)
+        dims = others.pop("float32")
+        return Evaluation(self._metric, *counts, results, dims, wanted, fewest, is_reranked, others)
 
     def _coded(self, size: int) -> Candidate:
         layout = self._training.design(size)
@@ -138,16 +158,23 @@ class Trial:
         clusters = len(centroids.steps) if centroids else 0
         return Candidate(size, scorer, lambda rows: decode(encode(rows)), clusters)
 
-    def _plain(self, width: int) -> Candidate:
-        """Centring keeps distances, but would change cosines and inner products."""
-        is_l2 = self._metric == "l2"
-        basis = solve_sums(accumulator_of(self.moments), Options(width, center=is_l2, ddof=0)).basis
+    def _plain(self, width: int, dtype: str) -> Candidate:
+        """Centring keeps distances and evens out bits, but changes cosines and inner products."""
+        is_l2, gathered = self._metric == "l2", accumulator_of(self.moments)
+        options = Options(width, center=is_l2 or dtype == "bits", ddof=0)
+        basis, columns, _ = solve_sums(gathered, options)
+        fitted = Fitted(columns, options, "cpu", None, basis)
+        quantizer = Quantizer(fitted, dtype, self._metric == "cosine") if dtype in KINDS else None
 
         def project(rows: Array) -> Floats:
+            if quantizer:
+                [stored] = quantizer.of_batches(rows, "cpu", "auto")
+                is_bits = dtype == "bits"  # as ±1, whose product orders as Hamming distance does
+                return 2.0 * np.unpackbits(stored, 1, width) - 1 if is_bits else 1.0 * stored
             scores: Floats = (rows - basis.mean) @ basis.components.T
             if self._metric == "cosine":
                 scores /= np.linalg.norm(scores, axis=1, keepdims=True).clip(1e-300)
-            return scores
+            return scores.astype(dtype).astype(np.float64)
 
         def scorer(backend: Backend) -> Callable[[Array], Callable[[slice], Array]]:
             score = scan.Costs(backend, project(self.queries), is_l2, FLOAT64)
@@ -156,7 +183,7 @@ class Trial:
         def restore(rows: Floats) -> Floats:
             return (rows - basis.mean) @ basis.components.T @ basis.components + basis.mean
 
-        return Candidate(4 * width, scorer, restore)
+        return Candidate(ceil_div(BITS[dtype] * width, 8), scorer, restore)
 
     def _measure(self, candidates: list[Candidate]) -> list[Quality]:
         """A row counts as found if it is as near as the true tenth, so duplicates do no harm."""

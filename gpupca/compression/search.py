@@ -12,11 +12,12 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import FLOAT32, FLOAT64, Array, DType, Floats, HostArray, result_dtype
 from gpupca.base.ranges import slices
-from gpupca.compression import rerank, scan, unit_rows
+from gpupca.compression import rerank, scan
 from gpupca.compression.kernels import segment
 from gpupca.compression.kernels.codebook import Codebook
 from gpupca.compression.layouts import Layout
 from gpupca.compression.maps import check_bytes, decoded_exactly
+from gpupca.gather import unit_rows
 from gpupca.inputs import ALL, Matrix, Source, adapt, result_like
 
 SPARE_HITS = 32  # rows whose scores float32 cannot tell apart

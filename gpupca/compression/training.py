@@ -7,10 +7,11 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from gpupca.base.dtypes import HostArray
-from gpupca.compression import kmeans, layouts, sample, unit_rows
+from gpupca.compression import kmeans, layouts, sample
 from gpupca.compression.calibration import HeldOut
 from gpupca.compression.kernels import codebook
 from gpupca.compression.layouts import Clustered, Layout, Metric, Spectrum, clustered
+from gpupca.gather import unit_rows
 from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.moments import Moments, accumulator_of
 from gpupca.inputs import Matrix

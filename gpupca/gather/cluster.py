@@ -1,7 +1,7 @@
 """Work on rows that are spread over a Dask cluster: a task for each part, then a tree."""
 
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from gpupca import inputs
@@ -15,7 +15,15 @@ from gpupca.io.files import Files
 
 def of_files(files: Files, device: str, precision: Precision) -> Moments:
     of_file = chunks.delayed(_of_file)
-    tasks = [of_file(path.absolute(), files.key, device, precision) for path in files.paths]
+    # A partial, so that Dask does not look inside the arguments for tasks.
+    tasks = [
+        of_file(
+            partial(Files, [e._replace(path=e.path.absolute())], files.key, files.request),
+            device,
+            precision,
+        )
+        for e in files.entries
+    ]
     total: Moments = chunks.joined(tasks, _sum) if tasks else Moments(device, precision)
     files.check_unchanged()
     return total
@@ -43,8 +51,8 @@ def map_lazily(row_map: RowMap, array: Any) -> Any:
     return array.map_blocks(of_chunk, chunks=(array.chunks[0], (row_map.width,)), meta=meta)
 
 
-def _of_file(path: Path, key: str | None, device: str, precision: Precision) -> Moments:
-    return _of_rows(Files([path], key), None, device, precision)
+def _of_file(opened: Callable[[], Files], device: str, precision: Precision) -> Moments:
+    return _of_rows(opened(), None, device, precision)
 
 
 def _of_rows(rows: Any, weights: Any, device: str, precision: Precision) -> Moments:

@@ -16,6 +16,7 @@ from gpupca.inputs.streams import (
     known_rows,
     picked_from,
     picked_rows,
+    rows_in,
     weighted_batches,
 )
 
@@ -40,6 +41,7 @@ __all__ = [
     "picked_rows",
     "reduce_chunks",
     "result_like",
+    "rows_in",
     "weighted_batches",
     "whole_rows",
     "writable",

@@ -6,6 +6,7 @@ from gpupca.base.ranges import first_true, slices
 from gpupca.inputs.matrix import Matrix
 
 SEARCH_VALUES = 1 << 20
+FILLING = "or have a PCA fill them, by missing='mean' (--missing mean)"
 
 
 def name_row(rows: Matrix, index: int) -> str:
@@ -27,9 +28,10 @@ def find_fault(rows: Matrix, weights: Matrix | None = None) -> ValueError | None
         block = rows.host(span)
         with np.errstate(invalid="ignore"):
             if (index := first_true(~np.isfinite(block).all(axis=1))) is not None:
-                value = "NaN" if np.isnan(block[index]).any() else "infinity"
                 row = name_row(rows, span.start + index)
-                return ValueError(f"{row} holds {value}; drop or fill such rows")
+                if np.isnan(block[index]).any():
+                    return ValueError(f"{row} holds NaN; drop or fill such rows, {FILLING}")
+                return ValueError(f"{row} holds infinity; drop or fill such rows")
     return None
 
 

@@ -34,6 +34,7 @@ def is_array(value: object) -> bool:
         hasattr(value, "__array__")
         or hasattr(value, "__dlpack__")
         or is_cupy(value)
+        or is_anndata(value)
         or is_scipy_sparse(value)
         or is_cupy_sparse(value)
     )
@@ -60,7 +61,21 @@ def adapt(data: Any) -> Matrix:
     return matrix
 
 
+def is_anndata(value: object) -> bool:
+    return is_instance(value, "anndata", "AnnData")
+
+
+def _of_anndata(data: Any) -> Matrix:
+    if (X := data.X) is None:
+        raise ValueError("this AnnData has no X; pass one of its layers or of its obsm instead")
+    matrix = adapt(X)
+    matrix.names = tuple(map(str, data.var_names))
+    return matrix
+
+
 def _wrap(data: Any) -> Matrix:
+    if is_anndata(data):
+        return _of_anndata(data)
     if is_collection(data):
         data = _of_items(data if isinstance(data, list | tuple) else list(data))
     if is_instance(data, "torch", "Tensor"):

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.base.dtypes import FLOAT64, Array, DType, HostArray
+from gpupca.base.dtypes import FLOAT64, Array, DType, HostArray, result_dtype
+from gpupca.inputs.sparse_checks import checked_csr
 
 ALL = slice(None)
 SPARSE_SHARE = 0.1  # with more entries than this, a dense product is quicker
@@ -64,6 +65,11 @@ class Matrix:
         section.first_row = self.first_row + rows.start
         return section
 
+    def labelled_as(self, other: "Matrix") -> Self:
+        """This matrix, which was made from `other`, with its names and its place in a file."""
+        self.names, self.source, self.first_row = other.names, other.source, other.first_row
+        return self
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> "Matrix":
         """Room for a result of this kind, on this device."""
         return Matrix(np.empty(shape, dtype))
@@ -117,6 +123,21 @@ class Matrix:
         return self.data[rows] if columns == ALL else self.data[rows, columns]
 
 
+class ChangedWhenRead(Matrix):
+    """Host rows, for a subclass to change in `host`. The thread that reads a block changes it, and
+    so has it in cache to multiply."""
+
+    def __init__(self, rows: Matrix) -> None:
+        self._rows, self.shape, self.dtype = rows, rows.shape, result_dtype(rows.dtype)
+        self.labelled_as(rows)
+        self.is_dense, self.is_thread_bound = rows.is_dense, rows.is_thread_bound
+
+    def section(self, rows: slice) -> Self:
+        section = copy.copy(self)
+        ChangedWhenRead.__init__(section, self._rows.section(rows))
+        return section
+
+
 class StoredMatrix(Matrix):
     """An array that is read when it is sliced, such as h5py's or Zarr's."""
 
@@ -130,7 +151,7 @@ class SparseMatrix(Matrix):
     is_dense = False
 
     def __init__(self, data: Any) -> None:
-        super().__init__(data.tocsr())
+        super().__init__(checked_csr(data))
         self.is_sparse = is_sparse(self.data.nnz, self.shape)
 
     def host(self, rows: slice, columns: slice = ALL) -> HostArray:

@@ -8,6 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from gpupca.base.dtypes import DType
+from gpupca.inputs.chunks import is_dask
 from gpupca.inputs.matrix import Matrix
 from gpupca.inputs.streams import Source, as_rows, dense_batches
 
@@ -16,7 +17,7 @@ from gpupca.inputs.streams import Source, as_rows, dense_batches
 def repeatable(X: Any) -> Iterator[Any]:
     """`X`, if it is sure to give the same rows each time. A shuffling loader does not."""
     rows = as_rows(X)
-    if isinstance(rows, Matrix | Source | list | tuple):
+    if isinstance(rows, Matrix | Source | list | tuple) or is_dask(rows):
         yield rows
         return
     with tempfile.TemporaryFile() as file:

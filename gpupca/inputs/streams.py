@@ -11,7 +11,7 @@ from gpupca.base.dtypes import HostArray
 from gpupca.base.ranges import slices
 from gpupca.inputs import stored
 from gpupca.inputs.chunks import computed_in_turn, is_dask
-from gpupca.inputs.kinds import adapt, is_array, is_collection
+from gpupca.inputs.kinds import adapt, is_anndata, is_array, is_collection
 from gpupca.inputs.matrix import Matrix, is_sparse
 
 DENSE_VALUES = 1 << 22
@@ -36,6 +36,10 @@ class Source(ABC):
     def picked(self, numbers: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
         """As `picked_rows`. A source that can skip rows does better than this."""
         return picked_from(self.batches(), numbers)
+
+    def with_gaps(self) -> "Source":
+        """The same rows, with NaN for the missing cells that would be refused."""
+        return self
 
     def __gpupca_source__(self) -> Self:
         """A public object, such as `gpupca.open` gives, stands for its source by this method."""
@@ -83,9 +87,30 @@ class _Chunked(Source):
             yield batch
 
 
+class _Named(Source):
+    def __init__(self, source: Source, names: tuple[str, ...]) -> None:
+        self._source, self._names = source, names
+
+    @property
+    def shape(self) -> tuple[int | None, int]:
+        return self._source.shape
+
+    @property
+    def is_sparse(self) -> bool:
+        return self._source.is_sparse
+
+    def batches(self) -> Iterator[Matrix]:
+        for batch in self._source.batches():
+            batch.names = self._names
+            yield batch
+
+
 def _source_of(X: Any) -> Source | None:
     if hasattr(type(X), "__gpupca_source__"):
         return X.__gpupca_source__()  # type: ignore[no-any-return]
+    if is_anndata(X):
+        stored_apart = _source_of(X.X) if X.isbacked else None
+        return stored_apart and _Named(stored_apart, tuple(map(str, X.var_names)))
     if hasattr(X, "chunks") and len(getattr(X, "shape", ())) == 2 and stored.has_tall_chunks(X):
         return _Chunked(X)
     return _Backed(X) if hasattr(type(X), "to_memory") and hasattr(X, "format") else None
@@ -198,6 +223,11 @@ def picked_from(
         if stop == len(numbers):
             return
         first += batch.shape[0]
+
+
+def rows_in(X: Any) -> int | None:
+    """Of what `as_rows` gave, if that is known without reading it."""
+    return X.shape[0] if isinstance(X, Matrix | Source) else None
 
 
 def known_rows(X: Any) -> int:

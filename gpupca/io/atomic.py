@@ -8,12 +8,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from gpupca.io.paths import PathLike, missing
+from gpupca.io.paths import PathLike, located
+from gpupca.io.remote import Remote
 
 
 @contextmanager
 def new_file(path: PathLike) -> Iterator[BinaryIO]:
     """A file under a temporary name, which takes the place of `path` if the block succeeds."""
+    if isinstance(url := located(path), Remote):
+        with url.new_file() as sent:
+            yield sent
+        return
     target = _file_target(path)
     with _temporary(target) as temporary:
         with temporary.open("xb") as file:
@@ -68,8 +73,12 @@ def remove_partial(folder: Path) -> None:
 
 def check_output(output: PathLike, inputs: Iterable[PathLike], is_folder: bool = False) -> None:
     """Refuse, before any work, an output that would replace an input or cannot be written."""
+    if isinstance(url := located(output), Remote):
+        if url in list(inputs):
+            raise ValueError(f"writing {url} would replace that input; choose another")
+        return url.check_writable()
     target = _resolved(output) if is_folder else _file_target(output)
-    for source in inputs:
+    for source in (source for source in inputs if not isinstance(source, Remote)):
         same = target.exists() and target.samefile(source)
         if same or target in Path(source).resolve().parents:
             raise ValueError(f"writing {output} would replace the input {source}; choose another")
@@ -92,7 +101,7 @@ def _file_target(path: PathLike) -> Path:
 def _resolved(path: PathLike) -> Path:
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
-        raise missing(path, f"cannot write {path}: there is no folder {Path(path).parent}")
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {Path(path).parent}")
     return target
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from gpupca.base.dtypes import HostArray
 from gpupca.inputs import Columns
 from gpupca.io.atomic import new_file
-from gpupca.io.paths import PathLike, missing
+from gpupca.io.paths import PathLike, located
 
 _PREFIX = "gpupca."
 
@@ -88,13 +89,13 @@ def write(
 
 def read(path: PathLike, newest: Mapping[str, int]) -> Contents:
     """`newest` has each known kind of file, and its last format version."""
-    path = Path(path).expanduser()
+    path = located(path)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name a model or codec file")
     if not path.is_file():
-        raise missing(path)
+        raise FileNotFoundError(f"there is no file {path}")
     try:
-        with safe_open(path, "numpy") as file:
+        with safe_open(os.fspath(path), "numpy") as file:
             metadata = file.metadata() or {}
             kind, version = _format(path, metadata, newest)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -113,7 +114,7 @@ def read(path: PathLike, newest: Mapping[str, int]) -> Contents:
 def kind_of(path: Path) -> str | None:
     """What gpupca stored in this file, if anything."""
     try:
-        with safe_open(path, "numpy") as file:
+        with safe_open(os.fspath(path), "numpy") as file:
             name: str = (file.metadata() or {}).get("format", "")
     except (SafetensorError, OSError):
         return None

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gpupca.base.dtypes import HostArray
-from gpupca.io.files import Files, open_files
+from gpupca.io.files import Files, described, open_files
 from gpupca.io.paths import PathLike
+from gpupca.io.readers.choice import Request
+from gpupca.io.tables import Entry
 
 
 class Dataset:
@@ -34,14 +36,26 @@ class Dataset:
     def __gpupca_source__(self) -> Files:
         return self._files
 
-    def __reduce__(self) -> tuple[type["Dataset"], tuple[object, ...]]:
-        return Dataset, (self.paths, self._files.key)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _opened_again, (self._files.entries, self._files.key, self._files.request)
 
     def __repr__(self) -> str:
         return f"<Dataset of shape {self.shape} in {len(self.paths):,} file(s)>"
 
 
-def open_dataset(paths: PathLike | Iterable[PathLike], key: str | None = None) -> Dataset:
+def _opened_again(entries: Iterable[Entry], key: str | None, request: Request) -> Dataset:
+    return Dataset(Files(entries, key, request), key)
+
+
+def open_dataset(
+    paths: PathLike | Iterable[PathLike],
+    key: str | None = None,
+    *,
+    format: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header_lines: int | None = None,
+) -> Dataset:
     """Files of embeddings, to be streamed into `fit`, `transform` and the rest.
 
     Only headers are read here. Columns that are left out are reported by a warning.
@@ -49,9 +63,16 @@ def open_dataset(paths: PathLike | Iterable[PathLike], key: str | None = None) -
     Parameters
     ----------
     paths : str or path, or several
-        Files, folders or globs.
+        Files, folders, globs or Delta tables, here or at a URL.
     key : str, optional
-        The column, tensor or data set to read, where a file has several.
+        The column, tensor or data set to read, where a file has several. It may reach into nested
+        data, as "doc.vector" does.
+    format : str, optional
+        Such as "csv" or "parquet", whatever the files' ending.
+    delimiter, decimal : str, optional
+        For text: what parts the cells, and whether the decimal mark is "." or ",".
+    header_lines : int, optional
+        For text: the lines above the data. Like the others, it is found from the file if not given.
 
     Examples
     --------
@@ -60,4 +81,5 @@ def open_dataset(paths: PathLike | Iterable[PathLike], key: str | None = None) -
     >>> gpupca.open("part*.npy").shape
     (5, 3)
     """
-    return Dataset(open_files(paths, key), key)
+    request = described(format, delimiter, decimal, header_lines)
+    return Dataset(open_files(paths, key, request), key)

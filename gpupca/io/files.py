@@ -19,11 +19,13 @@ from gpupca.inputs import Columns, Matrix, Source, adapt, picked_from
 from gpupca.inputs.matrix import is_sparse
 from gpupca.io.kept import check_alike
 from gpupca.io.listing import expand
-from gpupca.io.paths import PathLike
+from gpupca.io.paths import PathLike, is_remote
 from gpupca.io.read_ahead import in_order
-from gpupca.io.readers import ARRAY_READERS, TABLE_READERS
+from gpupca.io.readers import ARRAY_READERS, ENDINGS, FORMATS, TABLE_READERS
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import BadFile, BadRow, Kept, Shard, ending
+from gpupca.io.remote import Remote, side_by_side
+from gpupca.io.tables import Entry, with_constants
 
 Item = TypeVar("Item")
 _Placed: TypeAlias = tuple[int, int, Matrix | None]  # the numbers of a file and a part; a batch
@@ -33,16 +35,17 @@ class Files(Source):
     """The rows of some files, in order. Only their headers are read until the batches are."""
 
     def __init__(
-        self, paths: Iterable[Path], key: str | None, request: Request | None = None
+        self, files: Iterable[Path | Entry], key: str | None, request: Request | None = None
     ) -> None:
-        self.paths = tuple(paths)
-        self.key = key
+        self.entries = tuple(file if isinstance(file, Entry) else Entry(file) for file in files)
+        self.paths = tuple(entry.path for entry in self.entries)
+        self.key, self.request = key, request or Request()
         self._shards: list[tuple[Path, Shard]] = []
         self._columns = Columns(0)
-        self._stamps = {path: _stamp(path) for path in self.paths}
-        for path in self.paths:
-            with _naming(path):
-                shard = _shard(path, key, request or Request())
+        self._stamps: dict[Path, object] = {}
+        self._has_urls = any(map(is_remote, self.paths))
+        shards = (side_by_side if self._has_urls else map)(self._opened, self.entries)
+        for path, shard in zip(self.paths, shards, strict=True):
             if shard.rows == 0:
                 continue
             columns = Columns(shard.width, shard.names)
@@ -50,6 +53,11 @@ class Files(Source):
                 columns = self._columns.join(columns, str(self._shards[0][0]), f"row 0 of {path}")
             self._columns = columns
             self._shards.append((path, shard))
+
+    def _opened(self, entry: Entry) -> Shard:
+        self._stamps[entry.path] = _stamp(entry.path.stat())
+        with _naming(entry.path):
+            return _shard(entry, self.key, self.request)
 
     def kept(self) -> Kept | None:
         """The columns to keep, from all the files."""
@@ -59,6 +67,7 @@ class Files(Source):
         def read() -> Iterator[Any]:
             for path, part in parts:
                 yield from self._guarded(path, part.read)
+            self.check_unchanged()
 
         fields = [field.with_nullable(True) for field in parts[0][1].schema] if parts else []
         return Kept(require("pyarrow", "formats").schema(fields), read) if parts else None
@@ -76,6 +85,7 @@ class Files(Source):
             for block in self._guarded(path, partial(_picked, shard, own - first)):
                 yield own[: len(block)], block
                 own = own[len(block) :]
+            self.check_unchanged(path)
 
     @property
     def shape(self) -> tuple[int | None, int]:
@@ -88,6 +98,12 @@ class Files(Source):
         counts = [shard.entries for _, shard in self._shards]
         shape = self.shape[0] or 0, self.shape[1]
         return None not in counts and is_sparse(sum(filter(None, counts)), shape)
+
+    def with_gaps(self) -> "Files":
+        if self.request.fills or all(s.names is None and s.chosen is None for _, s in self._shards):
+            return self
+        self.check_unchanged()
+        return Files(self.entries, self.key, self.request._replace(fills=True))
 
     def dtypes(self) -> set[DType]:
         return {shard.dtype for _, shard in self._shards}
@@ -107,22 +123,33 @@ class Files(Source):
 
     def check_unchanged(self, *paths: Path) -> None:
         """Their headers were read at the start, so other contents would be misread or cut short."""
-        for path in paths or self.paths:
-            if _stamp(path) != self._stamps[path]:
+
+        def check(path: Path) -> None:
+            status = path.stat_again() if isinstance(path, Remote) else path.stat()
+            if _stamp(status) != self._stamps[path]:
                 raise BadFile(f"{path} has changed since it was opened; open it again")
+
+        list((side_by_side if self._has_urls else map)(check, paths or self.paths))
+
+    def _glance_at(self, path: Path) -> None:
+        """For each batch. An object at a URL is checked only after a pass, since that is slow."""
+        if not is_remote(path) and _stamp(path.stat()) != self._stamps[path]:
+            self.check_unchanged(path)
 
     def batches(self) -> Iterator[Matrix]:
         """They are decoded on other threads, while the caller works on earlier ones."""
-        self.check_unchanged()
+        for path in self.paths:
+            self._glance_at(path)
+        workers = threads.available() + self._has_urls  # one may be waiting for the store
         last_file, last_part, part_start, first_row = -1, -1, 0, 0
         try:
-            for file, part, batch in in_order(self._parts(), threads.available(), _bytes_of):
+            for file, part, batch in in_order(self._parts(), workers, _bytes_of):
                 if file != last_file:
                     last_file, first_row = file, 0
                 if part != last_part:
                     last_part, part_start = part, first_row
                 if batch is not None:
-                    self.check_unchanged(self._shards[file][0])  # it may be a window on the file
+                    self._glance_at(self._shards[file][0])  # it may be a window on the file
                     batch.first_row = first_row
                     first_row += batch.shape[0]
                     yield batch
@@ -146,19 +173,18 @@ class Files(Source):
                 yield placed(file, next(numbers), blocks)
 
     def _guarded(self, path: Path, read: Callable[[], Iterable[Item]]) -> Iterator[Item]:
-        self.check_unchanged(path)
+        self._glance_at(path)
         try:
             with _naming(path):
                 for item in read():
                     yield item
-                    self.check_unchanged(path)
-        except ValueError:
+                    self._glance_at(path)
+        except (ValueError, ConnectionError):
             self.check_unchanged(path)  # which would be the cause
             raise
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
+def _stamp(status: Any) -> object:
     return status.st_size, status.st_mtime_ns
 
 
@@ -175,12 +201,39 @@ def _bytes_of(placed: _Placed) -> int:
     return int(batch.data.nbytes if batch.is_dense else batch.data.nnz * (8 + batch.dtype.itemsize))
 
 
-def _shard(path: Path, key: str | None, request: Request) -> Shard:
-    if ending(path) in TABLE_READERS:
-        return TABLE_READERS[ending(path)](path, key, request)
-    if request.keep:
+def _shard(entry: Entry, key: str | None, request: Request) -> Shard:
+    path, names = entry.path, list(request.keep)
+    constants = (
+        {name: value for name, value in entry.constants().items() if name in names} if names else {}
+    )
+    own = [name for name in names if name not in constants]
+    request = request._replace(keep=own, ignore=[*request.ignore, *constants], live=entry.live)
+    if (kind := request.format or ending(path)) in TABLE_READERS:
+        shard = TABLE_READERS[kind](path, key, request)
+    elif own:
         raise BadFile(f"{path} has no named columns to keep; only tables such as Parquet have them")
-    return ARRAY_READERS[ending(path)](path, key)
+    else:
+        shard = ARRAY_READERS[kind](path, key)
+    return with_constants(shard, names, constants) if constants and shard.rows != 0 else shard
+
+
+def described(format: Any, delimiter: Any, decimal: Any, header_lines: Any) -> Request:
+    """What a user says of some files, checked."""
+    if format is not None:
+        format = "." + str(format).lower().strip(".").removesuffix(".gz")
+        if format not in ENDINGS:
+            raise ValueError(f"format must be one of {FORMATS}; not {format[1:]!r}")
+    if delimiter is not None:
+        delimiter = {"\\t": "\t", "tab": "\t", "space": " "}.get(
+            str(delimiter).lower(), str(delimiter)
+        )
+        if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
+            raise ValueError(f"delimiter must be one character, tab or space; not {delimiter!r}")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
+    if not (header_lines is None or (isinstance(header_lines, int) and header_lines >= 0)):
+        raise ValueError(f"header_lines must be a whole number from 0, not {header_lines!r}")
+    return Request(format=format, delimiter=delimiter, decimal=decimal, header_lines=header_lines)
 
 
 def open_files(
@@ -189,7 +242,8 @@ def open_files(
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not given:
         raise ValueError("no files were given")
-    files = Files((file for path in given for file in expand(os.fspath(path))), key, request)
+    format = request.format if request else None
+    files = Files([file for path in given for file in expand(path, format)], key, request)
     for note in files.notes():
         warnings.warn(note, UserWarning, stacklevel=3)
     return files
@@ -200,12 +254,16 @@ def _naming(path: Path) -> Iterator[None]:
     """Each format's library has errors of its own, and few of them say which file."""
     try:
         yield
-    except (BadFile, ImportError, FileNotFoundError, PermissionError):
+    except (BadFile, ImportError, FileNotFoundError, PermissionError, ConnectionError):
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:200] or type(error).__name__
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            raise MemoryError(f"reading {path} ran out of memory: {reason}") from error
         if isinstance(error, NotImplementedError):
             raise BadFile(f"{path} uses a type or a feature that is not read: {reason}") from error
         if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ENOSPC, errno.EMFILE):
             raise OSError(f"reading {path} failed: {reason}") from error
-        raise BadFile(f"{path} is truncated, damaged or in another format: {reason}") from error
+        raise BadFile(
+            f"{path} is truncated, damaged or in another format (see --format): {reason}"
+        ) from error

@@ -10,8 +10,8 @@ import numpy as np
 from gpupca.base.dtypes import HostArray
 from gpupca.base.extras import require
 from gpupca.io.readers import parquet
+from gpupca.io.readers.arrow_types import taken
 from gpupca.io.readers.columnar import KEPT_ROWS
-from gpupca.io.readers.parquet import taken
 from gpupca.io.readers.shard import BadFile, Kept, pick
 
 

@@ -10,55 +10,90 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from gpupca.io import container
-from gpupca.io.paths import missing
+from gpupca.io import container, tables
+from gpupca.io.paths import PathLike, is_remote, located
 from gpupca.io.readers import ARRAY_READERS, ENDINGS, FORMATS
 from gpupca.io.readers.shard import ending, listed
+from gpupca.io.remote import Remote
+from gpupca.io.tables import Entry
 
 # A folder gives only the files of its first rank. So one that opened before an ending was read, or
 # before gpupca wrote there, still gives the same rows.
-FIRST = {*ARRAY_READERS, ".parquet", ".pq", ".csv", ".tsv"} - {".h5ad"}
+FIRST = {*ARRAY_READERS, ".h5", ".hdf5", ".parquet", ".pq", ".csv", ".tsv"}
 ANNDATA, LATER, TEXT, NO_DATA = range(1, 5)
 PART_NAME = re.compile(r"part-([1-9][0-9]*)")  # of a change to an index
 _NO_DATA = re.compile(r"(readme|licen[cs]e)\b.*\.txt|cache-[0-9a-f]{16}.*\.arrow", re.IGNORECASE)
+_BESIDE = re.compile(r"_.*|readme.*|licen[cs]e.*|.*\.(md|json|ya?ml|crc|log)", re.IGNORECASE)
+_NAME_ONE = f"expected {FORMATS}. --format (format=) names one of those, whatever the ending"
 
 
-def expand(text: str) -> list[Path]:
-    path = Path(text).expanduser()
+def expand(given: PathLike, format: str | None = None) -> list[Entry]:
+    """`format` is an ending that the user says the files have, whatever their names."""
+    path = located(given)
     if path.is_file():
-        if ending(path) not in ENDINGS:
-            raise ValueError(f"{path} is of no known format; expected {FORMATS}")
-        return [path]
-    found = list(_files_within(path)) if path.is_dir() else _matches(path)
-    if not found and not path.is_dir():
-        raise missing(text)
+        if not format and ending(path) not in ENDINGS:
+            raise ValueError(f"{path} is of no known format; {_NAME_ONE}")
+        if (
+            ending(path) == ".parquet"
+            and not is_remote(path)
+            and (root := tables.table_above(path))
+        ):
+            message = f"files of the Delta table {root} may hold deleted rows; pass its folder"
+            warnings.warn(message, UserWarning, stacklevel=2)
+        return [Entry(path)]
+    is_folder = path.is_dir()
+    if isinstance(path, Remote):
+        within = len(path.parts) - path.is_glob()
+        found = [f for f in path.files() if not any(map(_is_hidden, f.parts[within:]))]
+    else:
+        found = list(_files_within(path)) if is_folder else _matches(path)
+    if not found and not is_folder:
+        raise FileNotFoundError(f"there is no file {path}")
+    logged, found = tables.by_their_logs(path, found)
+    if logged and not any(ending(file) in ENDINGS for file in found):
+        return logged
+    return logged + list(map(Entry, _chosen(path, found, is_folder, format)))
+
+
+def _chosen(path: Path, found: list[Path], is_folder: bool, format: str | None) -> list[Path]:
     # A broken link stays, and fails when it is opened: to pass over it would lose a shard.
-    known = [file for file in found if ending(file) in ENDINGS and not file.is_dir()]
+    found = [file for file in found if is_remote(file) or not file.is_dir()]
+    known = [file for file in found if ending(file) in ENDINGS]
     saved = _hugging_face_shards(known)
-    ranks = {file: _rank(file, saved) for file in known}
+    if format:
+        named = [file for file in known if ending(file).removesuffix(".gz") == format]
+        unknown = [f for f in found if ending(f) not in ENDINGS and not _BESIDE.fullmatch(f.name)]
+        known = (named or unknown or known) if is_folder else found
+    ranks = {file: 0 if format and not is_folder else _rank(file, saved) for file in known}
     if not ranks:
-        raise ValueError(f"{text} has no files of a known format: {FORMATS}")
+        raise ValueError(f"{path} has no files of a known format; {_NAME_ONE}")
     best = min(ranks.values())
     files = [file for file, rank in ranks.items() if rank == best]
     passed = {ending(file) for file, rank in ranks.items() if best < rank < NO_DATA}
     passed |= {"".join(file.suffixes[-2:]) for file in found if _is_packed_shard(file)}
     for name in sorted(passed):
-        warnings.warn(f"{text}: its {name} files were passed over", UserWarning, stacklevel=2)
+        message = f"{path}: its {name} files were passed over; a glob or --format chooses others"
+        warnings.warn(message, UserWarning, stacklevel=2)
     if len({file.resolve() for file in files}) < len(files):
-        message = f"{text}: links lead to one file more than once, so its rows are repeated"
+        message = f"{path}: links lead to one file more than once, so its rows are repeated"
         warnings.warn(message, UserWarning, stacklevel=2)
     endings = sorted(set(map(ending, files)))
-    if path.is_dir() and len(endings) > 1:  # such as labels.csv beside the embeddings
+    if is_folder and len(endings) > 1:  # such as labels.csv beside the embeddings
         example = path / f"*{endings[0]}"
-        raise ValueError(f"{text} has {listed(endings)} files; choose with a glob: '{example}'")
-    if path.is_dir():
+        raise ValueError(f"{path} has {listed(endings)} files; choose with a glob: '{example}'")
+    if is_folder:
         _check_complete(files, saved)
+    tables.warn_of_splits(path, files)
+    tables.warn_of_gaps(path, files)
     return sorted(files, key=_natural_order)
 
 
 def would_take(text: str, output: Path) -> bool:
     """Whether `expand` would find a file of rows that was written to `output`."""
-    path = Path(text).expanduser()
+    path = located(text)
+    if is_remote(path) or is_remote(output):
+        pattern = str(path) if glob.has_magic(str(path)) else f"{str(path).rstrip('/')}/*"
+        return ending(output) in ENDINGS and fnmatch.fnmatch(str(output), pattern)
     output = output.expanduser().absolute()
     if ending(output) not in ENDINGS or path.is_file():
         return False
@@ -72,6 +107,8 @@ def would_take(text: str, output: Path) -> bool:
 
 def is_own(file: Path) -> bool:
     """A model, a codec, or part of what `compress` wrote."""
+    if is_remote(file):  # to look inside would be to download it
+        return False
     if file.name in ("codes.npy", "columns.parquet", "removed.npy"):
         is_in_part = PART_NAME.fullmatch(file.parent.name) and is_own(
             file.parent.parent / file.name
@@ -119,7 +156,9 @@ def _arrow_folders(files: list[Path]) -> list[Path]:
 
 def _is_packed_shard(file: Path) -> bool:
     is_packed = file.suffix.lower() in (".bz2", ".gz", ".lz4", ".xz", ".zip", ".zst")
-    return is_packed and ending(file) not in ENDINGS and ending(file.with_suffix("")) in ENDINGS
+    return (
+        is_packed and ending(file) not in ENDINGS and ending(Path(Path(file.name).stem)) in ENDINGS
+    )
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:

@@ -1,15 +1,26 @@
-"""Paths as users give them."""
+"""Paths as users give them: local ones, or URLs."""
 
 import os
 import re
-from typing import TypeAlias
+from pathlib import Path
+from typing import TypeAlias, cast
+
+from gpupca.io.remote import Remote
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_URL = re.compile(r"[a-z][\w+.-]+:/", re.IGNORECASE)  # `Path` leaves only one of the slashes
+_URL = re.compile(r"([a-z][a-z\d+.-]+):/(/?)", re.IGNORECASE)  # `Path` leaves one of the slashes
 
 
-def missing(path: PathLike, otherwise: str | None = None) -> FileNotFoundError:
-    if _URL.match(os.fspath(path)):
-        return FileNotFoundError(f"{path} is a URL, but only local files are used; copy it here")
-    return FileNotFoundError(otherwise or f"there is no file {path}")
+def located(path: PathLike) -> Path:
+    """A URL gives a `Remote`, which stands in for a `Path` as far as this package uses one."""
+    if isinstance(path, Remote):
+        return cast(Path, path)
+    text = os.fspath(path)
+    if (url := _URL.match(text)) and (url[2] or not os.path.lexists(text.partition("/")[0])):
+        return cast(Path, Remote(f"{url[1].lower()}://{text[url.end() :]}"))
+    return Path(text).expanduser()
+
+
+def is_remote(path: object) -> bool:
+    return isinstance(path, Remote)

@@ -17,6 +17,7 @@ from gpupca.solve.basis import Basis
 
 class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     whiten: bool
+    missing: str
     _fitted: Fitted | None = None
     # With metadata routing, weights pass this step by unless it asks for them.
     __metadata_request__fit: ClassVar = {"sample_weight": False}
@@ -102,6 +103,11 @@ class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         return copy.copy(moments)
 
     @property
+    def n_filled_(self) -> int:
+        fill = self._state.preparation.fill
+        return fill.cells if fill else 0
+
+    @property
     def device_(self) -> str:
         return self._state.device
 
@@ -111,7 +117,7 @@ class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        tags.input_tags.sparse = True
+        tags.input_tags.sparse, tags.input_tags.allow_nan = True, self.missing == "mean"
         return tags
 
     @property

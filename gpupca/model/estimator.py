@@ -11,18 +11,20 @@ import numpy as np
 from gpupca import inputs
 from gpupca.backends import dispatch
 from gpupca.backends.row_map import AffineMap, RowMap
-from gpupca.base.dtypes import DType, Floats, Precision, check_precision
-from gpupca.base.extras import require
+from gpupca.base.dtypes import DType, Floats, HostArray, Precision, check_precision
 from gpupca.base.locks import lock_of, locked
 from gpupca.gather import cluster
 from gpupca.gather.accumulate import Accumulator
+from gpupca.gather.missing import Fill
 from gpupca.gather.moments import Moments, accumulator_of
 from gpupca.inputs import ALL, Columns, Matrix
 from gpupca.io import container
-from gpupca.model import model_file
+from gpupca.model import export, model_file
 from gpupca.model.attributes import FittedAttributes
 from gpupca.model.fitted import Fitted
 from gpupca.model.likelihood import LogDensity
+from gpupca.model.preparation import Preparation, prepared
+from gpupca.model.quantize import Quantizer
 from gpupca.solve.assemble import Rows, Solution
 from gpupca.solve.options import Options, checked_flag, gathering_precision, is_count
 from gpupca.solve.run import plan_of_rows, solve_rows, solve_sums
@@ -53,6 +55,10 @@ class PCA(FittedAttributes):
     moments : bool
         Keep the covariance, where it fits in memory. If false, the model cannot go on learning,
         and wide rows are read many times instead of being summed into d × d.
+    normalize : bool
+        Scale each row to length 1 first, in `fit` and in `transform`, as cosines need.
+    missing : "raise" or "mean"
+        What to do with NaN. "mean" puts its column's mean in its place, as `SimpleImputer` does.
 
     Attributes
     ----------
@@ -64,6 +70,8 @@ class PCA(FittedAttributes):
     noise_variance_ : float
         The mean variance of the directions left out.
     n_components_, n_samples_, n_samples_seen_, n_features_in_ : int
+    n_filled_ : int
+        The missing cells that the fit filled.
     var_ : ndarray of shape (d,)
         Each column's variance, over Σw. Only if the model has moments.
     feature_names_in_ : ndarray of shape (d,)
@@ -82,7 +90,8 @@ class PCA(FittedAttributes):
     array([[10.]])
     """
 
-    moments, batch_size = True, None  # for a model that was pickled without them
+    # For a model that was pickled without them.
+    moments, batch_size, normalize, missing = True, None, False, "raise"
 
     def __init__(
         self,
@@ -103,6 +112,8 @@ class PCA(FittedAttributes):
         random_state: Any = None,
         moments: bool = True,
         batch_size: int | None = None,
+        normalize: bool = False,
+        missing: str = "raise",
     ) -> None:
         self.n_components = n_components
         self.whiten = whiten
@@ -120,6 +131,8 @@ class PCA(FittedAttributes):
         self.random_state = random_state
         self.moments = moments
         self.batch_size = batch_size
+        self.normalize = normalize
+        self.missing = missing
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to an array, a Dask array, or an iterable of batches."""
@@ -128,16 +141,17 @@ class PCA(FittedAttributes):
             raise ValueError(
                 f"X has 0 feature(s) (shape={rows.shape}) while a minimum of 1 is required."
             )
-        given, moments = Rows(rows, sample_weight, self.device), None
-        precision = gathering_precision(self.precision, self.whiten)
-        plan = plan_of_rows(given, options, precision, self.moments)
-        found = solve_rows(given, options, precision, plan) if plan else None
-        if found is None:
-            moments = self._gather(Moments(), rows, sample_weight, options, last=True)
-            found = solve_sums(accumulator_of(moments), options, plan)
-        elif plan and plan.of_sums and self.moments:
-            self._configure(accumulator_of(moments := Moments())).hold(rows)
-        return self._keep(found, options, moments)
+        with prepared(rows, self.missing == "mean", bool(self.normalize)) as (rows, preparation):
+            given, moments = Rows(rows, sample_weight, self.device), None
+            precision = gathering_precision(self.precision, self.whiten)
+            plan = plan_of_rows(given, options, precision, self.moments)
+            found = solve_rows(given, options, precision, plan) if plan else None
+            if found is None:
+                moments = self._gather(Moments(), rows, sample_weight, options, last=True)
+                found = solve_sums(accumulator_of(moments), options, plan)
+            elif plan and plan.of_sums and self.moments:
+                self._configure(accumulator_of(moments := Moments())).hold(rows)
+        return self._keep(found, options, moments, preparation)
 
     @locked
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -145,44 +159,67 @@ class PCA(FittedAttributes):
         options, fitted = self._options(), self._fitted
         if not self.moments:
             raise ValueError("partial_fit needs the moments; with moments=False, use fit")
+        preparation = Preparation(None, bool(self.normalize))
+        if self.missing == "mean" or (fitted and fitted.preparation.fill):
+            raise ValueError(
+                "with missing='mean', the means of all the rows are needed first; pass all the "
+                "batches to one fit"
+            )
+        if fitted and fitted.preparation.normalize != preparation.normalize:
+            raise ValueError("normalize has been changed since the first rows; fit again")
+        X = preparation.of_rows(X)
         moments = Moments() if fitted is None else fitted.moments_to("learn from more rows")
         with lock_of(moments):  # which a solve on another thread may be reading
             moments = self._gather(moments, X, sample_weight, options, last=False)
         gathered = accumulator_of(moments)
         if gathered.columns is not None:
-            self._fitted = Fitted(gathered.columns, options, gathered.backend.name, moments)
+            where = gathered.backend.name
+            self._fitted = Fitted(gathered.columns, options, where, moments, None, preparation)
         return self
 
     def fit_moments(self, moments: Moments) -> Self:
-        """Solve from a copy of moments gathered elsewhere."""
+        """Solve from a copy of moments gathered elsewhere; with `normalize`, of unit rows."""
         if not isinstance(moments, Moments):
             raise TypeError(f"expected Moments, not {type(moments).__name__}")
         options, own = self._options(), Moments()
         self._configure(accumulator_of(own))
         own += moments
-        return self._keep(solve_sums(accumulator_of(own), options), options, own)
+        found = solve_sums(accumulator_of(own), options)
+        if self.missing == "mean" and self.normalize:
+            raise ValueError("the moments of unit rows lack the means that missing='mean' needs")
+        fill = Fill(own.mean, 0) if self.missing == "mean" else None
+        return self._keep(found, options, own, Preparation(fill, bool(self.normalize)))
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """`fit(X).transform(X)`, so `X` is read twice."""
         if isinstance(X, Iterator):
             raise TypeError("an iterator can be read only once; call fit, then transform")
         trial = copy.copy(self).fit(X, sample_weight=sample_weight)
-        scores = _apply(projection_of(trial), X)
+        scores = apply_map(projection_of(trial), X)
         self._fitted = fitted_of(trial)
         return scores
 
     def transform(self, X: Any, *, out: Any = None) -> Any:
         """The scores, in the kind and on the device of `X`; or in `out`, of any float dtype."""
-        return _apply(projection_of(self), X, out)
+        return apply_map(projection_of(self), X, out)
+
+    def quantize(self, X: Any, dtype: str = "int8", *, normalize: bool = False) -> HostArray:
+        """The scores for a vector store, rotated: as "int8", or as "bits", eight to a byte.
+
+        `normalize` scales each row of scores to length 1 first, for cosines.
+        """
+        quantizer = Quantizer(self._state, dtype, normalize)
+        blocks = list(quantizer.of_batches(X, self.device, self.precision))
+        return np.concatenate([np.empty((0, quantizer.width), quantizer.dtype), *blocks])
 
     def inverse_transform(self, X: Any) -> Any:
         """The rows that these scores stand for."""
         affine, columns = self._state.affine(inverse=True), Columns(self.n_components_)
-        return _apply(AffineMap(affine, columns, self.device, self.precision), X)
+        return apply_map(AffineMap(affine, columns, self.device, self.precision), X)
 
     def score_samples(self, X: Any) -> Any:
         """Each row's log-likelihood under probabilistic PCA."""
-        return _apply(self._log_density(), X)[:, 0]
+        return apply_map(self._log_density(), X)[:, 0]
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of `score_samples`."""
@@ -223,13 +260,14 @@ class PCA(FittedAttributes):
 
     def to_faiss(self) -> Any:
         """A trained `faiss.LinearTransform` equal to `transform`, for `IndexPreTransform`."""
-        faiss, affine = require("faiss", "faiss"), self._basis.projection()
-        transform = faiss.LinearTransform(*affine.matrix.shape, True)
-        faiss.copy_array_to_vector(affine.matrix.T.astype(np.float32).ravel(), transform.A)
-        faiss.copy_array_to_vector(affine.folded_bias().astype(np.float32), transform.b)
-        transform.set_is_orthonormal()  # if so, faiss can reverse it
-        transform.is_trained = True
-        return transform
+        return export.to_faiss(self._state)
+
+    def to_sentence_transformers(self, *, normalize: bool = False) -> Any:
+        """A module equal to `transform`, to append to a `SentenceTransformer`.
+
+        The saved model loads without gpupca. `normalize` scales each row of scores to length 1.
+        """
+        return export.to_sentence_transformers(self._state, normalize)
 
     @locked
     def __copy__(self) -> Self:
@@ -249,6 +287,9 @@ class PCA(FittedAttributes):
             self.n_components, self.whiten, self.center, self.standardize, self.ddof
         )
         checked_flag("moments", self.moments)
+        checked_flag("normalize", self.normalize)
+        if not (isinstance(self.missing, str) and self.missing in ("raise", "mean")):
+            raise ValueError(f"missing must be 'raise' or 'mean', not {self.missing!r}")
         dispatch.check_device(self.device)
         check_precision(self.precision)
         return options
@@ -275,10 +316,11 @@ class PCA(FittedAttributes):
         return moments
 
     @locked
-    def _keep(self, found: Solution, options: Options, moments: Moments | None) -> Self:
-        self._fitted = Fitted(
-            found.columns, options, found.device, moments if self.moments else None, found.basis
-        )
+    def _keep(
+        self, found: Solution, options: Options, moments: Moments | None, preparation: Preparation
+    ) -> Self:
+        kept = moments if self.moments else None
+        self._fitted = Fitted(found.columns, options, found.device, kept, found.basis, preparation)
         return self
 
     def _load(self, file: container.Contents) -> Self:
@@ -294,7 +336,8 @@ class PCA(FittedAttributes):
         return self
 
     def _log_density(self) -> RowMap:
-        return LogDensity(self._basis, self._state.columns, self.device)
+        fitted = self._state
+        return fitted.preparation.before(LogDensity(self._basis, fitted.columns, self.device))
 
 
 def fitted_of(pca: PCA) -> Fitted:
@@ -308,9 +351,9 @@ def pca_from(file: container.Contents, device: str) -> PCA:
 
 def projection_of(pca: PCA, *, dtype: DType | None = None, normalize: bool = False) -> RowMap:
     fitted = fitted_of(pca)
-    affine, columns = fitted.affine(), fitted.columns
-    return AffineMap(affine, columns, pca.device, pca.precision, dtype=dtype, normalize=normalize)
+    given = fitted.affine(), fitted.columns, pca.device, pca.precision
+    return fitted.preparation.before(AffineMap(*given, dtype=dtype, normalize=normalize))
 
 
-def _apply(row_map: RowMap, X: Any, out: Any = None) -> Any:
+def apply_map(row_map: RowMap, X: Any, out: Any = None) -> Any:
     return cluster.map_lazily(row_map, X) if out is None and inputs.is_dask(X) else row_map(X, out)

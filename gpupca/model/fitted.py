@@ -11,6 +11,7 @@ from gpupca.base.locks import lock_of
 from gpupca.base.memo import remembered
 from gpupca.gather.moments import Moments, accumulator_of, no_moments_to
 from gpupca.inputs import Columns
+from gpupca.model.preparation import Preparation
 from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options, checked_flag
 from gpupca.solve.run import solve_sums
@@ -25,6 +26,7 @@ class Fitted:
     device: str
     moments: Moments | None
     solved: Basis | None = None
+    preparation: Preparation = Preparation()  # noqa: RUF009  # which old pickles find here
 
     @property
     def basis(self) -> Basis:

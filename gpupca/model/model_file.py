@@ -4,15 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from gpupca.gather.missing import Fill
 from gpupca.gather.moments import Moments, accumulator_of
 from gpupca.io import container
 from gpupca.io.paths import PathLike
 from gpupca.model.fitted import Fitted
+from gpupca.model.preparation import Preparation
 from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options
 from gpupca.sums import Sums
 
-KIND, VERSION = "pca", 1
+KIND, VERSION = "pca", 2  # format 2 adds the preparation, and is written only if there is one
 
 PARAMETERS = ("n_components", "whiten", "center", "standardize", "ddof", "precision")
 BASIS_SCALARS = {
@@ -39,11 +41,25 @@ def write(path: PathLike, parameters: dict[str, Any], fitted: Fitted, with_momen
         sums = accumulator_of(fitted.moments).on_host()
         settings["moments"] = {name: getattr(sums, name) for name in MOMENTS_SCALARS}
         tensors |= {f"moments.{name}": getattr(sums, name) for name in MOMENTS_TENSORS}
-    container.write(path, KIND, VERSION, settings, tensors)
+    if preparation := fitted.preparation:
+        cells = preparation.fill.cells if preparation.fill else 0
+        settings["preparation"] = {"normalize": preparation.normalize, "filled": cells}
+        tensors |= {"fill": preparation.fill.means} if preparation.fill else {}
+    container.write(path, KIND, VERSION if preparation else 1, settings, tensors)
 
 
 def read_parameters(file: container.Contents) -> dict[str, Any]:
-    return file.group("parameters", dict.fromkeys(PARAMETERS, object))
+    found = _read_preparation(file, None)
+    own = {"normalize": found.normalize, "missing": "mean" if found.fill else "raise"}
+    return file.group("parameters", dict.fromkeys(PARAMETERS, object)) | own
+
+
+def _read_preparation(file: container.Contents, d: int | None) -> Preparation:
+    if file.version == 1:
+        return Preparation()
+    own = file.group("preparation", {"normalize": bool, "filled": int})
+    fill = Fill(file.tensor("fill", (d,)), own["filled"]) if "fill" in file.tensors else None
+    return Preparation(fill, own["normalize"])
 
 
 def read_fitted(file: container.Contents, options: Options, device: str) -> Fitted:
@@ -65,4 +81,4 @@ def read_fitted(file: container.Contents, options: Options, device: str) -> Fitt
         moments = Moments()
         sums = Sums(**arrays, **file.group("moments", MOMENTS_SCALARS))
         accumulator_of(moments).adopt(sums, columns.names)
-    return Fitted(columns, options, device, moments, basis)
+    return Fitted(columns, options, device, moments, basis, _read_preparation(file, sizes["d"]))

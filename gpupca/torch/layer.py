@@ -3,39 +3,39 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, NoReturn, Self, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gpupca.backends.protocol import Affine
-from gpupca.base.dtypes import FLOAT32, FLOAT64, Floats, Precision, check_precision
+from gpupca.base.dtypes import Floats, Precision, check_precision
 from gpupca.base.locks import locked
 from gpupca.base.memo import remembered
 from gpupca.gather.moments import Moments, accumulator_of
 from gpupca.inputs import adapt
 from gpupca.model.estimator import PCA, fitted_of
+from gpupca.model.export import warn_of_preparation
 from gpupca.model.fitted import Fitted
 from gpupca.solve.assemble import Summary
-from gpupca.solve.options import Options, gathering_precision
+from gpupca.solve.options import Options, gathering_precision, is_count
 from gpupca.solve.run import solve_sums
 from gpupca.sums import checked_keep
-from gpupca.torch import ranks, weights
+from gpupca.torch import checkpoint, ranks, weights
+from gpupca.torch.projection import Projection, is_traced, on_host
 from gpupca.torch.statistics import Statistics, host_tensors
 
 WHITENINGS = (False, True, "zca")  # a checkpoint holds the place in this
 Selector: TypeAlias = Callable[[Any], Tensor] | int | str | None
 
 
-class PCALayer(nn.Module):
+class PCALayer(Projection):
     """Projects onto principal components that it gathers from your batches.
 
     It has no parameters. `update` gathers, `solve` sets the projection, and `forward` applies it
-    in plain PyTorch.
+    in plain PyTorch. With `solve_every`, `forward` does all three, as `BatchNorm` would.
 
     Parameters
     ----------
@@ -50,6 +50,11 @@ class PCALayer(nn.Module):
         As for `PCA`. With "double", the buffers are float64.
     dim : int
         The axis of the features: 1 for images of shape (N, C, H, W).
+    solve_every : int or None
+        In training mode, gather each input, and solve at the first step and after every so many.
+        Each solve is aligned with the last. Until the first, the outputs are the first features.
+    momentum : float or None
+        With `solve_every`, the share of all the weight so far that each step forgets.
 
     Attributes
     ----------
@@ -59,6 +64,8 @@ class PCALayer(nn.Module):
     mean : Tensor of shape (d,)
     centred_bias : Tensor of shape (outputs,)
         The output is equally (x − mean) @ weightᵀ + centred_bias, which keeps more digits.
+    explained_variance_ratio_ : Tensor of shape (k,)
+        Of the last solve; NaN before the first.
 
     Examples
     --------
@@ -69,14 +76,15 @@ class PCALayer(nn.Module):
     tensor([10.])
     """
 
-    weight: Tensor
-    bias: Tensor
-    mean: Tensor
-    centred_bias: Tensor
+    _statistics: Statistics
     # Here too, for a layer that was pickled without them.
-    dim: int = -1
+    solve_every: int | None = None
+    momentum: float | None = None
+    _steps = 0
     _is_zca: bool = False
     _scale: Floats | None = None  # of each column in the last solve, if known
+    _shares: Floats | None = None
+    _issued: tuple[Tensor, int] | None = None  # the last `statistics`, and its checksum then
 
     def __init__(
         self,
@@ -88,8 +96,9 @@ class PCALayer(nn.Module):
         eps: float = 0.0,
         precision: Precision = "auto",
         dim: int = -1,
+        solve_every: int | None = None,
+        momentum: float | None = None,
     ) -> None:
-        super().__init__()
         n_components = n_features if n_components is None else n_components
         whole = isinstance(n_features, Integral) and isinstance(n_components, Integral)
         if not (whole and 0 < n_components <= n_features):
@@ -99,51 +108,71 @@ class PCALayer(nn.Module):
             )
         if not 0 <= eps < math.inf:
             raise ValueError(f"eps must be finite and not negative, not {eps!r}")
-        self._is_zca = isinstance(whiten, str) and whiten == "zca"
-        if not (self._is_zca or isinstance(whiten, bool | np.bool_)):
+        is_zca = isinstance(whiten, str) and whiten == "zca"
+        if not (is_zca or isinstance(whiten, bool | np.bool_)):
             raise ValueError(f"whiten must be True, False or 'zca', not {whiten!r}")
         if not isinstance(dim, int | Integral):
             raise ValueError(f"dim must be a whole number, not {dim!r}")
+        if not (solve_every is None or (is_count(solve_every) and solve_every)):
+            raise ValueError(f"solve_every must be a positive whole number, not {solve_every!r}")
+        if momentum is not None and not (solve_every and 0 <= momentum <= 1):
+            raise ValueError(f"momentum must be from 0 to 1, with solve_every; not {momentum!r}")
         check_precision(precision)
-        self.n_features, self.n_components = d, k = int(n_features), int(n_components)
-        self.dim, self._eps = int(dim), float(eps)
+        d, k = int(n_features), int(n_components)
+        dtype = torch.float64 if precision == "double" else torch.float32
+        super().__init__(d, d if is_zca else k, dtype, int(dim))
+        self.n_features, self.n_components, self._eps, self._is_zca = d, k, float(eps), is_zca
+        self.solve_every, self.momentum = solve_every, momentum
         self._options = Options(k, bool(whiten), bool(center))
         self._precision = gathering_precision(precision, bool(whiten))
-        self._statistics = Statistics(d, self._precision)
-        self._solved = self._folded = False
-        dtype = torch.float64 if precision == "double" else torch.float32
-        outputs = d if self._is_zca else k
-        shapes = {
-            "weight": (outputs, d),
-            "bias": (outputs,),
-            "mean": (d,),
-            "centred_bias": (outputs,),
-        }
-        for name, shape in shapes.items():
-            self.register_buffer(name, torch.zeros(shape, dtype=dtype))
+        # Loaders put the statistics here, and they are taken out at once or on the next use.
+        self._buffers[checkpoint.KEY] = None
+        self.reset_parameters()
 
     @classmethod
     def from_pca(cls, pca: PCA, *, dim: int = -1) -> Self:
         """A solved layer equal to `pca.transform`. It goes on from the model's moments, if any."""
         fitted, sizes = fitted_of(pca), (pca.n_features_in_, pca.n_components_)
         layer = cls(*sizes, whiten=fitted.options.whiten, precision=pca.precision, dim=dim)
+        warn_of_preparation(fitted, "a PCALayer")
         layer._start_from(fitted)
         return layer
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Scores in the dtype of `x`, worked out in float32 or wider even under autocast."""
-        self._check_solved()
-        # Autograd keeps the matrix, and `solve` may write over the buffer before it is used.
-        # The compiler would drop a plain `clone`.
-        weight = self.weight * 1 if x.requires_grad else self.weight
-        if self._folded:
-            return self._mapped(x, None, weight, self.bias)
-        return self._mapped(x, self.mean, weight, self.centred_bias)
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Scores in the dtype of `x`, worked out in float32 or wider even under autocast.
+
+        `mask` is as in `update`, and matters only to a step that gathers.
+        """
+        if not is_traced() and self._buffers[checkpoint.KEY] is not None:
+            self._take_loaded()
+        if self.solve_every is None:
+            self._check_solved()
+            return self._projected(x)
+        if self.training:
+            self._step(x, mask)
+        self._is_solved()
+        return self._projected(x)
 
     def inverse(self, y: Tensor) -> Tensor:
         """The rows that these outputs stand for."""
         self._check_solved()
-        return self._mapped(y, self.centred_bias, self._inverse_weight(), self.mean)
+        return self._mapped(y, self.centred_bias, self._inverse_weight(), self._centre())
+
+    @property
+    def explained_variance_ratio_(self) -> Tensor:
+        self._take_loaded()
+        unknown = np.full(self.n_components, np.nan)
+        return self.weight.new_tensor(unknown if self._shares is None else self._shares)
+
+    @property
+    @locked
+    def statistics(self) -> Tensor:
+        """The entry of `state_dict` that holds all but the projection. Its layout is private."""
+        self._take_loaded()
+        tensor = checkpoint.packed(self._other_state())
+        # The caller may write into this or the buffers, as loaders and moving averages do.
+        self._issued, self._is_current = (tensor, int(tensor[0])), False
+        return tensor
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @locked
@@ -154,6 +183,9 @@ class PCALayer(nn.Module):
         """
         if not isinstance(x, Tensor):
             raise TypeError(f"expected a tensor, not {type(x).__name__}")
+        if checkpoint.is_recomputing():
+            return
+        self._take_loaded()
         x = self._features_last(x.detach(), self.n_features)
         rows, keep = x.reshape(-1, self.n_features), None
         if mask is not None:
@@ -177,11 +209,15 @@ class PCALayer(nn.Module):
 
         Every rank should do so alike between one `sync` and the next.
         """
-        self._statistics.forget(checked_keep(keep))
+        keep = checked_keep(keep)
+        if not checkpoint.is_recomputing():
+            self._take_loaded()
+            self._statistics.forget(keep)
 
     @locked
     def sync(self) -> None:
         """Fold every rank's own sums into the shared ones. All ranks must call this together."""
+        self._take_loaded()
         self._statistics.sync(self.weight.device)
 
     @locked
@@ -190,15 +226,9 @@ class PCALayer(nn.Module):
 
         With `align`, its outputs are rotated to lie closest to those of the last projection.
         """
-        self.sync()
-        if skipped := self._statistics.take_skipped():
-            message = f"{skipped:,} batch(es) held NaN or infinity, and were skipped"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        basis = solve_sums(self._statistics.shared.near(adapt(self.weight)), self._options).basis
-        last = _on_host(self.weight) if align and self._solved else None
-        values = self._buffer_values(weights.turned(basis, self._eps, self._is_zca, last))
-        # Eigensolvers differ in their last bits between machines, so rank 0 speaks for all.
-        self._set_projection(ranks.broadcast(values, 0, self.weight.device), basis.scale)
+        if not checkpoint.is_recomputing():
+            self.sync()
+            self._solve_shared(align)
         return self
 
     @locked
@@ -208,6 +238,7 @@ class PCALayer(nn.Module):
         `select` and `mask` take those from a batch: an index, a key or a function. By default
         the features are the batch itself, or the first item of a tuple.
         """
+        self._take_loaded()
         before = self._statistics
         self.reset()
         try:
@@ -223,26 +254,32 @@ class PCALayer(nn.Module):
     @locked
     def reset(self) -> None:
         """Forget the statistics. The projection stays until the next `solve`."""
+        self._take_loaded()
         self._statistics = Statistics(self.n_features, self._precision)
 
-    def to_linear(self) -> nn.Linear:
-        """The same map on the last axis. The mean is in its bias, which costs digits if large."""
-        self._check_solved()
-        linear = nn.Linear(self.n_features, len(self.weight), device="meta")
-        linear.weight, linear.bias = (
-            nn.Parameter(self.weight.clone()),
-            nn.Parameter(self.bias.clone()),
-        )
-        return linear
+    @torch.inference_mode()
+    def reset_parameters(self) -> None:
+        """As it was made. FSDP calls this for a layer that was built on the meta device."""
+        self.reset()
+        for buffer in self.buffers():
+            buffer.zero_()
+        if self.solve_every:
+            self.weight.diagonal().fill_(1)
+        self._steps, self._solved, self._folded, self._shares = 0, False, False, None
+
+    def train(self, mode: bool = True) -> Self:
+        self._take_loaded()
+        return super().train(mode)
 
     @locked
     def to_pca(self) -> PCA:
         """A model of all that this rank holds. It warns if its scores are not the layer's."""
+        self._take_loaded()
         moments = Moments()
         if (sums := self._statistics.known()) is not None:
             accumulator_of(moments).adopt(sums, None)
         pca = PCA(**vars(self._options), precision=self._precision).fit_moments(moments)
-        if self._solved and not self._projects_as(fitted_of(pca).affine()):
+        if self._is_solved() and not self._projects_as(fitted_of(pca).affine()):
             warnings.warn(
                 "this model's scores differ from the layer's outputs: a PCA has no eps, ZCA or "
                 "alignment, and takes in rows since the last solve(). to_linear() is the same map",
@@ -254,42 +291,65 @@ class PCALayer(nn.Module):
     def extra_repr(self) -> str:
         whiten = WHITENINGS[int(self._solve_options()["whiten"])]
         axis = "" if self.dim == -1 else f", dim={self.dim}"
-        return f"{self.n_features}, {self.n_components}, whiten={whiten!r}{axis}"
+        every = f", solve_every={self.solve_every}" if self.solve_every else ""
+        return f"{self.n_features}, {self.n_components}, whiten={whiten!r}{axis}{every}"
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            "torch.jit.script cannot take a PCALayer; use torch.export.export or torch.jit.trace, "
+            "or put layer.to_linear() in its place"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._take_loaded()
+        return {**super().__getstate__(), "_issued": None}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._buffers.setdefault(checkpoint.KEY, None)
+        for name in ("solved", "folded"):
+            self._buffers.setdefault(name, self.weight.new_tensor(float(state[f"_{name}"])))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @locked
+    def _step(self, x: Tensor, mask: Tensor | None) -> None:
+        if checkpoint.is_recomputing():
+            return
+        if self.momentum:
+            self.forget(1 - self.momentum)
+        self.update(x, mask)
+        self._steps += 1
+        if self._steps == 1 or not self._steps % (self.solve_every or 1):
+            self.sync()
+            if self._statistics.shared.weight > self.n_components + self._options.ddof:
+                self._solve_shared(align=True)
+
+    def _solve_shared(self, align: bool) -> None:
+        if skipped := self._statistics.take_skipped():
+            message = f"{skipped:,} batch(es) held NaN or infinity, and were skipped"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        basis = solve_sums(self._statistics.shared.near(adapt(self.weight)), self._options).basis
+        last = on_host(self.weight) if align and self._is_solved() else None
+        values = self._buffer_values(weights.turned(basis, self._eps, self._is_zca, last))
+        # Eigensolvers differ in their last bits between machines, so rank 0 speaks for all.
+        values = dict(
+            ranks.broadcast(values | host_tensors({"shares": basis.shares}), 0, self.weight.device)
+        )
+        shares = values.pop("shares").numpy().copy()
+        self._set_buffers(values)
+        self._scale, self._shares = basis.scale.copy(), shares
 
     def _start_from(self, fitted: Fitted) -> None:
         self._options = replace(fitted.options, n_components=self.n_components)
         shared = None if fitted.moments is None else accumulator_of(fitted.moments).on_host()
         self._statistics = Statistics(self.n_features, self._precision, shared)
-        self._set_projection(self._buffer_values(fitted.affine()), fitted.basis.scale)
-
-    def _check_solved(self) -> None:
-        if not self._solved:
-            raise RuntimeError("this PCALayer has no projection yet; call solve() or fit() first")
-
-    def _features_last(self, x: Tensor, width: int) -> Tensor:
-        if not -x.ndim <= self.dim < x.ndim or x.shape[self.dim] != width:
-            wanted = f"shape (..., {width})" if self.dim == -1 else f"{width} along dim {self.dim}"
-            raise ValueError(f"expected {wanted}, not {tuple(x.shape)}")
-        return x if self.dim == -1 else x.movedim(self.dim, -1)
-
-    def _mapped(self, x: Tensor, shift: Tensor | None, matrix: Tensor, bias: Tensor) -> Tensor:
-        """(x − shift) @ matrixᵀ + bias, along the features' axis."""
-        dtype, device = torch.promote_types(x.dtype, matrix.dtype), x.device.type
-        # PyTorch 2.11 cannot trace this question, and compiles only for devices where it holds.
-        can_autocast = torch.compiler.is_compiling() or torch.amp.is_autocast_available(device)
-        autocast = can_autocast and torch.is_autocast_enabled(device)
-        with torch.autocast(device, enabled=False) if autocast else nullcontext():
-            rows = self._features_last(x, matrix.shape[1]).to(dtype)
-            rows = rows if shift is None else rows - shift
-            y = nn.functional.linear(rows, matrix.to(dtype), bias.to(dtype))
-        if self.dim != -1:
-            y = y.movedim(-1, self.dim)
-            y = y.contiguous() if x.is_contiguous() else y
-        return y.to(x.dtype) if x.is_floating_point() else y
+        self._set_buffers(self._buffer_values(fitted.affine()))
+        self._scale, self._shares = fitted.basis.scale.copy(), fitted.basis.shares
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _inverse_weight(self) -> Tensor:
         """From the weight as it is now, since checkpoints hold nothing else of the last solve."""
+        self._take_loaded()
         scale = self._scale if self._options.standardize else np.ones(self.n_features)
         if scale is None:
             raise RuntimeError("this checkpoint lacks its columns' scales; call solve() first")
@@ -297,49 +357,44 @@ class PCALayer(nn.Module):
 
         @torch.inference_mode(False)
         def build() -> tuple[Tensor, Tensor]:
-            inverse = weights.inverse_of(_on_host(weight), scale, self.n_components)
+            inverse = weights.inverse_of(on_host(weight), scale, self.n_components)
             return weight.clone(), torch.from_numpy(inverse).to(weight.dtype).to(weight.device)
 
         place = weight.device, weight.dtype
         return remembered(self, place, build, lambda built: torch.equal(built[0], weight))[1]
 
-    def _projects_as(self, affine: Affine) -> bool:
-        mine, theirs = _on_host(self.weight), affine.matrix.T
-        limits = 1e-4 * np.abs(theirs).max(axis=1, keepdims=True)
-        return mine.shape == theirs.shape and bool((np.abs(mine - theirs) <= limits).all())
-
-    def _buffer_values(self, affine: Affine) -> dict[str, Tensor]:
-        mean, remainder = affine.split_shift(FLOAT64 if self.mean.itemsize == 8 else FLOAT32)
-        values = {
-            "weight": affine.matrix.T,
-            "bias": affine.folded_bias(),
-            "mean": mean,
-            "centred_bias": affine.bias_for(remainder),
-            "folded": float(affine.foldable),
-        }
-        return host_tensors(values)
-
-    def _set_projection(self, values: Mapping[str, Tensor], scale: Floats) -> None:
-        values = {name: value.to(self.weight.dtype) for name, value in values.items()}
-        if not all(value.isfinite().all() for value in values.values()):
-            raise ValueError("the projection overflows float32; use precision='double'")
-        for name, buffer in self.named_buffers():
-            buffer.copy_(values[name])
-        self._solved, self._folded, self._scale = True, bool(values["folded"]), scale.copy()
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow `.to(device)` and `.double()`, but keep the digits that `.half()` would lose."""
-
-        def without_narrowing(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return tensor.to(moved.device) if moved.itemsize < 4 else moved
-
-        super()._apply(without_narrowing, recurse)  # type: ignore[no-untyped-call]
-        return self
+        self._take_loaded()
+        return super()._apply(fn, recurse)
 
     def _other_state(self) -> dict[str, Tensor]:
-        flags = {"solved": torch.tensor(self._solved), "folded": torch.tensor(self._folded)}
-        return flags | host_tensors(self._solve_options()) | self._statistics.state()
+        shares = np.full(self.n_components, np.nan) if self._shares is None else self._shares
+        own = {"steps": self._steps, "shares": shares, "spoilt": self._statistics.is_spoilt}
+        origin = {"origin": self._statistics.next_origin()}
+        return host_tensors(own | origin | self._solve_options()) | self._statistics.state()
+
+    def _take_loaded(self) -> None:
+        """Statistics that were put in the buffers' table, or written over those last issued."""
+        loaded, issued = self._buffers[checkpoint.KEY], self._issued
+        if loaded is None and issued and int(issued[0][0]) != issued[1]:
+            loaded = issued[0]
+        if loaded is None:
+            return
+        self._buffers[checkpoint.KEY], self._issued, self._is_current = None, None, False
+        if loaded.is_meta:
+            return
+        if state := checkpoint.unpacked(loaded, self._other_state()):
+            self._load(state)
+        else:
+            self._statistics = Statistics(self.n_features, self._precision)
+            self._statistics.is_spoilt = True
+
+    def _load(self, state: Mapping[str, Tensor]) -> None:
+        self._statistics.load(state)
+        self._statistics.is_spoilt = bool(state["spoilt"])
+        self._statistics.origin = int(state["origin"][0]), int(state["origin"][1])
+        self._steps, self._shares = int(state["steps"]), on_host(state["shares"])
+        self._load_options({name: float(state[name]) for name in self._solve_options()})
 
     def _solve_options(self) -> dict[str, float]:
         options = {"eps": self._eps, "whiten": bool(self._options.whiten) + self._is_zca}
@@ -368,8 +423,9 @@ class PCALayer(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        statistics = self.statistics
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: value for name, value in self._other_state().items()})
+        destination[prefix + checkpoint.KEY] = statistics
 
     @locked
     def _load_from_state_dict(
@@ -382,25 +438,25 @@ class PCALayer(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        expected, problems = self._other_state(), len(missing_keys) + len(error_msgs)
-        found = {name: state_dict.pop(prefix + name, None) for name in expected}
-        for name, value in found.items():
-            if value is None:
-                missing_keys.append(prefix + name)
-            elif value.shape != expected[name].shape:
-                error_msgs.append(f"size mismatch for {prefix}{name}: {tuple(value.shape)}")
+        self._take_loaded()
+        problems, key = len(missing_keys) + len(error_msgs), prefix + checkpoint.KEY
+        expected = self._other_state()
+        if key not in state_dict and prefix + "shared_scatter" in state_dict:
+            state_dict[key] = checkpoint.from_separate_keys(
+                state_dict, prefix, expected, self.weight.dtype
+            )
+        if (loaded := state_dict.pop(key, None)) is None:
+            missing_keys.append(key)
+        elif loaded.shape != (1 + sum(value.numel() for value in expected.values()),):
+            error_msgs.append(f"size mismatch for {key}: {tuple(loaded.shape)}")
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        self._is_current = False
         if problems == len(missing_keys) + len(error_msgs):
-            self._solved, self._folded = bool(found.pop("solved")), bool(found.pop("folded"))
-            self._statistics.load(found)
-            self._load_options({name: float(found[name]) for name in self._solve_options()})
-
-
-def _on_host(tensor: Tensor) -> Floats:
-    values: Floats = tensor.detach().cpu().double().numpy()
-    return values
+            self._buffers[checkpoint.KEY] = loaded
+            self._take_loaded()
+        self._is_solved()
 
 
 def _selected(batch: Any, selector: Selector) -> Any:

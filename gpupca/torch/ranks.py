@@ -11,6 +11,10 @@ def count() -> int:
     return dist.get_world_size() if _is_distributed() else 1
 
 
+def own() -> int:
+    return dist.get_rank() if _is_distributed() else 0
+
+
 def broadcast(tensors: Mapping[str, Tensor], rank: int, near: torch.device) -> Mapping[str, Tensor]:
     """The float64 host tensors of `rank`, in one message. `near` is the layer's device."""
     if not _is_distributed():

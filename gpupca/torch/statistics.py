@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,11 @@ from gpupca.gather.accumulate import Accumulator
 from gpupca.inputs import Matrix
 from gpupca.sums import ARRAYS, STORED, Sums, add
 from gpupca.torch import ranks
+
+SPOILT = (
+    "this PCALayer's statistics were averaged or cast with the rest of a state_dict, which only "
+    "its projection can bear; call reset() before gathering again"
+)
 
 
 class Tally(Accumulator):
@@ -100,6 +105,9 @@ class Statistics:
     _restored: Tally | None = None
     # What `forget` has left of all but `local`. They are on the host, so are scaled when read.
     _kept = 1.0
+    # The rank that saved `_restored`, and how many ranks there were.
+    origin = 0, 1
+    is_spoilt = False  # whether what was loaded had been averaged or cast
 
     def __init__(self, d: int, precision: Precision, shared: Sums | None = None) -> None:
         self._d, self._precision = d, precision
@@ -117,15 +125,26 @@ class Statistics:
         """Add every rank's own sums to the shared ones, in rank order, so with the same bits."""
         self.shared = self._joined(self._all_parts(near))
         self.local, self._restored, self._kept = Tally(self._precision), None, 1.0
+        self.origin = 0, 1
 
     def known(self) -> Sums | None:
         """All that this rank holds, on the host."""
+        if self.is_spoilt:
+            raise RuntimeError(SPOILT)
+        if self._restored and ranks.count() == 1:
+            _warn_of_absent_ranks([self.origin])
         return self._joined([self._decayed(self.shared), self._unsynced()]).total()
 
     def take_skipped(self) -> int:
         """After `sync`: the batches skipped since this was last called."""
         skipped, self.shared.skipped_before = self.shared.skipped_before, 0
         return skipped
+
+    def next_origin(self) -> tuple[int, int]:
+        """That of a checkpoint made now."""
+        return (
+            self.origin if self.origin[1] > 1 and self._restored else (ranks.own(), ranks.count())
+        )
 
     def state(self) -> dict[str, Tensor]:
         parts = {"shared": self._decayed(self.shared), "local": self._unsynced()}
@@ -144,9 +163,16 @@ class Statistics:
 
     def _all_parts(self, near: torch.device) -> Iterable[Mapping[str, Tensor]]:
         shared, local = self._decayed(self.shared), self.local.tensors(self._d)
-        mine = host_tensors({"kept": self._kept, "restored": self._digest()})
+        own = {"kept": self._kept, "restored": self._digest(), "origin": self.origin}
+        mine = host_tensors(own | {"spoilt": self.is_spoilt, "count": self.shared.count})
         headers = [ranks.broadcast(mine, rank, near) for rank in range(ranks.count())]
-        if differ := len({float(header["kept"]) for header in headers}) > 1:
+        if any(header["spoilt"] for header in headers):
+            raise RuntimeError(SPOILT)
+        if any(header["restored"] for header in headers):
+            _warn_of_absent_ranks([header["origin"].long().tolist() for header in headers])
+        differ = len({float(header["kept"]) for header in headers}) > 1
+        # The counts differ if only rank 0 loaded a checkpoint, as DistributedDataParallel allows.
+        if differ or len({float(header["count"]) for header in headers}) > 1:
             shared = ranks.broadcast(shared, 0, near)
         yield shared
         seen = {0.0}
@@ -154,8 +180,8 @@ class Statistics:
             if (digest := float(header["restored"])) not in seen:
                 seen.add(digest)
                 # A rank with none needs only something of the right size to receive into.
-                own = local if self._restored is None else self._decayed(self._restored)
-                yield ranks.broadcast(own, rank, near)
+                restored = local if self._restored is None else self._decayed(self._restored)
+                yield ranks.broadcast(restored, rank, near)
             yield ranks.broadcast(local, rank, near)
         if differ:
             message = "the ranks did not all forget alike; the rows that they share follow rank 0"
@@ -190,3 +216,14 @@ class Statistics:
                 skipped + more,
             )
         return Tally(self._precision, total, skipped)
+
+
+def _warn_of_absent_ranks(origins: Sequence[Sequence[int]]) -> None:
+    world = max(count for _, count in origins)
+    if (present := len({rank for rank, count in origins if count == world})) < world:
+        warnings.warn(
+            f"the checkpoint was saved between one sync and the next, and holds the newest rows of "
+            f"only {present} of {world} ranks; call sync() on every rank before saving",
+            RuntimeWarning,
+            stacklevel=2,
+        )

@@ -121,7 +121,7 @@ def test_info(X, rng, run):
     counts = [PCA(share).fit(X).n_components_ for share in (0.9, 0.95, 0.99)]
     text = run("info model")
     assert "are correlated" in text
-    assert [int(line.split()[5]) for line in text.splitlines()[-3:]] == counts
+    assert [int(line.split()[5]) for line in text.splitlines() if "takes" in line] == counts
     PCA().fit(rng.standard_normal((500, 4))).save("noise")
     assert "no clear correlation" in run("info noise")
     run("fit *.npy -k 2 -o model --no-moments")
@@ -170,7 +170,7 @@ def test_demo(run, monkeypatch):
         ("transform model narrow.npy -o out", "narrow.npy has 2 features"),
         ("transform model 1.npy -o model", "would replace the input"),
         ("transform model big.npy -o out --dtype float16", "overflow float16"),
-        ("transform model 1.npy -o out.CSV", "written as .npy"),
+        ("transform model 1.npy -o out.TSV", "written as .npy"),
         ("decompress codes -o out.csv", "written as .npy"),
         ("transform codes 1.npy -o out", "an index, not a model"),
         ("transform 1.npy 1.npy -o out", "not a gpupca file"),

@@ -121,13 +121,6 @@ def test_a_file_rewritten_at_the_same_size_or_while_it_is_read():
             call()
 
 
-@pytest.mark.parametrize("url", ["https://example.invalid/a.npy", "s3://bucket/shards/*.parquet"])
-def test_a_url_is_called_one(url):
-    for call in (gpupca.open, gpupca.load, gpupca.PCA().fit(X).save):
-        with pytest.raises(FileNotFoundError, match="is a URL, but only local files"):
-            call(url)
-
-
 def test_a_sound_file_of_another_type_is_not_called_damaged():
     stored = safetensors.numpy.save({"x": np.zeros((4, 4), np.uint8)})
     size = int.from_bytes(stored[:8], "little")

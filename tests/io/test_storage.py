@@ -57,7 +57,7 @@ def test_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 
 
 def test_other_files_are_refused(tmp_path, monkeypatch):
-    path, pca = tmp_path / "model", PCA().fit(np.eye(3))
+    path, pca = tmp_path / "model", PCA(normalize=True).fit(np.eye(3))
     path.write_bytes(pickle.dumps(pca))
     with pytest.raises(ValueError, match="not a gpupca file"):
         gpupca.load(path)

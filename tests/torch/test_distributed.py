@@ -40,11 +40,19 @@ def run_ranks(folder, stage, world, backend):
 def check(results, X, weights=None, warnings=("skipped",)):
     (state, said), *others = results
     for other in others:
-        assert all(torch.equal(state[name], other[0][name]) for name in state)
+        assert all(
+            torch.equal(state[name], other[0][name]) for name in state.keys() - {"statistics"}
+        )
+        assert torch.equal(
+            state["statistics"][8:], other[0]["statistics"][8:]
+        )  # past the rank's number
         assert other[1] == said
     layer, pca = PCALayer(8, 3, precision="double"), PCA(3).fit(X, sample_weight=weights)
     layer.load_state_dict(state)
-    assert (state["shared_count"], state["shared_weight"]) == (len(X), pca.moments_.weight)
+    assert (layer.to_pca().n_samples_, layer.to_pca().moments_.weight) == (
+        len(X),
+        pca.moments_.weight,
+    )
     assert all(word in message for word, message in zip(warnings, said, strict=True))
     np.testing.assert_allclose(layer(X), pca.transform(X), atol=1e-11)
 
@@ -117,10 +125,18 @@ def test_training_example():
     assert (float(loss) < float(plain_loss), float(accuracy) > 0.9) == (True, True)
 
 
-@pytest.mark.slow
-def test_torchrun_example():
+def on_two_ranks(*command):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    words = printed(*torchrun, f"--master-port={port}", "examples/distributed_fit.py")
-    assert float(words[-1]) == 179.01
+    return printed(*torchrun, f"--master-port={port}", *command)
+
+
+@pytest.mark.slow
+def test_torchrun_example():
+    assert float(on_two_ranks("examples/distributed_fit.py")[-1]) == 179.01
+
+
+@pytest.mark.slow
+def test_trainer_accelerate_lightning_fsdp_and_distributed_checkpoints(tmp_path):
+    assert on_two_ranks("-m", "tests.support.trainer_program", tmp_path).count(b"passed") == 10

@@ -32,7 +32,7 @@ def test_equals_the_estimator(backend, X, options):
         layer.update(backend.put_tensor(batch).requires_grad_())
     layer.update(backend.put_tensor(X[:0]))
     assert_projects_as(layer.solve(), PCA(3, **options).fit(X.double()), X)
-    covariance = layer.state_dict()["shared_scatter"].numpy() / len(X)
+    covariance = layer.to_pca().moments_.covariance()
     assert reference.error(covariance, reference.covariance(X.numpy())) <= 5e-5
 
 

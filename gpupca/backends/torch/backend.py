@@ -1,7 +1,4 @@
-"""The backend protocol in plain PyTorch.
-
-Every product is float64. Neither autocast nor TF32 touches that, so no setting has to be changed.
-"""
+"""The backend protocol in plain PyTorch."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,8 +12,19 @@ from torch import Tensor
 from gpupca.backends import recovery
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Affine, Result, Step
+from gpupca.backends.torch import products
 from gpupca.backends.torch.arrays import Arrays, torch_dtype
-from gpupca.base.dtypes import FLOAT64, Array, DType, Floats, Precision, is_float, result_dtype
+from gpupca.base.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    DType,
+    Floats,
+    Precision,
+    is_float,
+    result_dtype,
+    working_dtype,
+)
 from gpupca.base.memo import remembered
 from gpupca.base.ranges import slices
 from gpupca.inputs import ALL, Matrix
@@ -87,10 +95,11 @@ class TorchBackend:
     ) -> Sums:
         def attempt(shrink: int) -> Sums:
             n, d = rows.shape
-            total = None
-            for span in slices(n, min(BLOCK_VALUES // d, MOST_TILES * TILE_ROWS) // shrink):
+            total, is_narrow = None, self._takes_float32(working_dtype(rows.dtype, precision))
+            most = BLOCK_VALUES if self._device.type != "cpu" else BLOCK_VALUES // 5
+            for span in slices(n, min(most // d, MOST_TILES * TILE_ROWS) // shrink):
                 own = None if weights is None else self.fetch(weights, span).double()
-                part = _sums(self.widen(self.fetch(rows, span), FLOAT64), own)
+                part = _sums(self.widen(self.fetch(rows, span), FLOAT64), own, is_narrow)
                 total = add(total, part, self.xp, overwrite=True)
             assert total is not None
             return total
@@ -117,6 +126,8 @@ class TorchBackend:
         return (block * block).sum(dim=1)
 
     def inner(self, a: Tensor, b: Tensor) -> Tensor:
+        if a.dtype == b.dtype == torch.float32 and self._takes_float32(FLOAT32):
+            return products.matmul(a, b.T)
         return (a.double() @ b.double().T).to(a.dtype)
 
     def eigh(self, matrix: Tensor, k: int, *, overwrite: bool = False) -> tuple[Floats, Floats]:
@@ -128,14 +139,18 @@ class TorchBackend:
         return recovery.solved("PyTorch's eigh", attempt, lambda: self.to_host(matrix), k)
 
     def projector(self, affine: Affine, dtype: DType) -> Step:
-        def upload() -> list[Tensor]:
-            after = np.zeros(affine.matrix.shape[1]) if affine.after is None else affine.after
-            return [self.to_device(table) for table in (affine.before, affine.matrix, after)]
+        dtype = FLOAT32 if self._takes_float32(affine.safe_dtype(dtype)) else FLOAT64
 
-        before, matrix, after = remembered(affine, self, upload)
+        def upload() -> list[Tensor]:
+            shift, remainder = affine.split_shift(dtype)
+            tables = shift, affine.matrix, affine.bias_for(remainder)
+            return [self.to_device(table.astype(dtype)) for table in tables]
+
+        shift, matrix, bias = remembered(affine, (self, dtype), upload)
+        multiply = products.matmul if dtype == FLOAT32 else torch.matmul
 
         def project(block: Tensor, into: Tensor) -> Tensor:
-            return into.copy_(torch.addmm(after, self.widen(block, FLOAT64).sub_(before), matrix))
+            return into.copy_(multiply(self.widen(block, dtype).sub_(shift), matrix).add_(bias))
 
         return project
 
@@ -155,6 +170,9 @@ class TorchBackend:
             return bool(good)
 
         return self.shrinking(attempt)
+
+    def _takes_float32(self, dtype: DType) -> bool:
+        return dtype == FLOAT32 and products.prefers_float32(self._device)
 
     def _store(self, result: Tensor, out: Matrix, span: slice) -> None:
         if not self._holds(out):
@@ -182,7 +200,7 @@ def on_device(device: torch.device) -> TorchBackend:
     return TorchBackend(device)
 
 
-def _sums(block: Tensor, weights: Tensor | None) -> Sums:
+def _sums(block: Tensor, weights: Tensor | None, is_narrow: bool) -> Sums:
     """Of a float64 block, which is written over. A negative weight gives NaN."""
     if weights is None:
         weight, anchor = block.new_full((), len(block)), block[0].clone()
@@ -193,9 +211,9 @@ def _sums(block: Tensor, weights: Tensor | None) -> Sums:
         weight, anchor = weights.sum(), block.index_select(0, weights.argmax()[None])[0]
         offset = (block.sub_(anchor) * weights[:, None]).sum(dim=0) / (weight + (weight == 0))
         block.sub_(offset).mul_(weights.sqrt()[:, None])
-    first, *others = block.split(TILE_ROWS)
-    scatter = first.T @ first
-    for tile in others:
-        scatter += tile.T @ tile
+    if is_narrow:
+        scatter = products.lower_scatter(block)
+    else:
+        scatter = functools.reduce(Tensor.add_, (tile.T @ tile for tile in block.split(TILE_ROWS)))
     # A general product may round the two triangles differently.
     return Sums(len(block), weight, anchor, offset, scatter.tril() + scatter.tril(-1).T)

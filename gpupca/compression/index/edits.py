@@ -26,8 +26,7 @@ def compress(
     folder = Folder(path)
     replaced = _count_live(path)
     with folder.replacement(bool(folder.files())) as part:
-        stored.write_columns(part, columns)
-        if isinstance(codec, Path):
+        if not isinstance(codec, Codec):
             shutil.copyfile(codec, part.codec)
             codec = stored.read_codec(part.codec, device)
             codes = later_rows.encoded(codec, rows)
@@ -35,6 +34,7 @@ def compress(
             codec.save(part.codec)
             codes = encoding_of(codec).of_batches(rows)
         count = stored.write_codes(part, codes, codec.bytes_per_vector)
+        stored.write_columns(part, columns)
     if replaced:
         warnings.warn(
             f"this replaced the {replaced:,} codes that {path} held; `gpupca add` would keep them",

@@ -6,6 +6,7 @@ appears by one rename. A part with a codec of its own takes the place of all bef
 
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from typing import Any
 
 from gpupca.io import atomic
 from gpupca.io.listing import PART_NAME
+from gpupca.io.remote import Remote
 
 CODEC, CODES, COLUMNS, REMOVED = "codec.safetensors", "codes.npy", "columns.parquet", "removed.npy"
 NAMES, LOCK = (CODEC, CODES, COLUMNS, REMOVED), ".lock"
@@ -75,6 +77,7 @@ class Folder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Waits for any other writer. The system frees the lock of one that is killed."""
+        check_local(self.path)
         if not self.path.is_dir():
             raise FileNotFoundError(f"there is no folder {self.path}")
         with self._lock:
@@ -141,3 +144,32 @@ class Folder:
         from filelock import FileLock
 
         return FileLock(self.path / LOCK)
+
+
+@contextmanager
+def written_here(path: Path) -> Iterator[Path]:
+    """`path`; or for a URL a new local folder, which is then sent, with its codec last.
+
+    A store has neither locks nor renames, so nothing there is ever replaced.
+    """
+    if not isinstance(path, Remote):
+        yield path
+        return
+    check_unused(path)
+    with tempfile.TemporaryDirectory() as folder:
+        yield (local := Path(folder, "index"))
+        for file in reversed(Part(local).files()):
+            (path / file.name).upload(file)
+
+
+def check_unused(url: Remote) -> None:
+    url.check_writable()
+    if url.is_file() or url.files():
+        raise FileExistsError(
+            f"{url} is in use, and a folder at a URL is never replaced; choose a new one"
+        )
+
+
+def check_local(path: Path) -> None:
+    if isinstance(path, Remote):
+        raise ValueError(f"{path} is a URL, where an index is not changed; change a local copy")

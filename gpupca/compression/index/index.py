@@ -16,7 +16,7 @@ from gpupca.compression import rerank as reranking
 from gpupca.compression.codec import Codec, check_k, check_queries, encoding_of, layout_of
 from gpupca.compression.index import stored
 from gpupca.compression.index.catalogue import Catalogue
-from gpupca.compression.index.folder import Folder
+from gpupca.compression.index.folder import Folder, written_here
 from gpupca.compression.index.ids import Ids
 from gpupca.compression.index.segments import Segments
 from gpupca.compression.layouts import Metric
@@ -25,7 +25,7 @@ from gpupca.compression.search import narrowed, points_of
 from gpupca.compression.training import ClusterCount, is_count, usual_size
 from gpupca.inputs import Matrix
 from gpupca.inputs.spool import repeatable
-from gpupca.io.paths import PathLike
+from gpupca.io.paths import PathLike, located
 
 LOAD_ATTEMPTS = 20
 
@@ -197,7 +197,11 @@ class Index:
         To a folder that this index came from, only the changes are written. If another writer has
         changed that folder since, this is refused.
         """
-        folder, (segments, catalogue) = Folder(Path(path).expanduser().resolve()), self._state
+        with written_here(located(path)) as local:
+            self._save(local)
+
+    def _save(self, path: Path) -> None:
+        folder, (segments, catalogue) = Folder(path.resolve()), self._state
         # A new folder needs no lock: it appears whole, and only if no other has meanwhile.
         with folder.locked() if (exists := bool(folder.files())) else nullcontext():
             saved = self._saved.get(folder.path) if exists else None

@@ -30,7 +30,7 @@ class Stored(NamedTuple):
 
 def read_codec(path: Path, device: str) -> Codec:
     """From its file, or from a folder."""
-    path = Folder(path).parts()[0].codec if path.is_dir() else path
+    path = Folder(Path(path)).parts()[0].codec if path.is_dir() else path
     if container.kind_of(path) not in (None, layouts.KIND):
         raise ValueError(f"{path} is a model, not a codec")
     return codec_from(*layouts.read(container.read(path, {layouts.KIND: layouts.VERSION})), device)
@@ -40,7 +40,7 @@ def read(
     path: Path, names: Sequence[str] | None = None, device: str = "auto", is_held: bool = False
 ) -> Stored:
     """With the kept columns of `names`, or all. `is_held` is as in `kept.Stored.open`."""
-    parts = Folder(path).parts()
+    parts = Folder(Path(path)).parts()
     codec = read_codec(parts[0].codec, device)
     filled = [
         part for part in parts if part is parts[0] or part.codes.exists() or part.columns.exists()
@@ -73,7 +73,7 @@ def read_joined(paths: Sequence[Path], names: Sequence[str] | None, device: str)
                 f"{path} and {paths[0]} were made by different codecs, so their codes cannot be "
                 f"compared; compress one again with --codec {paths[0]}"
             )
-        if any(path.samefile(other) for other in paths[:at]):
+        if any(Path(path).samefile(other) or path == other for other in paths[:at]):
             raise ValueError(f"{path} is given twice, so its rows would be found twice")
     kept.check_alike([(path, one.catalogue.schema) for path, one in zip(paths, found, strict=True)])
     return Stored(
@@ -88,7 +88,7 @@ def read_joined(paths: Sequence[Path], names: Sequence[str] | None, device: str)
 
 
 def write_codes(part: Part, batches: Iterable[Matrix], size: int) -> int:
-    return write_rows(part.codes, batches, size, BYTES)
+    return write_rows(part.codes, (batch.data for batch in batches), size, BYTES)
 
 
 def write_columns(part: Part, columns: Kept | None) -> None:

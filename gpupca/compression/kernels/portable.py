@@ -8,17 +8,9 @@ import numpy as np
 from gpupca.backends.protocol import Affine, Backend
 from gpupca.base.dtypes import FLOAT32, Array, DType
 from gpupca.compression.kernels.tables import GRID_CELLS, Head, Packing, Unpacking
+from gpupca.gather.unit_rows import LEAST_SQUARED_LENGTH
 
 Packer: TypeAlias = Callable[[Array, Head, Array], None]  # fills codes from cells and their head
-
-LEAST_SQUARED_LENGTH = 1e-30  # below it, float32 squares have lost digits
-
-
-def squared_lengths(backend: Backend, block: Array) -> Array:
-    """NaN for a row too short to have a direction."""
-    squares = backend.squared_lengths(block)
-    least = LEAST_SQUARED_LENGTH if block.dtype.itemsize == 4 else 1e-290
-    return backend.xp.where(squares >= least, squares, np.nan)
 
 
 def lowest(xp: Any, costs: Array, k: int) -> tuple[Array, Array]:

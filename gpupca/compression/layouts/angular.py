@@ -7,12 +7,12 @@ import numpy as np
 
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import Array, DType, Floats
-from gpupca.compression.kernels.portable import squared_lengths
 from gpupca.compression.kernels.tables import Head, HeadCoder, Packing, Unpacking
 from gpupca.compression.layouts.base import Layout
 from gpupca.compression.layouts.levels import edges, long_tailed_levels
 from gpupca.compression.layouts.plain import lead_bits
 from gpupca.compression.layouts.spectrum import Metric, Spectrum
+from gpupca.gather.unit_rows import squared_lengths
 
 
 class Angular(Layout):

@@ -11,12 +11,12 @@ from gpupca.backends.protocol import Backend, Step
 from gpupca.base.dtypes import Array, DType, Floats, HostArray
 from gpupca.base.memo import remembered
 from gpupca.compression import kernels, kmeans
-from gpupca.compression.kernels.portable import squared_lengths
 from gpupca.compression.kernels.tables import Centroids, Head, Packing, Unpacking
 from gpupca.compression.layouts.base import Layout
 from gpupca.compression.layouts.gain_shape import read_gains
 from gpupca.compression.layouts.levels import MAX_BITS, edges, long_tailed_levels
 from gpupca.compression.layouts.spectrum import Metric, Spectrum
+from gpupca.gather.unit_rows import squared_lengths
 from gpupca.io.container import Contents
 
 MIN_SIZE = 4

@@ -1,6 +1,7 @@
 """One module for each format of data. Each turns a path into a `Shard`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from gpupca.io.readers import (
@@ -21,10 +22,10 @@ ARRAY_READERS: dict[str, Callable[[Path, str | None], Shard]] = {
     ".npy": npy.read_npy,
     ".npz": npy.read_npz,
     ".safetensors": tensors.read,
-    **dict.fromkeys((".h5", ".hdf5", ".h5ad"), anndata.read),
-    **dict.fromkeys(binary.VECS_DTYPES, binary.read_vecs),
-    **dict.fromkeys(binary.BIN_DTYPES, binary.read_bin),
+    **{name: partial(binary.read_vecs, dtype) for name, dtype in binary.VECS_DTYPES.items()},
+    **{name: partial(binary.read_bin, dtype) for name, dtype in binary.BIN_DTYPES.items()},
 }
+HDF5_ENDINGS = ".h5", ".hdf5", ".h5ad"
 TEXT_READERS = {
     **dict.fromkeys((".csv", ".tsv"), delimited.read),
     **dict.fromkeys((".jsonl", ".ndjson"), json_lines.read),
@@ -33,6 +34,7 @@ TEXT_READERS = {
 }
 # These have named columns.
 TABLE_READERS: dict[str, Callable[[Path, str | None, Request], Shard]] = {
+    **dict.fromkeys(HDF5_ENDINGS, anndata.read),
     **dict.fromkeys((".parquet", ".pq"), parquet.read),
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), ipc.read),
     **TEXT_READERS,

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.base.dtypes import FLOAT64, DType
+from gpupca.base.dtypes import FLOAT64, DType, HostArray
 from gpupca.base.extras import require
 from gpupca.io.readers.cells import Kind
 
@@ -39,6 +39,16 @@ def plain(column: Any) -> Any:
     if _is_list(column.type) and "_view<" in str(column.type).partition(" ")[0]:
         return _lists(column.value_lengths().fill_null(0).to_numpy(), column.flatten(), column)
     return column.dictionary_decode() if _arrow().types.is_dictionary(column.type) else column
+
+
+def taken(table: Any, places: HostArray) -> Any:
+    pa = _arrow()
+    # Arrow cannot take from the view types that Polars may write.
+    plainer = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    schema = pa.schema([f.with_type(plainer.get(f.type, f.type)) for f in table.schema])
+    if schema.equals(table.schema):
+        return table.take(places)
+    return table.cast(schema).take(places).cast(table.schema)
 
 
 def kind_of(arrow_type: Any) -> Kind:

@@ -14,9 +14,9 @@ VECS_DTYPES = {".fvecs": "<f4", ".bvecs": "u1"}
 BIN_DTYPES = {".fbin": "<f4", ".f16bin": "<f2", ".u8bin": "u1", ".i8bin": "i1"}
 
 
-def read_vecs(path: Path, key: str | None) -> Shard:
+def read_vecs(stored: str, path: Path, key: str | None) -> Shard:
     """Each row is an int32 d, then d values."""
-    size, dtype = path.stat().st_size, np.dtype(VECS_DTYPES[path.suffix.lower()])
+    size, dtype = path.stat().st_size, np.dtype(stored)
     if not size:
         return EMPTY
     _, d = check_array(path, (1, *_header(path, "<i")), dtype)
@@ -39,9 +39,9 @@ def read_vecs(path: Path, key: str | None) -> Shard:
     return Shard(n, d, dtype, lambda: [read()])
 
 
-def read_bin(path: Path, key: str | None) -> Shard:
+def read_bin(stored: str, path: Path, key: str | None) -> Shard:
     """uint32 n and d, then the rows."""
-    dtype = np.dtype(BIN_DTYPES[path.suffix.lower()])
+    dtype = np.dtype(stored)
     n, d = check_array(path, _header(path, "<II"), dtype)
     check_length(path, path.stat().st_size - 8, n, d * dtype.itemsize)
     return Shard(n, d, dtype, lambda: [mapped(path, 8, (n, d), dtype)])

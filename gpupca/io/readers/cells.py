@@ -23,16 +23,23 @@ _STUCK = re.compile(
 )
 _WRAPPED = re.compile(r"(array|tensor|\w*Vector)\(\[.*\]", re.DOTALL)
 _BETWEEN_VALUES = re.compile(r"""[\s,;:|=()\[\]{}'"]+""")
-_ENCODED = re.compile(r"[\w+/]{11,}={1,2}|\S{32,}")
+_ENCODED = re.compile(r"[\w+/]{11,}={1,2}|[A-Za-z\d+/]{16}|\S{32,}")
 _DOTTED_DATE = re.compile(r"\d+\.\d\d?\.\d+")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")  # a fraction, or thousands
+# For each decimal mark: what may part thousands, and a number that has such parts.
+THOUSANDS = {".": "[,'’ \xa0\u202f]", ",": "[.'’ \xa0\u202f]"}
+GROUPED = {
+    mark: rf"[-+−]?[1-9]\d{{0,2}}({gap}\d{{2,3}})*{gap}\d{{3}}([{mark}]\d*)?"
+    for mark, gap in THOUSANDS.items()
+}
+_GROUPED = {mark: re.compile(pattern) for mark, pattern in GROUPED.items()}
 _UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?", re.IGNORECASE)
 _INDEX_LEVEL = re.compile(r"__index_level_\d+__")
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "#div/0!", "#value!"}
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "#div/0!", "#value!"}
 
 
 def kind_of(cell: str) -> Kind:
-    if cell.lower() in _MISSING:
+    if cell.lower() in MISSING:
         return "blank"
     if VECTOR.fullmatch(cell):
         return "vector"
@@ -97,8 +104,19 @@ def with_index(names: Sequence[str], kinds: Sequence[Kind]) -> list[Kind]:
     ]
 
 
-def uses_decimal_commas(cells: Iterable[str]) -> bool:
-    """Only if no number has a point, and some comma cannot be marking thousands."""
-    numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
-    unambiguous = any("," in cell and not _THOUSANDS.fullmatch(cell) for cell in numbers)
-    return unambiguous and not any("." in cell for cell in numbers)
+def is_number(cell: str) -> bool:
+    """Under either decimal mark, as a spreadsheet may spell it."""
+    if NUMBER.fullmatch(cell.replace("−", "-")):
+        return True
+    return " " not in cell and any(pattern.fullmatch(cell) for pattern in _GROUPED.values())
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """The one that some number must have, if no other must have the other."""
+    marks = set()
+    for cell in cells:
+        if NUMBER.fullmatch(cell.replace("−", "-")):
+            marks |= set() if _EITHER.fullmatch(cell) else set(cell) & set(".,")
+        elif len(fitting := [m for m, own in _GROUPED.items() if own.fullmatch(cell)]) == 1:
+            marks.update(fitting)
+    return marks.pop() if len(marks) == 1 else None

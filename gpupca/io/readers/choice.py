@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpupca.base.dtypes import Floats
+from gpupca.base.dtypes import Floats, HostArray
 from gpupca.io.readers.cells import Kind
 from gpupca.io.readers.shard import BadFile, listed, pick
 
@@ -17,6 +17,7 @@ ID_NAME = re.compile(
     r"(?i:(.*[_ .])?(id|idx|index|date|timestamp)|label|row|target|day)|.*[a-z]I[dD]"
 )
 VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?|feats?|features)", re.IGNORECASE)
+_UNNAMED = re.compile(r"column \d+")
 MIN_ID_ROWS = 8
 FALSE_ALARMS = 1e-3  # columns in a file that may be in order by chance
 
@@ -27,6 +28,16 @@ class Request(NamedTuple):
     keep: Sequence[str] = ()  # columns that travel with the rows, and must exist
     ignore: Sequence[str] = ()  # others that are no features, if they exist
     bad_as_nan: bool = False  # whether a bad cell gives NaN, and not an error
+    fills: bool = False  # whether a missing cell does; a bad one then gives infinity
+    # What the user says a file is. Each that is None is found from its name or its first rows.
+    format: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    header_lines: int | None = None
+    live: HostArray | None = None  # of one file of a Delta table: the rows that are not deleted
+
+    def named(self, key: str | None) -> list[str]:
+        return [*(key.split(",") if key else ()), *self.keep]
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,7 @@ class Choice:
     left_out: Sequence[str] = ()
     by_key: bool = False
     displaces_numbers: bool = False  # whether vectors were preferred to columns of numbers
+    is_base64: bool = False  # of float32
 
     @classmethod
     def of(
@@ -66,6 +78,8 @@ class Choice:
                 raise BadFile(f"{listed(both)} of {path} cannot be both kept and a feature")
             if unread := [names[j] for j in used if kinds[j] == "unread"]:
                 raise _unread(path, unread)
+            if len(used) == 1 and kinds[used[0]] == "opaque":
+                return cls(path, names, used, True, kept, by_key=True, is_base64=True)
             is_vector = len(used) == 1 and kinds[used[0]] == "vector"
             if not is_vector and (vectors := [names[j] for j in used if kinds[j] == "vector"]):
                 raise BadFile(f"{listed(vectors)} of {path} holds vectors, so must be the only key")
@@ -82,14 +96,18 @@ class Choice:
             rivals = of_kind("unread") or [j for j in of_kind("opaque", "blank") if is_named[j]]
         if rivals:
             raise _unread(path, [names[j] for j in rivals])
-        used = found or of_kind("number")
+        # Where cells may be missing, a named column may well start with no others.
+        late = [j for j in of_kind("blank") if request.fills and not _UNNAMED.fullmatch(names[j])]
+        used = found or sorted(of_kind("number") + late)
         if not used:
             raise BadFile(f"{path} has no column of numbers or vectors among {listed(names)}")
         taken = set(used)
         others = [name for j, name in enumerate(names) if j not in taken and name not in aside]
         if found:
             return cls(path, names, used, True, kept, (), others, False, bool(of_kind("number")))
-        return cls(path, names, used, False, kept, of_kind("blank"), others)
+        return cls(
+            path, names, used, False, kept, [j for j in of_kind("blank") if j not in taken], others
+        )
 
     @property
     def used_names(self) -> tuple[str, ...]:
@@ -132,6 +150,7 @@ def like_ids(sample: Floats | None) -> set[int]:
 
 def _unread(path: Path, names: Sequence[str]) -> BadFile:
     return BadFile(
-        f"column {listed(names)} of {path} seems to hold vectors, in a form that is not read; save "
-        "each as a flat list such as [0.1, 0.2], or name other columns with --key (key=)"
+        f"column {listed(names)} of {path} seems to hold vectors, in a form that is not read "
+        "unasked; --key (key=) can name base64 of float32, a field such as doc.vector, or other "
+        "columns. Or save each as a flat list such as [0.1, 0.2]"
     )

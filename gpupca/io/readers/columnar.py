@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca.base.dtypes import HostArray
+from gpupca.base.dtypes import FLOAT32, HostArray
 from gpupca.base.extras import require
-from gpupca.io.readers import arrow_types
+from gpupca.io.readers import arrow_types, nested
 from gpupca.io.readers.cells import Kind, kind_of_column, with_index
 from gpupca.io.readers.choice import Choice, Request
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Kept, Shard, check_array
@@ -37,6 +37,39 @@ class Columnar(NamedTuple):
 
         return Kept(fields_of(self.schema, names), read)
 
+    def of_rows(self, live: HostArray) -> "Columnar":
+        """Without the rows that a mask, which may stop short of the end, leaves out."""
+        live = np.r_[live, np.ones((self.rows or 0) - len(live), bool)]
+
+        def part(names: Sequence[str], size: int) -> Iterator[Any]:
+            rest = live
+            for batch in self.batches(names, size):
+                own, rest = np.split(rest, [len(batch)])
+                if own.any():
+                    yield arrow_types.taken(batch, np.flatnonzero(own))
+
+        return Columnar(self.schema, int(live.sum()), lambda *given: [part(*given)])
+
+    def with_nested(self, paths: dict[str, list[str]]) -> "Columnar":
+        """With a column for each of these, as `nested.paths_in` gives them."""
+        pa, schema = require("pyarrow", "formats"), self.schema
+        for name, steps in paths.items():
+            found = nested.of_column(pa.nulls(0, schema.field(steps[0]).type), steps)
+            schema = schema.append(pa.field(name, found.type))
+
+        def tops(names: Sequence[str]) -> list[str]:
+            return list(dict.fromkeys(paths.get(name, [name])[0] for name in names))
+
+        def flat(batches: Iterator[Any], names: Sequence[str]) -> Iterator[Any]:
+            steps = [paths.get(name, [name]) for name in names]
+            for batch in batches:
+                yield pa.record_batch([nested.of_column(batch[s[0]], s) for s in steps], names)
+
+        def parts(names: Sequence[str], size: int) -> Iterator[Iterator[Any]]:
+            return (flat(part, names) for part in self.parts(tops(names), size))
+
+        return Columnar(schema, self.rows, parts)
+
 
 def shard(
     path: Path,
@@ -48,6 +81,11 @@ def shard(
 ) -> Shard:
     """The `kinds` of its columns are by default those of their types. `head` is its first batch,
     if that has been read."""
+    if kinds is None and (paths := nested.paths_in(request.named(key), file.schema.names)):
+        try:
+            file, head = file.with_nested(paths), None
+        except LookupError as error:
+            raise BadFile(f"in {path}, {error}") from None
     names, types = file.schema.names, list(map(arrow_types.plain_type, file.schema.types))
 
     def numbered(batches: Iterator[Any], wanted: Sequence[int]) -> Iterator[dict[int, Any]]:
@@ -68,12 +106,17 @@ def shard(
     for j in choice.used:
         if kinds[j] in ("text", "opaque") and not arrow_types.is_text(types[j]):
             raise BadFile(f"column {names[j]!r} of {path} holds {types[j]}, not numbers")
-    table, wanted = Table(choice, request.bad_as_nan), sorted({*choice.used, *choice.unseen})
+    table, wanted = Table(choice, request), sorted({*choice.used, *choice.unseen})
     first = first_rows(wanted)
     dtype = np.result_type(*{arrow_types.dtype_of(types[j]) for j in choice.used})
+    dtype = FLOAT32 if choice.is_base64 else dtype
     _, d = check_array(path, (1, table.width(first[choice.used[0]])), dtype)
     size = max(1, DECODED_VALUES // d)
-    sample = None if choice.is_vector else next(Table(choice, True).rows([first], d, dtype))
+    sample = (
+        None
+        if choice.is_vector
+        else next(Table(choice, Request(bad_as_nan=True)).rows([first], d, dtype))
+    )
 
     def pick(numbers: HostArray) -> Iterator[HostArray]:
         assert file.picked is not None

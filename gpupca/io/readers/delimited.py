@@ -6,50 +6,57 @@ one that gives the most numbers.
 """
 
 import csv
-import itertools
+import io
 import statistics
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gpupca.base.dtypes import FLOAT64
 from gpupca.base.extras import require
-from gpupca.io.readers import cells, header, quotes, text
+from gpupca.io.readers import cells, header, quotes, text, text_cells
 from gpupca.io.readers.choice import Choice, Request
 from gpupca.io.readers.header import Record
 from gpupca.io.readers.shard import EMPTY, BadFile, Kept, Shard, check_array
 from gpupca.io.readers.table import Batches, Table
+from gpupca.io.readers.text_cells import Layout
 
+HEADER_OPTION = "--header-lines (header_lines=)"
 SAMPLE_CHARACTERS = 1 << 20
-TOTALS = {b"total", b"totals", b"grand total", b"sum", b"average", b"mean", b"all"}
+TOTALS = {b"total", b"totals", b"grand total", b"sum", b"average", b"mean"}
 
 
 def read(path: Path, key: str | None, request: Request) -> Shard:
     pa = require("pyarrow", "formats")
-    lines = _sample(path)
-    separator, records = _best_split(lines)
-    numeric = [record for record in records if _digits([record])]
+    lines = _sample(path, request.header_lines or 0)
+    separator, records = _best_split(path, lines, request)
+    numeric = [r for r in records if r.line >= (request.header_lines or 0) and _digits([r])]
+    if key and not numeric:  # which may name base64
+        numeric = [record for record in records if "opaque" in _kinds([record.cells])]
     if not numeric:
         if _is_only_a_heading(lines, records):
             return EMPTY
-        raise BadFile(f"{path} has no numbers that can be read in its first {len(lines)} lines")
+        raise BadFile(
+            f"{path} has no numbers that can be read in its first {len(lines)} lines; say what "
+            "it is with --delimiter or --format (delimiter=, format=)"
+        )
     width = statistics.mode(len(record.cells) for record in numeric)
     whole = [record.cells for record in numeric if len(record.cells) == width]
-    given, body = header.split_header(records, _kinds(whole[-max(1, len(whole) - 1) :]))
+    if request.header_lines is None:
+        given, body = header.split_header(records, _kinds(whole[-max(1, len(whole) - 1) :]))
+    else:
+        given, body = header.split_at(records, request.header_lines, width)
     sample = [record.cells for record in body if len(record.cells) == width]
     if not sample:
-        raise BadFile(f"{path} has no rows of numbers below its header")
+        raise BadFile(f"{path} has no rows of numbers below its header; see {HEADER_OPTION}")
     kinds = cells.with_stuck_values(sample, _kinds(sample))
     kinds = cells.with_index(given, kinds) if given else kinds
 
     names = [name or f"column {j + 1}" for j, name in enumerate(given or [""] * width)]
     choice = Choice.of(path, names, kinds, key, request)
-    commas = cells.uses_decimal_commas(row[j] for row in sample for j in choice.used)
-    table = Table(choice, request.bad_as_nan, commas)
+    mark = request.decimal or cells.decimal_mark(row[j] for row in sample for j in choice.used)
+    table = Table(choice, request, mark)
     _, d = check_array(
         path, (1, table.width(pa.array(row[choice.used[0]] for row in sample))), FLOAT64
     )
@@ -62,9 +69,8 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
     guard.check_heading(lines[: body[0].line], {record.line for record in records})
 
     def batches() -> Batches:
-        return _without_totals(
-            path, guard.checked(_batches(path, separator, body[0].line, width)), labels
-        )
+        layout = Layout(path, separator, body[0].line, width, kinds[0] == "number")
+        return _without_totals(path, guard.checked(text_cells.batches(layout)), labels)
 
     def kept_rows() -> Iterator[Any]:
         """As text, since 007 may not be the number 7."""
@@ -74,21 +80,27 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
 
     found = table.shard((None, d), FLOAT64, lambda: [batches()], header.values(body, choice.used))
     notes = found.notes
-    if given and sum(bool(cells.NUMBER.fullmatch(name)) for name in choice.used_names) > 1:
-        notes += ("its first row of numbers was taken as names; if it is data, add a header",)
-    if not given and width > 2 and sample[0][-3:] == [str(d - 3), str(d - 2), str(d - 1)]:
-        notes += ("its first row counts up as pandas' names do, but was taken as data",)
+    is_guess = request.header_lines is None
+    if is_guess and given and sum(map(cells.is_number, choice.used_names)) > 1:
+        notes += (
+            f"its first row of numbers was taken as names; if it is data, set {HEADER_OPTION} to 0",
+        )
+    if is_guess and not given and width > 2 and sample[0][-3:] == list(map(str, range(d)[-3:])):
+        notes += (
+            f"its first row counts up as pandas' names do, but was taken as data; "
+            f"see {HEADER_OPTION}",
+        )
     kept = Kept(pa.schema([(name, pa.string()) for name in choice.kept]), kept_rows)
     return replace(
         found, names=found.names if given else None, notes=notes, kept=kept if choice.kept else None
     )
 
 
-def _sample(path: Path) -> list[str]:
+def _sample(path: Path, header_lines: int) -> list[str]:
     """The lines of the first rows. A quoted cell may span many, as NumPy's printed vectors do."""
     lines: list[str] = []
-    rows = size = marks = 0
-    with text.opened(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+    rows, size, marks = -header_lines, 0, 0
+    with text.opened(path) as raw, io.TextIOWrapper(raw, "utf-8-sig", "replace") as file:
         while size < 2 * text.BLOCK_BYTES and (line := file.readline(text.BLOCK_BYTES)):
             text.check_plain(path, "\0" in line, len(line))
             lines.append(line)
@@ -109,14 +121,25 @@ def _is_only_a_heading(lines: list[str], records: list[Record]) -> bool:
     return names_only and len(titles) < 4 and all(len(title) < len(last) for title in titles)
 
 
-def _best_split(lines: list[str]) -> tuple[str, list[Record]]:
+def _best_split(path: Path, lines: list[str], request: Request) -> tuple[str, list[Record]]:
     def quality(split: tuple[str, list[Record]]) -> tuple[int, int]:
         return _digits(split[1]), sum(len(record.cells) for record in split[1])
 
-    best = max(((mark, _records(lines, mark)) for mark in ",;\t|"), key=quality)
-    # Spaces come last, since text is full of them.
-    spaced = _records(lines, " ") if not _digits(best[1]) else []
-    return (" ", spaced) if _digits(spaced) else best
+    is_ruled_out = request.decimal == "," and not any('"' in line for line in lines)
+    marks = request.delimiter or ",;\t|"[is_ruled_out:]
+    best = max(((mark, _records(lines, mark)) for mark in marks), key=quality)
+    if not (_digits(best[1]) or request.delimiter):  # spaces come last, since text is full of them
+        best = (" ", spaced) if _digits(spaced := _records(lines, " ")) else best
+    limit = csv.field_size_limit()
+    if (
+        not (best[1] and _records(lines, ","))
+        and not _digits(best[1])
+        and sum(map(len, lines)) > limit
+    ):
+        raise BadFile(
+            f"{path} has a cell of over {limit:,} characters in its first rows, which is the limit"
+        )
+    return best
 
 
 def _records(lines: list[str], separator: str) -> list[Record]:
@@ -137,7 +160,7 @@ def _digits(records: list[Record]) -> int:
         cell
         for record in records
         for cell in record.cells
-        if cells.NUMBER.fullmatch(cell) or cells.VECTOR.fullmatch(cell)
+        if cells.is_number(cell) or cells.VECTOR.fullmatch(cell)
     )
     return sum(map(found.count, "0123456789"))
 
@@ -153,57 +176,9 @@ def _without_totals(path: Path, batches: Batches, labels: list[int]) -> Batches:
         yield batch
         if len(batch[0]):
             count += len(batch[0])
-            last = {batch[j][-1].as_buffer().to_pybytes().strip(b" :").lower() for j in labels}
-    if last & TOTALS:
+            last = {batch[j][-1].as_buffer().to_pybytes().strip(b" :") for j in labels}
+    if b"All" in last or TOTALS & set(map(bytes.lower, last)):  # the first is pandas' margins
         raise BadFile(
             f"row {count - 1:,} of {path} is labelled as a total; delete it, or if it is data, "
             "name the columns with --key a,b,…"
         )
-
-
-def _batches(path: Path, separator: str, skip: int, width: int) -> Iterator[dict[int, Any]]:
-    pa, pc, arrow_csv = (require(f"pyarrow{name}", "formats") for name in ("", ".compute", ".csv"))
-    ragged, empty = [], 0
-
-    def on_uneven_row(row: Any) -> str:
-        if not row.text.strip(f' \t"{separator}'):
-            return "skip"
-        ragged.append(row)
-        return "error"
-
-    names = [str(j) for j in range(width)]
-    try:
-        with (
-            pa.input_stream(path, "gzip" if text.is_gzipped(path) else None) as source,
-            arrow_csv.open_csv(
-                source,
-                arrow_csv.ReadOptions(
-                    use_threads=False,
-                    block_size=text.BLOCK_BYTES,
-                    skip_rows=skip,
-                    column_names=names,
-                ),
-                arrow_csv.ParseOptions(
-                    delimiter=separator, newlines_in_values=True, invalid_row_handler=on_uneven_row
-                ),
-                arrow_csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.string()), check_utf8=False
-                ),
-            ) as reader,
-        ):
-            for batch in reader:
-                blank = np.ones(len(batch), bool)
-                for column in itertools.takewhile(lambda _: blank.any(), batch.columns):  # noqa: B023
-                    blank &= pc.binary_length(pc.ascii_trim_whitespace(column)).to_numpy() == 0
-                empty += int(blank.sum())
-                yield dict(enumerate((batch.filter(~blank) if blank.any() else batch).columns))
-    except pa.ArrowInvalid:
-        if not ragged:
-            raise
-        row = ragged[0]
-        raise BadFile(
-            f"row {row.number - skip - 1:,} of {path} has {row.actual_columns} cells, not {width}: "
-            f"{row.text[:40]!r}"
-        ) from None
-    if empty:  # pandas writes a row of NaN so
-        warnings.warn(f"{path}: {empty:,} row(s) of empty cells were passed over", stacklevel=2)

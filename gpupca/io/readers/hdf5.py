@@ -92,7 +92,7 @@ def _check_sources(path: Path, data: Any) -> None:
     """HDF5 fills in for the missing parts of a virtual data set, without a word."""
     for source in data.virtual_sources() if data.is_virtual else ():
         name = source.file_name
-        places = Path(name), path.parent / name, path.parent / Path(name).name
+        places = Path(name), Path(path).parent / name, Path(path).parent / Path(name).name
         if name != "." and "%" not in name and not any(map(Path.exists, places)):
             raise BadFile(f"some rows of {path} are in {name}, which is missing")
 

@@ -28,9 +28,11 @@ def parts_of(path: Path, data: Any, opened: Opener) -> Callable[[], Iterable[Ite
     """As `Shard.parts`. `opened` gives the data set again."""
     (n, d), dtype, chunk, filters = data.shape, data.dtype, data.chunks, filters_of(data)
     h5py = require("h5py", "formats")
-    is_plain = Path(data.file.filename) == path and data.id.get_type() == h5py.h5t.py_create(dtype)
+    is_plain = Path(data.file.filename) == Path(path) and data.id.get_type() == h5py.h5t.py_create(
+        dtype
+    )
     if is_plain and n and data.id.get_storage_size() and (start := data.id.get_offset()):
-        return lambda: [mapped(path, start, (n, d), dtype)]
+        return lambda: [mapped(Path(path), start, (n, d), dtype)]
 
     def by_h5py() -> Iterator[HostArray]:
         with opened() as data:

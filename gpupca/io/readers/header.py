@@ -51,6 +51,16 @@ def split_header(records: list[Record], kinds: list[cells.Kind]) -> tuple[list[s
     return [], records[len(list(titles)) :]
 
 
+def split_at(records: list[Record], lines: int, width: int) -> tuple[list[str], list[Record]]:
+    """As `split_header`, when told. The names are the first line that names most columns."""
+    heading = [record.cells for record in records if record.line < lines]
+    rows = [
+        ["", *row] if len(row) == width - 1 > 1 and row is heading[-1] else row for row in heading
+    ]
+    names = (row for row in rows if len(row) == width < 2 * sum(map(bool, row)) + 1)
+    return next(names, []), records[len(heading) :]
+
+
 def _may_follow_an_index(row: list[str], below: list[Record]) -> bool:
     """R omits the name of its index. But a title or a comment may have as many words by chance."""
     return not row[0].startswith("#") and not (values(below, [0]) % 1).any()

@@ -1,6 +1,8 @@
 """Arrow's own files (Feather) and streams (as Hugging Face saves data sets)."""
 
+import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +13,35 @@ from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
 
 END_MARK = b"\xff" * 4 + bytes(4)
+UNCLOSED = (
+    "its stream has no end mark, so it may be truncated; if it is whole, have its writer closed, "
+    "or pass a copy that was saved as an Arrow file"
+)
 
 
 def read(path: Path, key: str | None, request: Request) -> Shard:
-    pa = require("pyarrow", "formats")
     with path.open("rb") as file:
         start = file.read(6)
         file.seek(max(path.stat().st_size - len(END_MARK), 0))
         is_stream, is_closed = start != b"ARROW1", file.read() == END_MARK
     if start.startswith(b"FEA1"):
         raise BadFile(f"{path} is Feather version 1, which is not read; save it as version 2")
-    if is_stream and not is_closed:  # Arrow would take a cut between batches for the end
-        with pa.memory_map(str(path)) as source:
-            pa.ipc.open_stream(source)  # which raises if it is no stream at all
-        raise BadFile(f"{path} is truncated: its stream of batches has no end mark")
     table, head = _stream(path) if is_stream else _file(path)
-    return columnar.shard(path, table, key, request, head=head) if table.rows else EMPTY
+    shard = columnar.shard(path, table, key, request, head=head) if table.rows else EMPTY
+    if is_stream and not is_closed:  # Arrow takes a cut between batches for the end
+        if not table.rows:
+            raise BadFile(f"{path} is truncated: its stream has no rows, and no end mark")
+        return replace(shard, notes=(*shard.notes, UNCLOSED))
+    return shard
 
 
 def _stream(path: Path) -> tuple[columnar.Columnar, None]:
     pa = require("pyarrow", "formats")
-    with pa.memory_map(str(path)) as source:
+    with pa.memory_map(os.fspath(path)) as source:
         schema = pa.ipc.open_stream(source).schema
 
     def stored(fields: Sequence[int]) -> Iterator[Any]:
-        with pa.memory_map(str(path)) as source:
+        with pa.memory_map(os.fspath(path)) as source:
             yield from pa.ipc.open_stream(source, options=_options(fields))
 
     def parts(names: Sequence[str], size: int) -> list[Iterator[Any]]:
@@ -49,7 +55,7 @@ def _stream(path: Path) -> tuple[columnar.Columnar, None]:
 def _file(path: Path) -> tuple[columnar.Columnar, Any]:
     """And its first batch."""
     pa = require("pyarrow", "formats")
-    with pa.memory_map(str(path)) as source:
+    with pa.memory_map(os.fspath(path)) as source:
         whole = source.read_buffer()
     reader = pa.ipc.open_file(whole, options=_options([]))
     schema, count = reader.schema, reader.num_record_batches
@@ -62,7 +68,7 @@ def _file(path: Path) -> tuple[columnar.Columnar, Any]:
 
     def part(names: Sequence[str], size: int, numbers: slice) -> Iterator[Any]:
         options = _options(list(map(schema.names.index, names)) if picks else [])
-        with pa.memory_map(str(path)) as source:  # afresh, so that read pages are not held
+        with pa.memory_map(os.fspath(path)) as source:  # afresh, so that read pages are not held
             batches = map(
                 pa.ipc.open_file(source, options=options).get_batch, range(count)[numbers]
             )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpupca.base.extras import require
-from gpupca.io.readers import columnar, text
+from gpupca.io.readers import columnar, nested, text
 from gpupca.io.readers.cells import Kind, kind_of_column
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
@@ -20,15 +20,23 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
         return EMPTY
     is_bare = lines[0].lstrip().startswith(b"[")
 
+    tops = [name for record in map(_record, lines) for name in record or ()]
+    paths = nested.paths_in(request.named(key), tops)
+
+    def flat(lines: list[bytes]) -> list[bytes]:
+        return list(map(nested.flattener(paths), lines)) if paths else lines
+
     def as_objects(lines: list[bytes]) -> list[bytes]:
         lines = [b'{"vector":%b}\n' % line.strip() for line in lines] if is_bare else lines
-        return list(map(_strict, lines))
+        return list(map(_strict, flat(lines)))
 
     records = [record for record in map(_record, as_objects(lines)) if record]
     if 2 * len(records) < len(lines):
         raise BadFile(f"{path} is not JSON Lines, which has one whole object on each line")
     names = list(dict.fromkeys(name for record in records for name in record))
     values = {name: [r[name] for r in records if r.get(name) is not None] for name in names}
+    if absent := [name for name in paths if not values[name]]:
+        raise BadFile(f"none of the first rows of {path} has {absent[0]!r}")
     kinds = [_kind(values[name]) for name in names]
     keep = {name.strip().casefold() for name in request.keep}
     schema = pa.schema(
@@ -40,7 +48,7 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
         fields, first = columnar.fields_of(schema, wanted), 0
         for block in text.blocks(path):
             if wanted[0].casefold() in keep:
-                table = _kept(path, block, fields, first)
+                table = _kept(path, flat(block), fields, first)
             else:
                 table = _parsed(path, as_objects(block), fields, first, request.bad_as_nan)
             yield from columnar.cut(table.combine_chunks().to_batches(), size)

@@ -1,6 +1,7 @@
 """Parquet."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,29 +10,37 @@ import numpy as np
 
 from gpupca.base.dtypes import HostArray
 from gpupca.base.extras import require
+from gpupca.io.paths import is_remote
 from gpupca.io.readers import columnar
+from gpupca.io.readers.arrow_types import taken
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, Shard
+from gpupca.io.remote import Remote
 
 
 def read(path: Path, key: str | None, request: Request) -> Shard:
     file = columns_of(path)
+    file = file if request.live is None else file.of_rows(request.live)
     return columnar.shard(path, file, key, request) if file.rows else EMPTY
 
 
 def columns_of(path: Path) -> columnar.Columnar:
     with _open(path) as file:
-        schema, rows = file.schema_arrow, file.metadata.num_rows
-    return columnar.Columnar(schema, rows, partial(_parts, path), partial(picked, path))
+        schema, metadata = file.schema_arrow, file.metadata
+    held = metadata if is_remote(path) else None  # a local footer is cheaper to read than to hold
+    return columnar.Columnar(
+        schema, metadata.num_rows, partial(_parts, path, held), partial(picked, path)
+    )
 
 
-def _parts(path: Path, names: Sequence[str], size: int) -> Iterator[Iterator[Any]]:
+def _parts(path: Path, metadata: Any, names: Sequence[str], size: int) -> Iterator[Iterator[Any]]:
     """A row group each; or several, where they are smaller than a batch."""
-    with _open(path) as file:
+    with _open(path, metadata) as file:
         metadata = file.metadata
 
     def part(groups: list[int]) -> Iterator[Any]:
-        with _open(path, metadata) as file:
+        is_whole = is_remote(path) and size > columnar.SAMPLE_ROWS
+        with _open(path, metadata, _chunks(metadata, groups, names) if is_whole else ()) as file:
             yield from file.iter_batches(size, groups, names, use_threads=False)
 
     groups: list[int] = []
@@ -62,19 +71,24 @@ def picked(path: Path, names: Sequence[str], size: int, numbers: HostArray) -> I
                     break
 
 
-def taken(table: Any, places: HostArray) -> Any:
-    pa = require("pyarrow", "formats")
-    # Arrow cannot take from the view types that Polars may write.
-    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-    schema = pa.schema(
-        [field.with_type(plain.get(field.type, field.type)) for field in table.schema]
+def _chunks(metadata: Any, groups: list[int], names: Sequence[str]) -> list[range]:
+    """The bytes that hold these columns."""
+    wanted, paths = (
+        set(names),
+        [metadata.schema.column(j).path for j in range(metadata.num_columns)],
     )
-    if schema.equals(table.schema):
-        return table.take(places)
-    return table.cast(schema).take(places).cast(table.schema)
+    leaves = [j for j, path in enumerate(paths) if {path, path.partition(".")[0]} & wanted]
+    chunks = [metadata.row_group(group).column(j) for group in groups for j in leaves]
+    starts = [min(filter(None, (c.dictionary_page_offset, c.data_page_offset))) for c in chunks]
+    return [range(at, at + c.total_compressed_size) for at, c in zip(starts, chunks, strict=True)]
 
 
-def _open(path: Path, metadata: Any = None) -> Any:
+@contextmanager
+def _open(path: Path, metadata: Any = None, planned: Sequence[range] = ()) -> Iterator[Any]:
     # Buffered, so that a huge row group is not read whole.
-    parquet = require("pyarrow.parquet", "formats")
-    return parquet.ParquetFile(path, metadata=metadata, buffer_size=1 << 16, pre_buffer=False)
+    options = {"metadata": metadata, "buffer_size": 1 << 16, "pre_buffer": False}
+    with (
+        path.open(planned=planned) if isinstance(path, Remote) else nullcontext(path) as source,
+        require("pyarrow.parquet", "formats").ParquetFile(source, **options) as file,
+    ):
+        yield file

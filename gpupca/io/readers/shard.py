@@ -9,6 +9,7 @@ import numpy as np
 
 from gpupca.base.dtypes import FLOAT32, DType, HostArray, is_real
 from gpupca.base.ranges import slices
+from gpupca.io.remote import Remote
 
 MAX_COLUMNS = 1 << 24
 MAPPED_VALUES = 1 << 25  # in a batch that is a window on the file
@@ -61,7 +62,7 @@ EMPTY = Shard(0, 0, FLOAT32, list)
 def ending(path: Path) -> str:
     """In lower case, as ".csv" or ".csv.gz"."""
     last = path.suffix.lower()
-    return path.with_suffix("").suffix.lower() + last if last == ".gz" else last
+    return "".join(path.suffixes[-2:]).lower() if last == ".gz" else last
 
 
 def check_array(path: Path, shape: Sequence[int], dtype: DType) -> tuple[int, int]:
@@ -96,6 +97,14 @@ def mapped(
     order: Literal["C", "F"] = "C",
 ) -> Iterator[HostArray]:
     """Each batch has a map of its own, so the pages of earlier ones are not held."""
+    if isinstance(file, Remote) and order == "C":
+        row_bytes = shape[1] * dtype.itemsize
+        with file.open(planned=[range(offset, offset + shape[0] * row_bytes)]) as opened:
+            opened.seek(offset)
+            for rows in slices(shape[0], DECODED_VALUES // shape[1]):
+                raw = opened.read((rows.stop - rows.start) * row_bytes)
+                yield np.frombuffer(raw, dtype).reshape(-1, shape[1])
+        return
     for rows in slices(shape[0], MAPPED_VALUES // max(shape[1], 1)):
         yield np.asarray(np.memmap(file, dtype, "r", offset, shape, order)[rows])
 

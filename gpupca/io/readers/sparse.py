@@ -17,6 +17,7 @@ from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array
 Opener: TypeAlias = Callable[[], AbstractContextManager[Any]]
 
 LAYOUTS = ("csr", "csc", "coo")
+EMPTY_ROWS, ROWS_AN_ENTRY = 1 << 24, 1024  # they take no room in a file, but do take time
 MOST_ROWS = 1 << 20  # in a block, however few their entries
 
 
@@ -25,6 +26,12 @@ def shard(path: Path, layout: str, shape: Any, dtype: DType, count: int, opened:
     if layout not in LAYOUTS:
         raise BadFile(f"{path} holds a sparse matrix as {layout[:20]!r}; save it as CSR")
     n, d = check_array(path, [int(size) for size in shape], dtype)
+
+    if n > EMPTY_ROWS + ROWS_AN_ENTRY * count:
+        raise BadFile(
+            f"{path} claims {n:,} rows for {count:,} entries; the limit is {EMPTY_ROWS:,} rows, "
+            f"and {ROWS_AN_ENTRY:,} more for each entry"
+        )
 
     def batches() -> Iterator[Any]:
         with opened() as arrays:

@@ -2,7 +2,8 @@
 
 import codecs
 import gzip
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -17,9 +18,10 @@ def is_gzipped(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
-def opened(path: Path, mode: str, **options: Any) -> IO[Any]:
-    opener: Callable[..., Any] = gzip.open if is_gzipped(path) else open
-    return cast(IO[Any], opener(path, mode, **options))
+@contextmanager
+def opened(path: Path) -> Iterator[IO[Any]]:
+    with path.open("rb") as file, gzip.open(file) if is_gzipped(path) else file as plain:
+        yield cast(IO[Any], plain)
 
 
 def check_plain(path: Path, has_nul: bool, line_length: int) -> None:
@@ -28,12 +30,16 @@ def check_plain(path: Path, has_nul: bool, line_length: int) -> None:
             f"{path} is not UTF-8 text: it holds NUL bytes, as UTF-16 and binary files do"
         )
     if line_length >= BLOCK_BYTES:
-        raise BadFile(f"{path} has a line of over {BLOCK_BYTES >> 20} MB")
+        raise too_long(path)
+
+
+def too_long(path: Path) -> BadFile:
+    return BadFile(f"{path} has a line of over {BLOCK_BYTES >> 20} MB, which is the limit")
 
 
 def blocks(path: Path) -> Iterator[list[bytes]]:
     """The lines that are not blank, some at a time."""
-    with opened(path, "rb") as file:
+    with opened(path) as file:
         rest = file.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
         while (more := file.read(BLOCK_BYTES)) or rest:
             lines = (rest + more).splitlines(keepends=True)

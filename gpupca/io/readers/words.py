@@ -7,12 +7,15 @@ import itertools
 import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpupca.base.extras import require
 from gpupca.io.readers import columnar, delimited, text
-from gpupca.io.readers.choice import Request
+from gpupca.io.readers.choice import Request, like_ids
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
 
 _NUMBER = re.compile(rb"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
@@ -21,23 +24,38 @@ _ENDS_IN_A_VALUE = r"^\x01\s+\S|\S\s+[-+]?\d*\.\d+([eE][-+]?\d+)?$"  # \x01 stan
 
 def read_any_text(path: Path, key: str | None, request: Request) -> Shard:
     """Word vectors if the first lines are, and else a table as a spreadsheet or NumPy saves it."""
-    lines = text.sample(path)
-    if d := _aligned_width(lines):
-        return _shard(path, key, request, None, d, _with_a_word)
+    lines, skip = text.sample(path), request.header_lines or 0
+    is_plain = request.delimiter in (None, " ") and request.decimal != ","
+    if is_plain and (d := _aligned_width(lines[skip:])):
+        return _noting_ids(_shard(path, key, request, None, d, _with_a_word, skip), lines[skip:])
+    if not is_plain or request.delimiter or request.header_lines is not None:
+        return delimited.read(path, key, request)
     is_words = bool(lines) and (_counts(lines) is not None or _width(lines) is not None)
     return (read if is_words else delimited.read)(path, key, request)
 
 
 def read(path: Path, key: str | None, request: Request) -> Shard:
     lines = text.sample(path)
-    n, d = _counts(lines) or (None, _width(lines))
+    skip = request.header_lines
+    n, d = (skip != 0 and _counts(lines)) or (None, _width(lines[skip:]))
     if not lines or n == 0:
         return EMPTY
     if d is None:
         raise BadFile(
-            f"{path} does not start with a word and then numbers, or with a line of 'n d'"
+            f"{path} does not start with a word and then numbers, or with a line of 'n d'; say "
+            "what it is with --format or --header-lines (format=, header_lines=)"
         )
-    return _shard(path, key, request, n, d, list)
+    return _shard(path, key, request, n, d, list, skip or int(n is not None))
+
+
+def _noting_ids(shard: Shard, lines: list[bytes]) -> Shard:
+    rows = [line.split() for line in lines[:100] if not line.startswith(b"#")]
+    whole = [row for row in rows if len(row) == shard.width and all(map(_NUMBER.fullmatch, row))]
+    notes = (
+        f"column {j + 1} looks like an id or a count, but is used as a feature"
+        for j in sorted(like_ids(np.array(whole, np.float64)))[:3]
+    )
+    return replace(shard, notes=(*shard.notes, *notes))
 
 
 def _shard(
@@ -47,6 +65,7 @@ def _shard(
     n: int | None,
     d: int,
     prepared: Callable[[list[bytes]], list[bytes]],
+    skip: int,
 ) -> Shard:
     pa, pc = require("pyarrow", "formats"), require("pyarrow.compute", "formats")
     schema = pa.schema({"word": pa.string(), "vector": pa.list_(pa.float64())})
@@ -70,7 +89,7 @@ def _shard(
     def batches(wanted: Sequence[str], size: int) -> Iterator[Any]:
         count = 0
         for at, block in enumerate(text.blocks(path)):
-            if rows := prepared(block[n is not None and not at :]):
+            if rows := prepared(block[0 if at else skip :]):
                 batch = split(rows, count).select(wanted)
                 yield from columnar.cut(
                     [text.checked_utf8(path, batch) if "word" in wanted else batch], size
@@ -95,6 +114,7 @@ def _aligned_width(lines: list[bytes]) -> int:
     """Of bare numbers that are padded with spaces, as `savetxt` and Fortran write them; else 0."""
     rows = [line.rstrip() for line in lines[:50] if not line.startswith(b"#")]
     is_padded = any(row.startswith(b" ") or b"  " in row for row in rows)
+    is_padded |= 0 < len(rows) < len(lines[:50])  # or commented
     if is_padded and all(_NUMBER.fullmatch(piece) for row in rows for piece in row.split()):
         return statistics.mode(len(row.split()) for row in rows)
     return 0

@@ -1,30 +1,36 @@
 """One module for each format of results. Each writes batches, and returns the number of rows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 from gpupca.base.dtypes import DType, HostArray
-from gpupca.inputs import Matrix
 from gpupca.io.atomic import new_file
 from gpupca.io.readers import ENDINGS
 from gpupca.io.readers.shard import Kept, ending
-from gpupca.io.writers import npy, parquet
+from gpupca.io.writers import csv, npy, parquet
+from gpupca.io.writers.tables import as_tables
 
 PARQUET_ENDINGS = (".parquet", ".pq")
-WRITERS: dict[str, Callable[[BinaryIO, Iterable[HostArray], int, DType, Kept | None], int]] = {
-    ".npy": npy.write,
-    **dict.fromkeys(PARQUET_ENDINGS, parquet.write),
-}
+TABLE_WRITERS = {".csv": csv.write_tables, **dict.fromkeys(PARQUET_ENDINGS, parquet.write_tables)}
 
 
 def write_rows(
-    path: Path, batches: Iterable[Matrix], width: int, dtype: DType, kept: Kept | None = None
+    path: Path,
+    blocks: Iterable[HostArray],
+    width: int,
+    dtype: DType,
+    kept: Kept | None = None,
+    names: Sequence[str] | None = None,
 ) -> int:
-    """In the format that the name says, or as .npy if it says none."""
+    """In the format that the name says, or as .npy if it says none.
+
+    With `names`, each value has a column of its own. CSV is written only so.
+    """
     suffix = ending(path)
-    if suffix in ENDINGS and suffix not in WRITERS:
-        raise ValueError(f"the output is written as .npy or Parquet, so {path} would mislead")
+    if suffix in ENDINGS and suffix not in (".npy", *PARQUET_ENDINGS, *[".csv"] * bool(names)):
+        formats = ".npy or Parquet, and scores also as .csv"
+        raise ValueError(f"the output is written as {formats}; so {path} would mislead")
     with new_file(path) as file:
-        write = WRITERS.get(suffix, npy.write)
-        return write(file, (batch.data for batch in batches), width, dtype, kept)
+        if suffix in TABLE_WRITERS:
+            return TABLE_WRITERS[suffix](file, *as_tables(blocks, width, dtype, kept, names))
+        return npy.write(file, blocks, width, dtype, kept)

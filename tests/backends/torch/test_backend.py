@@ -75,26 +75,39 @@ def test_projecting_and_coding_stay_on_the_device(X):
     assert calls.devices() == {"meta"}
 
 
-@here_or_on_a_gpu
-def test_no_setting_of_pytorch_changes_a_bit(place, X):
-    def results():
-        pca, codec = PCA(3).fit(x), Codec.fit(x, 6)
-        found = pca.transform(x), *codec.search(x[:2], codec.encode(x))
-        return [pca.components_, *(t.cpu().numpy() for t in found)]
+class DroppingBits(TorchDispatchMode):
+    """float32 products as tensor cores take them, from operands cut to so many bits."""
 
-    x = place.put_tensor(X + 100)
-    expected, precision = results(), torch.get_float32_matmul_precision()
+    def __init__(self, bits):
+        super().__init__()
+        self.mask, self.dtypes = -(1 << (23 - bits)), set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.__name__.startswith(("mm.", "bmm.", "addmm.")):
+            self.dtypes.add(args[0].dtype)
+            if args[0].dtype == torch.float32:
+                args = [(a.view(torch.int32) & self.mask).view(torch.float32) for a in args]
+        return function(*args, **kwargs or {})
+
+
+@here_or_on_a_gpu
+@pytest.mark.parametrize(("setting", "bits"), [("highest", 23), ("high", 10), ("medium", 10)])
+def test_no_setting_of_pytorch_costs_digits(place, X, setting, bits):
+    x, precision = place.put_tensor(X + 100), torch.get_float32_matmul_precision()
     try:
-        torch.set_float32_matmul_precision("medium")
+        torch.set_float32_matmul_precision(setting)
         torch.set_default_dtype(torch.float16)
-        with torch.autocast(x.device.type, torch.bfloat16), torch.device("meta"), Calls() as calls:
-            found = results()
+        with torch.autocast(x.device.type, torch.bfloat16), DroppingBits(bits) as products:
+            pca = PCA(3).fit(x)
+            scores = pca.transform(x)
     finally:
         torch.set_float32_matmul_precision(precision)
         torch.set_default_dtype(torch.float32)
-    np.testing.assert_equal(found, expected)
-    products = [t for name, ts in calls.seen if name.startswith(("mm.", "addmm.")) for t in ts]
-    assert {tensor.dtype for tensor in products} == {torch.float64}
+    assert error(pca.moments_.covariance(), reference.covariance(x.cpu())) <= 2e-6
+    expected = (x.cpu().double().numpy() - pca.mean_) @ pca.components_.T
+    np.testing.assert_allclose(scores.cpu(), expected, atol=2e-6 * np.abs(expected).max())
+    if not x.is_cuda:
+        assert products.dtypes == {torch.float64 if setting == "medium" else torch.float32}
 
 
 @here_or_on_a_gpu
@@ -112,16 +125,16 @@ def test_in_and_out_of_inference_mode(place, X):
 def test_many_blocks_and_short_memory(place, X, monkeypatch):
     sums = module._sums
 
-    def in_little_room(block, weights):
+    def in_little_room(block, *others):
         if len(block) > 100:
             raise torch.OutOfMemoryError("no room")
-        return sums(block, weights)
+        return sums(block, *others)
 
     monkeypatch.setattr(module, "_sums", in_little_room)
     monkeypatch.setattr(module, "TILE_ROWS", 16)
     weights = np.arange(600.0) // 100
     with pytest.warns(RuntimeWarning, match="smaller blocks"):
-        m = Moments().update(place.put_tensor(X), place.put(weights))
+        m = Moments(precision="double").update(place.put_tensor(X), place.put(weights))
     assert error(m.covariance(), reference.covariance(X, weights)) <= 1e-12
 
 
@@ -152,7 +165,7 @@ def test_a_change_of_stream_is_ordered_both_ways(X, monkeypatch):
 @pytest.mark.cuda
 @pytest.mark.parametrize("place", ["torch-gpu"], indirect=True)
 def test_update_never_waits_on_a_gpu(place):
-    x, layer = torch.randn(8192, 256, device="cuda"), PCALayer(256, 8)
+    x, layer = torch.randn(8192, 256, device="cuda"), PCALayer(256, 8, precision="double")
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.cuda.stream(torch.cuda.Stream()):

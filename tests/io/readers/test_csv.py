@@ -78,7 +78,7 @@ REFUSED = {
     "cut off": (CLEAN[:-5], "row 2 of .* has 2 cells, not 3"),
     "thousands or decimals": ('a,b\n"1,234",1\n"2,500",2\n', "column 'a', holds '1,234'"),
     "both marks": ("a;b\n1,5;2.5\n2,5;3.5\n", "column 'a', holds '1,5'"),
-    "a point among commas": (EUROPEAN + "1,5;2;3\n" * 300 + "1.234;2;3\n", "holds '1.234'"),
+    "a point among commas": (EUROPEAN + "1,5;2;3\n" * 300 + "1.25;2;3\n", "holds '1.25'"),
     "units": ("a,b\n1,12%\n2,15%\n", "column 'b', holds '12%'"),
     "numbers that start late": ("a,b\n" + "1,\n" * 300 + "1,2\n", "row 300 of .*, column 'b'"),
     "ragged vector": (VECTORS.replace("1e-3,", ""), "row 1 of .*'e', has 2 values, not 3"),
@@ -116,7 +116,7 @@ REFUSED = {
     "a row of totals": ("n,a\nx,1\ny,2\nTotal,3\n", "row 2 of .* is labelled as a total"),
     "units everywhere": ("1%,2%\n", "no numbers"),
     "prose": ("Not found.\nTry again, later.\nSorry.\n", "no numbers"),
-    "a vast cell": ('"[' + "1, " * 50_000 + '1]"\n', "no numbers"),
+    "a vast cell": ('"[' + "1, " * 50_000 + '1]"\n', "cell of over 131,072 characters"),
     "no numbers": ("a,b\nx,y\nz,w\n", "no numbers"),
 }
 

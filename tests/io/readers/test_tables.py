@@ -145,8 +145,8 @@ def test_a_stream_cut_between_batches(tmp_path, X):
         end = file.tell()
         out.write_table(table[10:])
     (tmp_path / "a.arrow").write_bytes((tmp_path / "a.arrow").read_bytes()[:end])
-    with pytest.raises(ValueError, match="is truncated"):
-        gpupca.open(tmp_path / "a.arrow")
+    with pytest.warns(UserWarning, match="no end mark, so it may be truncated"):
+        assert gpupca.open(tmp_path / "a.arrow").shape[0] == 10
 
 
 def test_a_stream_cut_after_a_zero(tmp_path):

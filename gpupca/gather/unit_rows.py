@@ -1,7 +1,7 @@
 """Rows scaled to length 1, for the cosine metric."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +11,20 @@ from gpupca.backends.protocol import Backend, Step
 from gpupca.backends.row_map import RowMap
 from gpupca.base.dtypes import Array, DType, HostArray, result_dtype
 from gpupca.base.ranges import first_true, slices
-from gpupca.compression.kernels.portable import squared_lengths
+from gpupca.gather.moments import Moments
 from gpupca.inputs import ALL, Columns, Matrix
 from gpupca.inputs.faults import SEARCH_VALUES
+from gpupca.inputs.matrix import ChangedWhenRead
 
 BLOCK_VALUES = 1 << 24
+LEAST_SQUARED_LENGTH = 1e-30  # below it, float32 squares have lost digits
+
+
+def squared_lengths(backend: Backend, block: Array) -> Array:
+    """NaN for a row too short to have a direction."""
+    squares = backend.squared_lengths(block)
+    least = LEAST_SQUARED_LENGTH if block.dtype.itemsize == 4 else 1e-290
+    return backend.xp.where(squares >= least, squares, np.nan)
 
 
 class _Normalising(RowMap):
@@ -38,18 +47,10 @@ def unit_rows(rows: Matrix) -> Matrix:
     """A normalised copy, made where the rows are."""
     device = "cpu" if rows.gpu is None else "auto"
     unit = _Normalising(Columns.of(rows), rows.shape[1], "the codec", device).of_batch(rows)
-    unit.names, unit.source, unit.first_row = rows.names, rows.source, rows.first_row
-    return unit
+    return unit.labelled_as(rows)
 
 
-class _ScaledWhenRead(Matrix):
-    """Host rows. The thread that reads a block scales it, and so has it in cache to multiply."""
-
-    def __init__(self, rows: Matrix) -> None:
-        self._rows, self.shape, self.dtype = rows, rows.shape, result_dtype(rows.dtype)
-        self.names, self.source, self.first_row = rows.names, rows.source, rows.first_row
-        self.is_dense, self.is_thread_bound = rows.is_dense, rows.is_thread_bound
-
+class _ScaledWhenRead(ChangedWhenRead):
     @np.errstate(all="ignore")
     def host(self, rows: slice, columns: slice = ALL) -> HostArray:
         block = self._rows.host(rows)
@@ -68,9 +69,6 @@ class _ScaledWhenRead(Matrix):
         except ValueError as error:
             raise find_fault(self._rows) or error from None
 
-    def section(self, rows: slice) -> Self:
-        return type(self)(self._rows.section(rows))
-
 
 def unit_batches(X: Any) -> Iterator[Matrix]:
     for batch in inputs.batches(X):
@@ -82,12 +80,12 @@ def unit_batches(X: Any) -> Iterator[Matrix]:
 
 
 class UnitRows(inputs.Source):
-    def __init__(self, source: inputs.Source) -> None:
+    def __init__(self, source: inputs.Source | Matrix) -> None:
         self._source = source
 
     @property
     def shape(self) -> tuple[int | None, int]:
-        return self._source.shape
+        return self._source.shape[0], self._source.shape[1]
 
     def batches(self) -> Iterator[Matrix]:
         return unit_batches(self._source)
@@ -95,7 +93,7 @@ class UnitRows(inputs.Source):
 
 def normalised(X: Any) -> UnitRows | Iterator[Matrix]:
     rows = inputs.as_rows(X)
-    return UnitRows(rows) if isinstance(rows, inputs.Source) else unit_batches(rows)
+    return UnitRows(rows) if isinstance(rows, inputs.Source | Matrix) else unit_batches(rows)
 
 
 def find_fault(rows: Matrix) -> ValueError | None:
@@ -113,3 +111,11 @@ def find_fault(rows: Matrix) -> ValueError | None:
                 return ValueError(f"the length of {row} is beyond {dtype}; rescale the rows")
             return ValueError(f"{row} is all zeros, so has no cosine; drop it, or use ip or l2")
     return None
+
+
+def mean_square(moments: Moments) -> float:
+    return float(moments.covariance().trace() + moments.mean @ moments.mean)
+
+
+def are_unit(moments: Moments) -> bool:
+    return abs(mean_square(moments) - 1) <= 2e-3

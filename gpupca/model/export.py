@@ -1,0 +1,92 @@
+"""A model's `transform` in the forms that other libraries run, in float32."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from gpupca.base.dtypes import FLOAT32
+from gpupca.base.extras import require
+from gpupca.model.fitted import Fitted
+
+ONNX_OPSET, ONNX_IR = 13, 7  # old enough for any runtime
+
+
+def warn_of_preparation(fitted: Fitted, holder: str) -> None:
+    if fitted.preparation:
+        needed = "be of length 1" if fitted.preparation.normalize else "have no missing values"
+        message = f"{holder} only projects, unlike this model, so its rows must {needed}"
+        warnings.warn(message, UserWarning, stacklevel=4)
+
+
+def to_faiss(fitted: Fitted) -> Any:
+    warn_of_preparation(fitted, "faiss's transform")
+    faiss, affine = require("faiss", "faiss"), fitted.basis.projection()
+    transform = faiss.LinearTransform(*affine.matrix.shape, True)
+    faiss.copy_array_to_vector(affine.matrix.T.astype(np.float32).ravel(), transform.A)
+    faiss.copy_array_to_vector(affine.folded_bias().astype(np.float32), transform.b)
+    transform.set_is_orthonormal()  # if so, faiss can reverse it
+    transform.is_trained = True
+    return transform
+
+
+def to_sentence_transformers(fitted: Fitted, normalize: bool) -> Any:
+    modules = require("sentence_transformers.sentence_transformer.modules", "sentence-transformers")
+    torch, affine = require("torch", "torch"), fitted.affine()
+    weight, bias = (
+        torch.from_numpy(np.array(values, np.float32, order="C"))
+        for values in (affine.matrix.T, affine.folded_bias())
+    )
+    dense = modules.Dense(
+        *affine.matrix.shape,
+        activation_function=torch.nn.Identity(),
+        init_weight=weight,
+        init_bias=bias,
+    )
+    steps = [modules.Normalize()] * fitted.preparation.normalize + [dense]
+    steps += [modules.Normalize()] * bool(normalize)
+    if len(steps) == 1:
+        return dense
+    # The library's one way to hold several modules as one.
+    return modules.Router({"pca": steps}, "pca", route_mappings={(None, None): "pca"})
+
+
+def to_onnx(fitted: Fitted, normalize: bool) -> bytes:
+    """From the input "rows" to the output "scores"."""
+    onnx, affine, fill = require("onnx", "onnx"), fitted.affine(), fitted.preparation.fill
+    make, (d, k), (mean, remainder) = onnx.helper, affine.matrix.shape, affine.split_shift(FLOAT32)
+    nodes: list[Any] = []
+    constants: list[Any] = []
+
+    def node(kind: str, *given: Any, **options: Any) -> str:
+        names = [value if isinstance(value, str) else constant(value) for value in given]
+        nodes.append(make.make_node(kind, names, [name := f"step{len(nodes)}"], **options))
+        return name
+
+    def constant(values: Any) -> str:
+        with np.errstate(over="ignore"):
+            if not np.isfinite(values := np.asarray(values, np.float32)).all():
+                raise ValueError("this model's numbers overflow float32; rescale the rows")
+        constants.append(onnx.numpy_helper.from_array(values, name := f"table{len(constants)}"))
+        return name
+
+    def of_length_one(rows: str) -> str:
+        return node("Div", rows, node("Max", node("ReduceL2", rows, axes=[1]), 1e-30))
+
+    rows = node("Where", node("IsNaN", "rows"), fill.means, "rows") if fill else "rows"
+    rows = of_length_one(rows) if fitted.preparation.normalize else rows
+    scores = node("Gemm", node("Sub", rows, mean), affine.matrix, affine.bias_for(remainder))
+    nodes.append(
+        make.make_node("Identity", [of_length_one(scores) if normalize else scores], ["scores"])
+    )
+    ends = (
+        [make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["n", width])]
+        for name, width in (("rows", d), ("scores", k))
+    )
+    model = make.make_model(
+        make.make_graph(nodes, "pca", *ends, constants),
+        opset_imports=[make.make_opsetid("", ONNX_OPSET)],
+        ir_version=ONNX_IR,
+        producer_name="gpupca",
+    )
+    return bytes(model.SerializeToString())

@@ -1,0 +1,67 @@
+"""A layer's statistics as one tensor of a `state_dict`.
+
+It is int64, and holds the bits of float64 values. So no loader casts it, MPS can take it, and no
+distributed checkpoint mixes one rank's part with another's. Its first word is a checksum.
+"""
+
+import sys
+import zlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+KEY = "statistics"
+FORMAT = 1
+
+
+def packed(values: Mapping[str, Tensor]) -> Tensor:
+    words = torch.cat([value.reshape(-1) for value in values.values()]).view(torch.int64)
+    return torch.cat([words.new_tensor([_checksum(words)]), words])
+
+
+def unpacked(tensor: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+    """None if it has been averaged or cast."""
+    sizes, tensor = [value.numel() for value in like.values()], tensor.detach().cpu().contiguous()
+    if (tensor.dtype, tensor.shape) != (torch.int64, (1 + sum(sizes),)):
+        return None
+    if tensor[0] != _checksum(tensor[1:]):
+        return None
+    parts = zip(like.items(), tensor[1:].view(torch.float64).split(sizes), strict=True)
+    return {name: part.reshape(value.shape).clone() for (name, value), part in parts}
+
+
+def from_separate_keys(
+    state_dict: dict[str, Tensor], prefix: str, own: Mapping[str, Tensor], dtype: torch.dtype
+) -> Tensor:
+    """Releases before 0.3 gave each value a key, and had two flags in place of buffers."""
+    for name in (prefix + "solved", prefix + "folded"):
+        state_dict[name] = state_dict[name].to(dtype)
+    added = {"steps": 0.0, "shares": torch.nan, "spoilt": 0.0, "origin": 1.0}
+    found = {name: torch.full_like(own[name], value) for name, value in added.items()}
+    found["origin"][0] = 0
+    return packed(
+        {
+            name: found[name] if name in found else state_dict.pop(prefix + name).cpu().double()
+            for name in own
+        }
+    )
+
+
+def _checksum(words: Tensor) -> int:
+    # Odd, and above 2³², so that arithmetic in float32 is sure to change it.
+    return (FORMAT << 40) + 2 * zlib.crc32(words.numpy().data) + 1
+
+
+def is_recomputing() -> bool:
+    """Whether activation checkpointing is running a forward again. A hook on gradients is not."""
+    if torch._C._current_graph_task_id() == -1:  # noqa: SLF001
+        return False
+    frame = sys._getframe()  # noqa: SLF001
+    while frame := frame.f_back:  # type: ignore[assignment]
+        module = frame.f_globals.get("__name__", "")
+        if module == "torch.autograd.graph":
+            return False
+        if module == "torch.utils.checkpoint" or "activation_checkpoint" in module:
+            return True
+    return False

@@ -1,0 +1,218 @@
+"""Delta tables, partitions, splits, nested keys, and files that the user describes."""
+
+import base64
+import json
+import pickle
+import struct
+import zlib
+from contextlib import nullcontext
+from pathlib import Path
+
+import deltalake
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import gpupca
+from gpupca import PCA, cli
+from gpupca.io.readers import npy
+
+X = np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32)
+TABLE = pa.table({"id": np.arange(60), "lang": ["en", "a b/c", None] * 20, "v": X.tolist()})
+pytestmark = pytest.mark.filterwarnings("ignore:.*left out")
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def everything(*given, **options):
+    data = pickle.loads(pickle.dumps(gpupca.open(*given, **options)))
+    return np.concatenate(list(data))
+
+
+def kept(line):
+    """Checking that each id is still beside its row."""
+    (pca := PCA(2).fit(X)).save("model")
+    assert cli.run(f"transform model {line} -o out.parquet".split()) == 0
+    table = pd.read_parquet("out.parquet")
+    ids = table.filter(regex="id$").iloc[:, 0].astype(int)
+    np.testing.assert_allclose(np.stack(table["embedding"]), pca.transform(X[ids]), atol=1e-5)
+    return table.set_index(ids).sort_index()
+
+
+def test_a_delta_table_is_what_its_log_says():
+    deltalake.write_deltalake("lake/t", TABLE[:9], partition_by="lang")
+    deltalake.write_deltalake("lake/t", TABLE, mode="overwrite")
+    deltalake.DeltaTable("lake/t").delete("id < 10")
+    for place in ("lake/t", "lake", "lake/t/*/*.parquet", "lake/t/**"):
+        found = kept(f"{place} --keep lang,id")
+        assert found["lang"].fillna("").tolist() == [
+            v or "" for v in TABLE["lang"].to_pylist()[10:]
+        ]
+    assert len(everything("lake/t/lang=en")) == 16
+    with pytest.warns(UserWarning, match="may hold deleted rows"):
+        gpupca.open(next(Path("lake/t/lang=en").iterdir()))
+
+
+def test_deletion_vectors():
+    """The table is written as the Delta protocol gives it, since `deltalake` writes none."""
+    features = {"delta.enableDeletionVectors": "true"}
+    with_null = TABLE.set_column(2, "v", pa.array([None, *X[1:].tolist()]))
+    deltalake.write_deltalake("t", with_null, configuration=features)
+    log = Path("t/_delta_log/00000000000000000000.json")
+    actions, gone = list(map(json.loads, log.read_text().splitlines())), [0, 7, 8]
+    # One 64-bit roaring bitmap, of one array container.
+    bitmap = struct.pack("<IQIIIHHI3H", 1681511377, 1, 0, 12346, 1, 0, 2, 16, *gone)
+    body = struct.pack(">BI", 1, len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
+    Path("t/deleted.bin").write_bytes(body)
+    [added] = (action["add"] for action in actions if "add" in action)
+    added["deletionVector"] = {"storageType": "p", "offset": 1, "sizeInBytes": len(bitmap)}
+    added["deletionVector"] |= {
+        "pathOrInlineDv": Path("t/deleted.bin").absolute().as_uri(),
+        "cardinality": 3,
+    }
+    log.write_text("\n".join(map(json.dumps, actions)))
+    np.testing.assert_array_equal(everything("t"), np.delete(X, gone, axis=0))
+    assert len(kept("t --keep id")) == 57
+
+
+def test_iceberg_is_refused_by_name():
+    Path("t/metadata").mkdir(parents=True)
+    Path("t/metadata/00001-a.metadata.json").write_text("{}")
+    pq.write_table(TABLE, "t/a.parquet")
+    with pytest.raises(ValueError, match="Iceberg"):
+        gpupca.open("t")
+
+
+def test_hives_partitions_can_be_kept():
+    pq.write_to_dataset(TABLE, "t", ["lang"])
+    assert kept("t --keep lang,id")["lang"].fillna("")[:3].tolist() == ["en", "a b/c", ""]
+    for row in (3, 9):
+        Path(f"arrays/id={row}").mkdir(parents=True)
+        np.save(f"arrays/id={row}/a.npy", X[row : row + 1])
+    assert len(kept("arrays --keep id")) == 2
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train-00000-of-00001", "test-00000-of-00001"], r"'test', 'train'.*'d/\*train\*'"),
+        (["train/0", "validation/0"], r"'d/train/\*'"),
+        (["train-00000-of-00003", "train-00002-of-00003"], "lacks 1 of 3 .*train-00001-of-00003"),
+        (["a-00002-of-00002"], "a-00001-of-00002"),
+        (["a-00001-of-00002", "a-00002-of-00002", "latest", "train"], None),
+    ],
+)
+def test_splits_and_gaps(names, message):
+    for name in names:
+        Path("d", name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(f"d/{name}.npy", X)
+    with pytest.warns(UserWarning, match=message) if message else nullcontext():
+        assert gpupca.open("d").shape[0] == len(names) * len(X)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "arrow"])
+@pytest.mark.parametrize("encode", [np.ndarray.tolist, lambda x: base64.b64encode(x).decode()])
+def test_nested_keys(suffix, encode):
+    records = [
+        {"meta": {"id": row}, "body": {"data": [{"e": encode(x)}]}} for row, x in enumerate(X)
+    ]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    pq.write_table(pa.Table.from_pylist(records), "a.parquet")
+    pd.DataFrame(records).to_feather("a.arrow")
+    np.testing.assert_array_equal(everything(f"a.{suffix}", "body.data.0.e"), X)
+    assert len(kept(f"a.{suffix} --key body.data.0.e --keep meta.id")) == 60
+    for key in ("body.data.0.f", "body.data.1.e"):
+        with pytest.raises(ValueError, match=r"body\.data"):
+            everything(f"a.{suffix}", key)
+
+
+def test_base64_in_csv_and_of_other_things():
+    table = pd.DataFrame({"e": [base64.b64encode(x).decode() for x in X], "n": range(60)})
+    table.assign(hash=[x.tobytes().hex() for x in X]).to_csv("a.csv", index=False)
+    np.testing.assert_array_equal(everything("a.csv", "e"), X)
+    with pytest.raises(ValueError, match="neither numbers nor base64"):
+        everything("a.csv", "hash")
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "rows"),
+    [
+        ("100,200,300\n1,2,4\n2,1,3\n4,4,1\n", {"header_lines": 0}, [[100, 200, 300], [1, 2, 4]]),
+        ("Title\na,b\n1,2\n5,6\n7,9\n", {"header_lines": 3}, [[5, 6], [7, 9]]),
+        ("a:b\n1:2\n3:4\n", {"delimiter": ":"}, [[1, 2], [3, 4]]),
+        ("a\tb\n1\t2\n3\t4\n", {"delimiter": "tab"}, [[1, 2], [3, 4]]),
+        ("a;b\n1,234;2\n3;4\n", {"decimal": ","}, [[1.234, 2], [3, 4]]),
+        ("a;b\n1,234;2\n3;4\n", {"decimal": "."}, [[1234, 2], [3, 4]]),
+        ("1,5\n2,25\n", {"decimal": ","}, [[1.5], [2.25]]),
+        ('a,b\n"2,613.157",−1e−2\n"1,234",4\n', {}, [[2613.157, -0.01], [1234, 4]]),
+        ("a;b\n2.613,157;−1,5\n1.234;4\n", {}, [[2613.157, -1.5], [1234, 4]]),
+        ("a;b\n2\xa0613,157;1\n1\u202f234\u202f567;4\n", {}, [[2613.157, 1], [1234567, 4]]),
+        ("n,a\nx,1\nall,3\n", {}, [[1], [3]]),
+        ("# run 3\n# a,b\n1,2\n3,5\n# end of run\n", {}, [[1, 2], [3, 5]]),
+    ],
+)
+def test_text_as_described_or_as_spreadsheets_spell_it(content, options, rows):
+    Path("a.dat").write_text(content, "utf-8")
+    assert everything("a.dat", format="CSV", **options)[:2].tolist() == rows
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    assert cli.run(["fit", "a.dat", "--format=csv", *flags, "-o", "model"]) == 0
+    np.testing.assert_allclose(
+        gpupca.load("model").mean_, everything("a.dat", format="csv", **options).mean(0)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "100,200,300\n1,2,4\n2,1,3\n4,4,1\n", "header_lines="),
+        ("a.csv", "a;b\n1,234;2\n3;4\n", "decimal="),
+        ("a.csv", "a:b\n1:2\n", "delimiter="),
+        ("a.dat", "1,2\n", "format="),
+        (
+            "a.txt",
+            "".join(f"{row:5} {x[0]:9.3f} {x[1]:9.3f}\n" for row, x in enumerate(X)),
+            "column 1 looks like an id",
+        ),
+        ("a.csv", "a,b\n" + "1,x\n" * 300 + "2," + "x" * 9_000_000 + "\n", "line of over 4 MB"),
+    ],
+    ids=range(6),
+)
+def test_a_guess_or_a_limit_is_named(name, content, message):
+    Path(name).write_text(content)
+    with pytest.raises((ValueError, UserWarning), match=message):
+        everything(name)
+
+
+def test_a_format_for_a_folder_and_for_binary_files():
+    Path("d").mkdir()
+    Path("d/_SUCCESS").touch()
+    for name, rows in {"d/part-0": X[:9], "d/part-1": X[9:]}.items():
+        Path(name).write_bytes(np.array(rows.shape, "<u4").tobytes() + rows.tobytes())
+    np.testing.assert_array_equal(everything("d", format="fbin"), X)
+    for options in ({"format": "xls"}, {"delimiter": "ab"}, {"decimal": ";"}, {"header_lines": -1}):
+        with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
+            gpupca.open("d", **options)
+
+
+def test_numpys_comments_and_a_very_wide_table():
+    np.savetxt("a.txt", X, header="run 3\nsettings: a b", footer="end of run")
+    np.savetxt("b.txt", X, footer="end of run")
+    np.savetxt("wide.csv", wide := np.resize(X, (3, 5001)), delimiter=",", header="x" + ",y" * 5000)
+    for name, rows in {"a.txt": X, "b.txt": X, "wide.csv": wide}.items():
+        np.testing.assert_array_equal(everything(name), rows)
+
+
+def test_absurd_sizes_and_short_memory_are_called_so(monkeypatch):
+    empty = dict.fromkeys(("row", "col", "data"), np.zeros(1, np.int64))
+    np.savez("a.npz", format=b"coo", shape=[2**40, 3], **empty)
+    with pytest.raises(ValueError, match="the limit is 16,777,216 rows"):
+        gpupca.open("a.npz")
+    np.save("a.npy", X)
+    monkeypatch.setattr(npy, "mapped", lambda *_: np.empty(2**60, np.uint8))
+    with pytest.raises(MemoryError, match=r"reading a\.npy ran out of memory"):
+        everything("a.npy")

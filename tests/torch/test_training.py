@@ -1,0 +1,188 @@
+"""A layer that gathers by itself, and the ways that people save, load and average a model."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from gpupca import PCA
+from gpupca.torch import PCALayer
+from tests.support import ROOT
+from tests.support.reference import correlated, covariance, error
+
+X = torch.from_numpy(correlated(np.random.default_rng(0), 400, 12, np.float32, offset=30))
+
+
+@pytest.fixture
+def solved():
+    return PCALayer(12, 4, whiten=True).fit(X)
+
+
+def fresh(**options):
+    return PCALayer(12, 4, whiten=True, **options)
+
+
+def assert_same(layer, solved):
+    torch.testing.assert_close(layer(X), solved(X), atol=2e-3, rtol=0)
+    moments = layer.to_pca().moments_
+    assert moments.count == len(X)
+    np.testing.assert_array_equal(moments.covariance(), solved.to_pca().moments_.covariance())
+
+
+def test_it_looks_after_itself_as_a_hand_written_loop_does():
+    layer, by_hand = fresh(solve_every=3, momentum=0.1), fresh()
+    assert torch.equal(layer.eval()(X), X[:, :4])
+    assert layer.explained_variance_ratio_.isnan().all()
+    for step, batch in enumerate(X.split(50), 1):
+        by_hand.forget(0.9)
+        by_hand.update(batch, batch[:, 0] > X[:, 0].quantile(0.2))
+        if step in (1, 3, 6):
+            by_hand.solve(align=True)
+        assert torch.equal(
+            layer.train()(batch, batch[:, 0] > X[:, 0].quantile(0.2)), by_hand(batch)
+        )
+        layer.eval()(batch * 9)
+        if step == 4:
+            state, layer = layer.state_dict(), fresh(solve_every=3, momentum=0.1)
+            layer.load_state_dict(state)
+
+
+def test_a_first_batch_that_is_too_small_waits():
+    layer = fresh(solve_every=2)
+    assert torch.equal(layer(X[:3]), X[:3, :4])
+    layer(X[3:])
+    shares = PCA(4).fit(X).explained_variance_ratio_
+    np.testing.assert_allclose(layer.explained_variance_ratio_, shares, 1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_counts_a_batch_once(reentrant):
+    layer, watcher, gradients = fresh(solve_every=1), fresh(), PCALayer(4)
+
+    def block(x):
+        with torch.no_grad():
+            watcher.update(x)
+        y = layer(x)
+        if y.requires_grad:
+            y.register_hook(gradients.update)
+        return y.sin()
+
+    checkpoint(block, X.clone().requires_grad_(), use_reentrant=reentrant).sum().backward()
+    assert [own.to_pca().n_samples_ for own in (layer, watcher, gradients)] == [len(X)] * 3
+
+
+def test_made_or_moved_in_inference_mode(solved):
+    with torch.inference_mode():
+        made, moved = fresh(), fresh().double().float()
+        made.fit(X[:50])
+    for layer in (made, moved):
+        assert_same(layer.fit(X), solved)
+    made(X.clone().requires_grad_()).sum().backward()
+
+
+def test_no_tensor_of_a_checkpoint_is_float64_and_each_is_an_attribute(solved):
+    for name, tensor in solved.state_dict().items():
+        assert tensor.dtype != torch.float64  # which MPS cannot hold
+        assert torch.equal(getattr(solved, name), tensor)
+
+
+def test_moving_averages(solved):
+    in_place, by_buffers = fresh(), torch.optim.swa_utils.AveragedModel(fresh(), use_buffers=True)
+    for step in range(200):
+        for name, value in in_place.state_dict().items():
+            new = solved.state_dict()[name]
+            value.lerp_(new, 0.1) if value.is_floating_point() else value.copy_(new)
+        if step == 0:  # a tenth of the way from a map that gives 0
+            torch.testing.assert_close(in_place(X), solved(X) / 10, atol=1e-4, rtol=0)
+    by_buffers.update_parameters(solved)
+    torch.testing.assert_close(by_buffers(X), solved(X))
+    torch.testing.assert_close(in_place(X), solved(X), atol=2e-3, rtol=0)
+    assert in_place.to_pca().n_samples_ == len(X)
+
+
+@pytest.mark.parametrize("spoil", [lambda v: (0.5 * v + 0.5 * v).to(v.dtype), torch.Tensor.float])
+def test_averaged_statistics_are_refused_but_the_projection_works(solved, spoil):
+    layer = fresh()
+    layer.load_state_dict({name: spoil(value) for name, value in solved.state_dict().items()})
+    assert torch.equal(layer(X), solved(X))
+    for call in (layer.solve, layer.to_pca, copy.deepcopy(layer).solve):
+        with pytest.raises(RuntimeError, match="averaged or cast"):
+            call()
+    assert_same(layer.fit(X), solved)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_torchscript(solved):
+    with pytest.raises(TypeError, match="to_linear"):
+        torch.jit.script(nn.Sequential(solved))
+    torch.testing.assert_close(torch.jit.trace(solved, X[:5])(X), solved(X))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_compiled_before_it_is_first_called(solved):
+    layer, gathering = fresh(), fresh(solve_every=1)
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="no projection yet"):
+        torch.compile(layer, fullgraph=True, backend="aot_eager")(X)
+    for name, buffer in layer.named_buffers():
+        buffer.copy_(getattr(solved, name))
+    torch.testing.assert_close(
+        torch.compile(layer, fullgraph=True, backend="aot_eager")(X), solved(X)
+    )
+    torch.testing.assert_close(torch.compile(gathering, backend="aot_eager")(X), solved(X))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+class TestLibraries:
+    def test_from_pretrained(self, solved, tmp_path):
+        from tests.support.trainer_program import Config, Model
+
+        model = Model(Config())
+        model.pca.load_state_dict(solved.state_dict())
+        model.save_pretrained(tmp_path)
+        assert_same(Model.from_pretrained(tmp_path).pca, solved)
+        narrow = Model.from_pretrained(tmp_path, dtype=torch.bfloat16).pca
+        with pytest.warns(RuntimeWarning, match="lost digits"):
+            narrow(X)
+        assert_same(narrow.solve(), solved)
+
+    @pytest.mark.parametrize("include_buffers", [False, True])
+    def test_accelerate_loads_onto_meta(self, solved, tmp_path, include_buffers):
+        import accelerate
+        from safetensors.torch import save_file
+
+        save_file(nn.Sequential(solved, nn.Linear(4, 2)).state_dict(), tmp_path / "a.safetensors")
+        with accelerate.init_empty_weights(include_buffers):
+            model = nn.Sequential(fresh(), nn.Linear(4, 2))
+        accelerate.load_checkpoint_and_dispatch(model, str(tmp_path / "a.safetensors"), {"": "cpu"})
+        assert_same(model[0], solved)
+
+    @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+    def test_distributed_checkpoints_in_place_and_of_the_last_release(self, solved, tmp_path):
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+        from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+        dcp.save(get_model_state_dict(solved), checkpoint_id=tmp_path / "new")
+        dcp.load((layer := fresh()).state_dict(), checkpoint_id=tmp_path / "new")
+        assert_same(layer, solved)
+        dcp.save(torch.load(ROOT / "tests/fixtures/v1/layer.pt"), checkpoint_id=tmp_path / "old")
+        dcp_to_torch_save(tmp_path / "old", tmp_path / "old.pt")
+        (layer := PCALayer(6, 3, whiten=True)).load_state_dict(torch.load(tmp_path / "old.pt"))
+        assert layer.solve().to_pca().n_samples_ == 40
+
+
+def test_assigned_to_a_layer_on_meta(solved):
+    with torch.device("meta"):
+        layer, emptied = fresh(), fresh()
+    torch.save(solved.state_dict(), file := io.BytesIO())
+    layer.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=True)
+    assert_same(layer, solved)
+    with pytest.raises(RuntimeError, match="no projection yet"):
+        emptied.to_empty(device="cpu")(X)
+    assert error(emptied.fit(X).to_pca().moments_.covariance(), covariance(X)) < 1e-6
