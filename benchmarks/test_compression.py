@@ -86,6 +86,31 @@ def test_speed_of_the_codec(race, report, name, size):
     report("The codec's time, on 250,000 rows", row)
 
 
+def test_what_vector_stores_take(report):
+    queries, rows, truth = split("glosses")
+
+    def measured(store):
+        return recall(nearest_by_product(*(np.float32(store(X)) for X in (queries, rows))), truth)[
+            0
+        ]
+
+    title = "Recall@10 in % of plain vectors, on the glosses"
+    for k in (128, 192):
+        pca = gpupca.PCA(k, center=False, device="cpu").fit(rows)
+        row = {
+            "stored": f"int8, {k} bytes",
+            "gpupca": measured(functools.partial(pca.quantize, normalize=True)),
+        }
+        plain = measured(lambda X, pca=pca: unit(pca.transform(X)))
+        report(title, row | {"against": f"float32 of as many dimensions, {plain}"})
+    pca = gpupca.PCA(device="cpu").fit(rows)
+    bits = measured(lambda X: 2.0 * np.unpackbits(pca.quantize(X, "bits"), 1) - 1)
+    report(
+        title,
+        {"stored": "bits, 48 bytes", "gpupca": bits, "against": f"raw signs, {measured(np.sign)}"},
+    )
+
+
 def by_faiss(factory, queries, rows):
     index = faiss.index_factory(rows.shape[1], factory, faiss.METRIC_INNER_PRODUCT)
     index.train(rows)

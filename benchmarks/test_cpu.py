@@ -115,18 +115,29 @@ def test_wide_covariance(race, report):
     report("Covariance against a bare product", against_peer(shape(X), seconds, errors))
 
 
-@pytest.mark.parametrize("size", [4096, 256])
+def by_torchdr(X, k, size):
+    import torch
+    from torchdr import ExactIncrementalPCA
+
+    model = ExactIncrementalPCA(k, device="cpu")
+    model.fit(list(torch.from_numpy(X).split(size)))  # in two passes
+    return model.explained_variance_.numpy() * len(X) / (len(X) - 1)  # it divides by n
+
+
+@pytest.mark.parametrize(
+    ("size", "peer"),
+    [(4096, "TorchDR's exact one"), (4096, "IncrementalPCA"), (256, "gpupca's one fit")],
+)
 @pytest.mark.parametrize(("name", "n", "k"), REAL)
-def test_streaming(race, report, name, n, k, size):
+def test_streaming(race, report, name, n, k, size, peer):
     X = datasets.real(name, n // 2)
     jobs = {"gpupca": lambda: in_batches(ours(k), X, size)}
-    if size == 4096:
-        peer = "IncrementalPCA"
-        jobs[peer] = lambda: in_batches(sk.IncrementalPCA(k), X, size)
-    else:
-        peer = "gpupca's one fit"
-        jobs[peer] = partial(contenders.by_gpupca, X, k)
-    seconds, results = race(jobs, 3)
+    jobs[peer] = {
+        "IncrementalPCA": lambda: in_batches(sk.IncrementalPCA(k), X, size),
+        "TorchDR's exact one": lambda: by_torchdr(X, k, size),
+        "gpupca's one fit": partial(contenders.by_gpupca, X, k),
+    }[peer]
+    seconds, results = race(jobs, 1 if peer == "IncrementalPCA" else 5)
     job = f"{name}, {shape(X)} in batches of {size:,}, against {peer}"
     report("Streaming", against_peer(job, seconds, variance_errors(results, X, k)))
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import h5py
 import numpy as np
 import polars as pl
@@ -17,6 +18,8 @@ from pyarrow import feather
 
 import gpupca
 from benchmarks import datasets
+from tests.support import loopback
+from tests.support.server import serving
 
 ROWS, K = 470_000, 64
 
@@ -89,6 +92,26 @@ def test_fit_from_a_file(race, report, tmp_path, name):
     ):
         row[label] = f"{seconds['file'] / (seconds[quickest] + seconds[fit]):.2f}×"
     report(f"Fit of {ROWS:,} glosses from a cached file; best of 5", row)
+    shutil.rmtree(tmp_path)
+
+
+def test_fit_from_s3(race, report, tmp_path, monkeypatch):
+    """The server is a small one of the tests', which shares the cores and adds 30 ms a request."""
+    X = datasets.real("glosses", 650_000)
+    (tmp_path / "bucket").mkdir()
+    write_shards(X, folder := tmp_path / "bucket/rows")
+    size = sum(file.stat().st_size for file in folder.iterdir())
+
+    def fit(place):
+        return gpupca.PCA(K, device="cpu").fit(gpupca.open(place))
+
+    with serving(tmp_path, 0.03) as server:
+        for name, value in (loopback.ENVIRONMENT | {"AWS_ENDPOINT_URL": server.url}).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": server.url})
+        seconds, _ = race({"s3": lambda: fit("s3://bucket/rows"), "disk": lambda: fit(folder)}, 3)
+    row = {"GB": f"{size / 1e9:.2f}", **{f"from {k}, s": f"{v:.2f}" for k, v in seconds.items()}}
+    report("Fit of twenty Parquet shards", row | {"fetched": f"{server.sent / 4 / size:.2f}×"})
     shutil.rmtree(tmp_path)
 
 

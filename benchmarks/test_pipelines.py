@@ -8,8 +8,12 @@ import pytest
 import torch
 
 import gpupca
+from benchmarks import datasets
+from gpupca.backends import dispatch
+from gpupca.backends.torch.backend import TorchBackend
 from gpupca.bench.rows import made_up, true_variances
 from gpupca.torch import PCALayer
+from tests.support import reference
 
 TABLE = "Pipelines"
 
@@ -89,3 +93,32 @@ def test_dask(race, report):
         TABLE,
         row("Dask fit, 1,000,000 × 384", "dask-ml's exact `PCA`", seconds, " and ".join(errors)),
     )
+
+
+def test_a_step_that_gathers(race, report):
+    x = torch.from_numpy(made_up(4096, 768, 1))
+    own, by_hand = (PCALayer(768, 128, solve_every=every).fit([x]) for every in (10**6, None))
+    jobs = {
+        "own": lambda: [own(x) is None for _ in range(20)],
+        "by hand": lambda: [by_hand(x) is by_hand.update(x) for _ in range(20)],
+    }
+    report(
+        TABLE,
+        row("20 steps that gather, 4,096 × 768", "`forward`, then `update`", race(jobs, 9)[0]),
+    )
+
+
+def test_pytorchs_backend(race, report, monkeypatch):
+    x = torch.from_numpy(datasets.real("tokens", 200_000))
+    backend = TorchBackend(x.device)
+    monkeypatch.setattr(dispatch, "for_fitting", lambda *_: backend)
+    seconds, results = race(
+        {
+            own: lambda own=own: gpupca.Moments(precision=own).update(x)
+            for own in ("auto", "double")
+        },
+        2,
+    )
+    found = f"{reference.error(*(moments.covariance() for moments in results.values())):.0e}"
+    job = "PyTorch's backend on the CPU, 200,000 × 768 tokens"
+    report(TABLE, row(job, "its float64 products", seconds, found))

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gpupca import diagnostics, moved
+from gpupca.base import forks as _forks
 from gpupca.compression.codec import Codec
 from gpupca.compression.index.index import Index
 from gpupca.gather.moments import Moments, covariance
@@ -22,6 +23,7 @@ __all__ = ["PCA", "Codec", "Index", "Moments", "covariance", "diagnostics", "loa
 moved.install()
 
 
+@_forks.held_off()
 def __getattr__(name: str) -> Any:
     """What needs scikit-learn, which is slow to import, or an extra is imported on first use."""
     if name == "PCA":

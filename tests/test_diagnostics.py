@@ -57,9 +57,9 @@ def test_the_t2_limit_against_a_table_of_f(rng):
 
 
 def test_the_error_limit_against_an_independent_library():
-    """chemotools' QResiduals, by "jackson-mudholkar", of scikit-learn's PCA of the same rows."""
+    """chemotools 0.5's QResiduals, by "jackson-mudholkar", on the same rows."""
     pca = PCA(4).fit(X := (WINE.data - WINE.data.mean()) / WINE.data.std())
-    assert reconstruction_error(pca, X, 0.95).limit == pytest.approx(QLIMIT, rel=1e-5)
+    assert reconstruction_error(pca, X, 0.95).limit == pytest.approx(7.14118024319, rel=1e-9)
 
 
 @pytest.mark.parametrize("moments", [True, False])
@@ -85,6 +85,7 @@ def table(tmp_path, monkeypatch):
     table.to_csv("wine.csv", index=False)
 
 
+@pytest.mark.filterwarnings("ignore:.*looks like an id")
 def test_outliers_and_info_commands(table, capsys):
     assert cli.run(["outliers", "model", "wine.csv", "--keep", "name", "--json", "-n", "3"]) == 0
     worst = json.loads(capsys.readouterr().out)["worst"]

@@ -1,4 +1,4 @@
-"""A model that normalises, and what is shipped of it: ONNX, sentence-transformers, int8 and bits."""
+"""Models that normalise, and what is shipped: ONNX, sentence-transformers, int8 and bits."""
 
 import json
 import runpy

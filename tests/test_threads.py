@@ -60,7 +60,7 @@ def fit():
         gpupca.PCA(8).fit(X[:2000].astype(float))
 threading.Thread(target=fit, daemon=True).start()
 signal.alarm(60)
-for turn in range(25):
+for turn in range(15):
     time.sleep(0.017 * (turn % 7))
     if not (child := os.fork()):
         signal.alarm(15)

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
+from gpupca.base import forks
 from gpupca.base.dtypes import HostArray
 from gpupca.compression import kmeans, layouts, sample
 from gpupca.compression.calibration import HeldOut
@@ -46,6 +47,7 @@ class Training:
         rows = unit_rows.normalised(X) if metric == "cosine" else X
         self.gathered.update(rows, check=see, last=True).divisor(0)
 
+    @forks.held_off()
     def design(self, size: int) -> Layout:
         """With "auto", clusters are used only if they clearly find more of the true neighbours."""
         plain, is_auto = layouts.design(self._spectrum, self._metric, size), self._wanted == "auto"

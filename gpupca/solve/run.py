@@ -8,6 +8,7 @@ from typing import Any
 from gpupca import inputs
 from gpupca.backends import dispatch
 from gpupca.backends.cpu.backend import CPU
+from gpupca.base import forks
 from gpupca.base.dtypes import Precision, arithmetic_noise, working_dtype
 from gpupca.gather.accumulate import Accumulator
 from gpupca.inputs import Matrix, Source
@@ -49,6 +50,7 @@ def plan_of_rows(
     return _planned(job, options)
 
 
+@forks.held_off()
 def solve_rows(rows: Rows, options: Options, precision: Precision, plan: Plan) -> Solution | None:
     """None if the plan goes on to the sums."""
     if plan.of_rows is None:
@@ -65,6 +67,7 @@ def solve_rows(rows: Rows, options: Options, precision: Precision, plan: Plan) -
     return found
 
 
+@forks.held_off()
 def solve_sums(gathered: Accumulator, options: Options, plan: Plan | None = None) -> Solution:
     gathered.divisor(options.ddof)  # which raises if there are too few rows
     assert gathered.columns is not None

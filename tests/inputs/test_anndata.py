@@ -14,7 +14,6 @@ from tests.support.reference import assert_same_fit
 @pytest.fixture(params=[np.array, scipy.sparse.csr_matrix], ids=["dense", "sparse"])
 def cells(request, rng, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(anndata.settings, "allow_write_nullable_strings", True)
     counts = rng.poisson(0.1, (200, 30)) * rng.random(30)
     names = [f"cell{row}" for row in range(200)]
     obs = pd.DataFrame(
@@ -24,7 +23,8 @@ def cells(request, rng, tmp_path, monkeypatch):
         request.param(counts), obs, pd.DataFrame(index=[f"g{j}" for j in range(30)])
     )
     data.obsm["frame"] = pd.DataFrame(counts[:, :4], names, list("abcd"))
-    data.write_h5ad("a.h5ad")
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        data.write_h5ad("a.h5ad")
     return data, counts
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import deltalake
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -216,3 +217,9 @@ def test_absurd_sizes_and_short_memory_are_called_so(monkeypatch):
     monkeypatch.setattr(npy, "mapped", lambda *_: np.empty(2**60, np.uint8))
     with pytest.raises(MemoryError, match=r"reading a\.npy ran out of memory"):
         everything("a.npy")
+
+
+def test_polars_categories_beside_the_vectors():
+    kinds = pl.Series(["a", None] * 30, dtype=pl.Categorical)
+    pl.DataFrame({"id": range(60), "kind": kinds, "v": X}).write_ipc("a.arrow")
+    np.testing.assert_array_equal(everything("a.arrow"), X)

@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, urlsplit
 
 @contextmanager
 def serving(root, delay=0.0):
-    """`cuts` is how many of the next large replies to break off; `on_read` is called before each."""
+    """`cuts` is how many of the next large replies to break off. `on_read` precedes each."""
     state = SimpleNamespace(sent=0, cuts=0, has_ranges=True, status=None, on_read=lambda: None)
 
     class Handler(SimpleHTTPRequestHandler):

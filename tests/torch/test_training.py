@@ -146,10 +146,7 @@ class TestLibraries:
         model.pca.load_state_dict(solved.state_dict())
         model.save_pretrained(tmp_path)
         assert_same(Model.from_pretrained(tmp_path).pca, solved)
-        narrow = Model.from_pretrained(tmp_path, dtype=torch.bfloat16).pca
-        with pytest.warns(RuntimeWarning, match="lost digits"):
-            narrow(X)
-        assert_same(narrow.solve(), solved)
+        assert_same(Model.from_pretrained(tmp_path, dtype=torch.bfloat16).pca, solved)
 
     @pytest.mark.parametrize("include_buffers", [False, True])
     def test_accelerate_loads_onto_meta(self, solved, tmp_path, include_buffers):
@@ -175,6 +172,14 @@ class TestLibraries:
         dcp_to_torch_save(tmp_path / "old", tmp_path / "old.pt")
         (layer := PCALayer(6, 3, whiten=True)).load_state_dict(torch.load(tmp_path / "old.pt"))
         assert layer.solve().to_pca().n_samples_ == 40
+
+
+def test_buffers_that_were_cast_as_fsdp_does_are_said_to_be_and_restored(solved):
+    for buffer in (layer := copy.deepcopy(solved)).buffers():
+        buffer.data = buffer.bfloat16()
+    with pytest.warns(RuntimeWarning, match="lost digits"):
+        layer(X)
+    assert_same(layer.solve(), solved)
 
 
 def test_assigned_to_a_layer_on_meta(solved):

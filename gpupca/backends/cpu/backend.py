@@ -11,6 +11,7 @@ import numpy as np
 from gpupca.backends.cpu import blas_sums, compiled_sums, limits, sparse, threads
 from gpupca.backends.cpu.convert import subtract_into
 from gpupca.backends.protocol import Affine, Backend, Result, Step
+from gpupca.base import forks
 from gpupca.base.dtypes import Array, DType, Floats, Precision, is_float
 from gpupca.base.ranges import slices
 from gpupca.inputs import ALL, Matrix
@@ -30,7 +31,7 @@ class CpuBackend:
     @contextmanager
     def scope(self, rows: Matrix | None = None) -> Iterator[None]:
         # Bad values are found in the results, and named.
-        with np.errstate(all="ignore"), threads.blas_within_quota():
+        with np.errstate(all="ignore"), forks.held_off(), threads.blas_within_quota():
             yield
 
     def handover(self, previous: Matrix | None, rows: Matrix) -> AbstractContextManager[object]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpupca.backends.cpu import threads
+from gpupca.base import forks
 from gpupca.base.dtypes import FLOAT32, DType, Floats, HostArray, Precision, working_dtype
 from gpupca.base.ranges import ceil_div, slices
 from gpupca.inputs import Matrix
@@ -89,7 +90,8 @@ class Triangles:
 
         groups = zip(self._groups, spans, strict=False)
         queues = {run: _blocks(own, rows.shape[1]) for group, own in groups for run in group}
-        threads.run_workers(add_block, list(queues), list(queues.values()))
+        with forks.allowed():
+            threads.run_workers(add_block, list(queues), list(queues.values()))
         self.count += n
 
     def is_finite(self) -> bool:

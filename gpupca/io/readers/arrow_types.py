@@ -38,7 +38,9 @@ def plain(column: Any) -> Any:
         column = column.storage
     if _is_list(column.type) and "_view<" in str(column.type).partition(" ")[0]:
         return _lists(column.value_lengths().fill_null(0).to_numpy(), column.flatten(), column)
-    return column.dictionary_decode() if _arrow().types.is_dictionary(column.type) else column
+    if not _arrow().types.is_dictionary(column.type):
+        return column
+    return taken(_arrow().record_batch([column.dictionary], ["values"]), column.indices)[0]
 
 
 def taken(table: Any, places: HostArray) -> Any:

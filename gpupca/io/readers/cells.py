@@ -27,10 +27,10 @@ _ENCODED = re.compile(r"[\w+/]{11,}={1,2}|[A-Za-z\d+/]{16}|\S{32,}")
 _DOTTED_DATE = re.compile(r"\d+\.\d\d?\.\d+")
 _EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")  # a fraction, or thousands
 # For each decimal mark: what may part thousands, and a number that has such parts.
-THOUSANDS = {".": "[,'’ \xa0\u202f]", ",": "[.'’ \xa0\u202f]"}
+THOUSANDS = {".": ",'’ \xa0\u202f", ",": ".'’ \xa0\u202f"}
 GROUPED = {
-    mark: rf"[-+−]?[1-9]\d{{0,2}}({gap}\d{{2,3}})*{gap}\d{{3}}([{mark}]\d*)?"
-    for mark, gap in THOUSANDS.items()
+    mark: "|".join(rf"[-+−]?[1-9]\d?\d?([{g}]\d\d\d?)*[{g}]\d\d\d([{mark}]\d*)?" for g in gaps)
+    for mark, gaps in THOUSANDS.items()
 }
 _GROUPED = {mark: re.compile(pattern) for mark, pattern in GROUPED.items()}
 _UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?", re.IGNORECASE)

@@ -188,7 +188,7 @@ def _respelled(text: Any, mark: str | None) -> Any:
     if mark:
         is_grouped = pc.match_substring_regex(text, f"^({cells.GROUPED[mark]})$")
         if pc.any(is_grouped).as_py():
-            bare = pc.replace_substring_regex(text, cells.THOUSANDS[mark], "")
+            bare = pc.replace_substring_regex(text, f"[{cells.THOUSANDS[mark]}]", "")
             text = pc.if_else(is_grouped, bare, text)
     if mark == ",":  # any point that is left is made unreadable
         text = pc.replace_substring(pc.replace_substring(text, ".", "!"), ",", ".")

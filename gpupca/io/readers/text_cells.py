@@ -44,6 +44,8 @@ def batches(layout: Layout) -> Iterator[dict[int, Any]]:
         for column in itertools.takewhile(lambda _: blank.any(), columns):  # noqa: B023
             blank &= pc.binary_length(pc.ascii_trim_whitespace(column)).to_numpy() == 0
         empty += int(blank.sum())
+        if layout.has_comments and layout.separator == " ":  # one may have as many words as a row
+            blank |= pc.equal(columns[0], "#").to_numpy(zero_copy_only=False)
         yield dict(enumerate([c.filter(~blank) for c in columns] if blank.any() else columns))
     if empty:  # pandas writes a row of NaN so
         warnings.warn(

@@ -1,0 +1,72 @@
+"""Making a fork wait for another thread's BLAS call or import. In the midst of the first, OpenBLAS
+hangs the parent; in the midst of the second, Python hangs the child."""
+
+import concurrent.futures.thread  # noqa: F401  # so that its own hook takes its lock after this one
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+PATIENCE = 20  # seconds, in case the other thread is itself waiting for the one that forks
+
+_changed = threading.Condition()
+_depths: Counter[int] = Counter()  # for each thread
+_waiting: set[int] = set()  # the threads that are about to fork
+
+
+@contextmanager
+def held_off() -> Iterator[None]:
+    with _at_depth(_depths[threading.get_ident()] + 1):
+        yield
+
+
+@contextmanager
+def allowed() -> Iterator[None]:
+    """Within `held_off`, around long work that is neither."""
+    with _at_depth(0):
+        yield
+
+
+@contextmanager
+def _at_depth(depth: int) -> Iterator[None]:
+    before = _set_depth(depth)
+    try:
+        yield
+    finally:
+        _set_depth(before)
+
+
+def _set_depth(depth: int) -> int:
+    with _changed:
+        before = _depths.pop(own := threading.get_ident(), 0)
+        if depth:
+            _depths[own] = depth
+        elif _waiting:
+            _changed.notify_all()
+            _changed.wait_for(lambda: not _waiting or _depths, 0.1)  # or it would seldom get in
+        return before
+
+
+def _before_fork() -> None:
+    _changed.acquire()
+    _waiting.add(own := threading.get_ident())
+    _changed.wait_for(lambda: _depths.keys() <= {own}, PATIENCE)
+
+
+def _in_parent() -> None:
+    _waiting.discard(threading.get_ident())
+    _changed.notify_all()
+    _changed.release()
+
+
+def _in_child() -> None:
+    global _changed
+    _changed = threading.Condition()
+    _waiting.clear()
+    for thread in _depths.keys() - {threading.get_ident()}:
+        del _depths[thread]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
