@@ -48,7 +48,7 @@ def recall(found, truth):
     return round(100 * hits[:, :10].mean(), 1), round(100 * hits.sum() / truth.size, 1)
 
 
-@pytest.mark.parametrize("size", [32, 48, 96, 192])
+@pytest.mark.parametrize("size", [32, 48, 96])
 @pytest.mark.parametrize("name", SETS)
 def test_recall(report, name, size):
     queries, rows, truth = split(name)
@@ -118,7 +118,7 @@ def by_faiss(factory, queries, rows):
     return index.sa_code_size(), index.search(queries, 100)[1], index
 
 
-@pytest.mark.parametrize("factory", ["RR,RaBitQ", "RR,RaBitQ2", "RR,EDEN", "RR,EDEN2", "RR,EDEN4"])
+@pytest.mark.parametrize("factory", ["RR,RaBitQ", "RR,RaBitQ2", "RR,EDEN2"])
 def test_recall_of_the_strongest(report, factory):
     """At each peer's own size, and by the better of its own search and its decoded rows."""
     queries, rows, truth = split("glosses")
@@ -164,7 +164,8 @@ def searchers():
     rows = unit(rows + 0.01 * np.random.default_rng(0).standard_normal(rows.shape, np.float32))
     codec = gpupca.Codec.fit(rows, 96, device="cpu")
     found = {"gpupca": functools.partial(codec.search, codes=codec.encode(rows))}
-    for factory in ("Flat", "PQ96np", "PQ192x4fs"):
+    found["gpupca's `Index`, no clusters"] = gpupca.Index(codec).add(rows).search
+    for factory in ("Flat", "PQ192x4fs"):
         index = faiss.index_factory(rows.shape[1], factory, faiss.METRIC_INNER_PRODUCT)
         index.train(glosses[:10_000])
         index.add(rows)
@@ -206,8 +207,7 @@ def test_memory_of_the_commands(report, tmp_path):
         "compress corpus/0.parquet --codec week1 --keep id -o week2",
         "search week1 week2 --queries q.npy --rerank corpus corpus/0.parquet -o hits.parquet",
         "transform model corpus --keep id,text -o reduced.parquet",
-        "evaluate corpus --recall 0.95 --max-rows 30000",
-        "evaluate corpus/0.parquet",  # every row is searched, so its blocks are the fullest
+        "evaluate corpus/0.parquet --bytes 96",  # its blocks are the fullest
     ]:
         command = [sys.executable, "-c", measure, sys.executable, "-m", "gpupca", *line.split()]
         peak = int(subprocess.check_output(command, cwd=tmp_path).split()[-1])

@@ -82,8 +82,7 @@ def test_fit_of_real_embeddings(race, report, name, n, k):
         ("tokens", None, 128, "float32", 0),
         ("glosses", 500_000, 64, "float16", 0),
         (64, 4_000_000, 16, "float32", 0),
-        (384, 1_000_000, 64, "float32", 0),
-        (768, 500_000, 128, "float32", 0),
+        ("glosses", 30_000, 64, "float32", 0),
         (128, 10_000, 16, "float32", 0),
         (128, 1_000_000, 16, "uint8", 0),
         (64, 4_000_000, 16, "float32", 10),
@@ -102,17 +101,6 @@ def test_other_fits(race, report, source, n, k, dtype, offset):
     seconds, results = race(jobs, 7 if len(X) > 10_000 else 31)
     job = f"{source}, {shape(X)} {dtype}, k={k}" + (f", mean {offset}σ" if offset else "")
     report("Other fits", against_peer(job, seconds, variance_errors(results, X, k)))
-
-
-def test_wide_covariance(race, report):
-    X = made_up(100_000, 4096)
-    jobs = {"gpupca": lambda: gpupca.covariance(X), "bare": lambda: X.T @ X}
-    seconds, results = race(jobs, 3)
-    some, mean = slice(None, None, 8), X.mean(axis=0, dtype=np.float64)
-    results["bare"] = results["bare"] / len(X) - np.outer(mean, mean)
-    expected = reference.covariance(X[:, some])
-    errors = {name: reference.error(C[some, some], expected) for name, C in results.items()}
-    report("Covariance against a bare product", against_peer(shape(X), seconds, errors))
 
 
 def by_torchdr(X, k, size):

@@ -25,12 +25,12 @@ def test_missing_cells(race, report):
 def test_outlier_scores(race, report):
     X, measures = datasets.real("glosses", 500_000), gpupca.diagnostics
     pca = gpupca.PCA(64, device="cpu").fit(X)
-    for name, job in {
-        "`hotelling_t2`": lambda: measures.hotelling_t2(pca, X),
-        "`reconstruction_error`": lambda: measures.reconstruction_error(pca, X),
-    }.items():
-        seconds, _ = race({name: job, "transform": lambda: pca.transform(X)}, 5, 256 * len(X))
-        report(TABLE, row(f"{name} of 500,000 glosses, k=64", "`transform`", seconds))
+
+    def both():
+        return measures.hotelling_t2(pca, X), measures.reconstruction_error(pca, X)
+
+    seconds, _ = race({"both": both, "transform": lambda: pca.transform(X)}, 5, 256 * len(X))
+    report(TABLE, row("both outlier scores of 500,000 glosses, k=64", "`transform`", seconds))
 
 
 def test_checking_sparse_rows(race, report):

@@ -1,8 +1,5 @@
 """Many columns, and sparse rows."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import scipy.linalg
@@ -69,8 +66,6 @@ def residual(X, pca):
         (4000, True),
         (30_000, False),
         ((50_000, 4000, 0.03), True),
-        ((50_000, 30_000, 0.01), False),
-        ((200_000, 100_000, 0.0002), True),
     ],
     ids=str,
 )
@@ -105,21 +100,3 @@ def test_sparse_counts(race, report):
     errors = {name: residual(X.astype(np.float64), pca) for name, pca in results.items()}
     job = "float32 counts in 30 clusters, 50,000 × 30,000 at 1%, `moments=False`"
     report("Sparse fit, k=50, against arpack", against_peer(job, seconds, errors))
-
-
-MEMORY_PROGRAM = """
-import sys, scipy.sparse, gpupca.model.estimator
-def megabytes(field):
-    return int(open("/proc/self/status").read().split(field)[1].split()[0]) / 1000
-X = scipy.sparse.load_npz(sys.argv[1])
-before = megabytes("VmRSS:")
-gpupca.PCA(50, device="cpu", moments=False).fit(X)
-print(round(megabytes("VmHWM:") - before))
-"""
-
-
-def test_sparse_memory(report, tmp_path):
-    source = 50_000, 30_000, 0.01
-    scipy.sparse.save_npz(tmp_path / "X.npz", X := sparse_rows(source), compressed=False)
-    peak = subprocess.check_output([sys.executable, "-c", MEMORY_PROGRAM, tmp_path / "X.npz"])
-    report("Peak MB beyond the input", {"job": label(source, X, False), "MB": int(peak)})

@@ -17,7 +17,7 @@ from gpupca.loading import load
 if TYPE_CHECKING:
     from gpupca.model.estimator import PCA
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["PCA", "Codec", "Index", "Moments", "covariance", "diagnostics", "load", "open"]
 
 moved.install()

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpupca.base.ranges import ceil_div
 
-PIECE_BYTES = 1 << 16, 1 << 23  # the least and the most
+PIECE_BYTES = 1 << 16, 1 << 24  # the least and the most
 AHEAD, HELD_BYTES = 4, 1 << 26  # pieces of each run; and about the most for all runs
 REQUESTS = 8
 
@@ -19,7 +19,7 @@ class RangedFile(io.RawIOBase):
     ) -> None:
         """Each `planned` run is fetched ahead from its start. Other bytes are fetched as asked for.
 
-        With no plan, the whole is one run, which is fetched ahead once its first piece is passed.
+        With no plan, the whole is one run, which is fetched ahead once its start is passed.
         """
         self._fetch, self._size, self._at, self._is_planned = fetch, size, 0, planned is not None
         self._runs = sorted([range(size)] if planned is None else planned, key=lambda r: r.start)
@@ -44,7 +44,7 @@ class RangedFile(io.RawIOBase):
         if at >= stop:
             return 0
         run = bisect.bisect(self._runs, at, key=lambda run: run.start) - 1
-        if run >= 0 and at in self._runs[run] and (self._is_planned or at >= PIECE_BYTES[1]):
+        if run >= 0 and at in self._runs[run] and (self._is_planned or at >= PIECE_BYTES[1] // 2):
             number, within = divmod(at - self._runs[run].start, self._piece)
             found = memoryview(self._pieces_from(run, number).result())[within : within + stop - at]
         else:

@@ -107,7 +107,11 @@ def shard(
         if kinds[j] in ("text", "opaque") and not arrow_types.is_text(types[j]):
             raise BadFile(f"column {names[j]!r} of {path} holds {types[j]}, not numbers")
     table, wanted = Table(choice, request), sorted({*choice.used, *choice.unseen})
-    first = first_rows(wanted)
+    if fixed := choice.is_vector and getattr(types[choice.used[0]], "list_size", 0):
+        check_array(path, (1, fixed), FLOAT32)  # the type says all that a sample would
+        first = {choice.used[0]: require("pyarrow", "formats").array([np.zeros(fixed, bool)])}
+    else:
+        first = first_rows(wanted)
     dtype = np.result_type(*{arrow_types.dtype_of(types[j]) for j in choice.used})
     dtype = FLOAT32 if choice.is_base64 else dtype
     _, d = check_array(path, (1, table.width(first[choice.used[0]])), dtype)
