@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 C_FILES := $(shell find gpupca -name '*.[ch]')
 INCLUDE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 
-.PHONY: demo test test-all lint package test-lowest bench
+.PHONY: demo test test-all lint wheels package docs test-lowest bench
 
 demo: $(VENV)/.has-core
 	$(BIN)/gpupca demo
@@ -29,8 +29,18 @@ lint: $(VENV)/.has-test
 		$(CC) -std=gnu11 -O1 -Wall -Wextra -Wshadow -Werror -I gpupca -isystem $(INCLUDE) -c $$source -o /dev/null || exit 1; \
 	done
 
-package: $(VENV)/.has-test
+# An sdist, and from it an abi3 wheel with the extension, tagged manylinux by auditwheel.
+wheels: $(VENV)/.has-test
+	rm -rf dist
+	$(BIN)/python -m build --outdir dist/plain . >/dev/null
+	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist dist/plain/*.whl
+	mv dist/plain/*.tar.gz dist && rm -r dist/plain
+
+package: wheels
 	.ci/check-package $(BIN)/python
+
+docs: $(VENV)/.has-test
+	$(BIN)/mkdocs build --strict
 
 # Old releases call things that their own dependencies have since deprecated. scikit-learn
 # 1.6.0's checks do not import without SCIPY_ARRAY_API beside array-api-compat, which anndata brings.

@@ -1,8 +1,11 @@
 """The C extension; pyproject.toml has the rest. If it cannot be built, NumPy does its work."""
 
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
+
+is_abi3 = not sysconfig.get_config_var("Py_GIL_DISABLED")  # free-threaded Python has no stable ABI
 
 setup(
     ext_modules=[
@@ -20,9 +23,9 @@ setup(
                 "-fno-math-errno",  # these two let loops with roots and choices be vectorised
                 "-fno-trapping-math",
             ],
-            py_limited_api=True,
+            py_limited_api=is_abi3,
             optional=True,
         )
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if is_abi3 else {},
 )

@@ -6,8 +6,8 @@ ARG BASE=python:3.12-slim-bookworm
 # The compiler stays in this stage.
 FROM ${BASE} AS built
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
-ARG EXTRAS=formats,plot
-COPY pyproject.toml setup.py README.md /src/
+ARG EXTRAS=formats,plot,onnx,remote
+COPY pyproject.toml setup.py MANIFEST.in README.md /src/
 COPY gpupca /src/gpupca
 # pip would go on without the extension, so importing it is the check.
 RUN python3 -m venv /opt/venv \

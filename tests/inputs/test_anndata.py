@@ -1,5 +1,7 @@
 """AnnData in memory, backed, and in its file."""
 
+import re
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -8,7 +10,8 @@ import scipy.sparse
 
 import gpupca
 from gpupca import PCA, cli
-from tests.support.reference import assert_same_fit
+from tests.support.reference import assert_same_fit, correlated
+from tests.support import ROOT
 
 
 @pytest.fixture(params=[np.array, scipy.sparse.csr_matrix], ids=["dense", "sparse"])
@@ -52,3 +55,22 @@ def test_a_frame_in_obsm_and_columns_of_obs(cells):
     assert cli.run(line.split()) == 0
     found = pd.read_csv("a.csv").fillna(0).iloc[2:4, :3].to_numpy().tolist()
     assert found == [["cell2", "T", 1], ["cell3", 0, 0]]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_the_manuals_recipe_leaves_what_scanpy_would(rng):
+    import scanpy
+
+    [recipe] = re.findall(r"```py\n(pca = .*?adata.*?)```", (ROOT / "docs/migrating.md").read_text("utf-8"), re.DOTALL)
+    adata = anndata.AnnData(correlated(rng, 300, 60))
+    theirs = scanpy.pp.pca(adata, 50, svd_solver="arpack", dtype="float64", copy=True)
+    exec(recipe, {"gpupca": gpupca, "adata": adata})
+    np.testing.assert_allclose(adata.obsm["X_pca"], theirs.obsm["X_pca"], atol=1e-5)
+    np.testing.assert_allclose(adata.varm["PCs"], theirs.varm["PCs"], atol=1e-5)
+    for name in ("variance", "variance_ratio"):
+        np.testing.assert_allclose(adata.uns["pca"][name], theirs.uns["pca"][name], 1e-6)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("scanpy.preprocessing.pca", None)  # which it would fall back on
+        scanpy.pp.neighbors(adata, method="gauss")
+    assert adata.obsp["distances"].shape == (300, 300)

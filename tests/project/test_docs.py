@@ -17,7 +17,7 @@ from gpupca import cli
 from tests.support import ROOT
 from tests.support.reference import correlated
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -26,16 +26,8 @@ def skl2onnx_is_too_old():
     return ours <= (1, 20) and theirs >= (1, 10)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
-)
-@pytest.mark.filterwarnings("ignore:.*columns left out", "ignore::FutureWarning:copyreg")
-def test_examples_run(page, tmp_path, monkeypatch, rng):
-    matplotlib.use("agg")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("gpupca.cli.demo.MADE_UP_SHAPE", (2000, 96))
-    monkeypatch.setattr("gpupca.cli.doctor.CHECK_SHAPE", (2000, 96))
-    monkeypatch.setattr("gpupca.bench.timing.PAUSE", 0)
+def write_data(rng):
+    """For the reference pages. A tutorial starts in an empty folder."""
     X = correlated(rng, 2000, 192, np.float32, offset=0.3)
     np.save("embeddings.npy", X)
     Path("shards").mkdir()
@@ -46,6 +38,20 @@ def test_examples_run(page, tmp_path, monkeypatch, rng):
     for name, part in {"corpus": table[:1500], "new": table[1500:]}.items():
         Path(name).mkdir()
         pq.write_table(part, f"{name}/0.parquet")
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
+)
+@pytest.mark.filterwarnings("ignore:.*(left out|like an id)", "ignore::FutureWarning:copyreg")
+def test_examples_run(page, tmp_path, monkeypatch, rng):
+    matplotlib.use("agg")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gpupca.cli.demo.MADE_UP_SHAPE", (2000, 96))
+    monkeypatch.setattr("gpupca.cli.doctor.CHECK_SHAPE", (2000, 96))
+    monkeypatch.setattr("gpupca.bench.timing.PAUSE", 0)
+    if page.parent.name != "tutorials":
+        write_data(rng)
     names = {}
     for language, code in BLOCK.findall(page.read_text("utf-8")):
         if "import skl2onnx" in code and skl2onnx_is_too_old():

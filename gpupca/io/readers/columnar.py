@@ -107,7 +107,7 @@ def shard(
         if kinds[j] in ("text", "opaque") and not arrow_types.is_text(types[j]):
             raise BadFile(f"column {names[j]!r} of {path} holds {types[j]}, not numbers")
     table, wanted = Table(choice, request), sorted({*choice.used, *choice.unseen})
-    if fixed := choice.is_vector and getattr(types[choice.used[0]], "list_size", 0):
+    if (fixed := getattr(types[choice.used[0]], "list_size", 0)) and choice.is_vector:
         check_array(path, (1, fixed), FLOAT32)  # the type says all that a sample would
         first = {choice.used[0]: require("pyarrow", "formats").array([np.zeros(fixed, bool)])}
     else:

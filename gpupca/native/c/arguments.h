@@ -3,7 +3,10 @@
 #ifndef GPUPCA_ARGUMENTS_H
 #define GPUPCA_ARGUMENTS_H
 
+#include <pyconfig.h>
+#ifndef Py_GIL_DISABLED
 #define Py_LIMITED_API 0x030B0000
+#endif
 #include <Python.h>
 
 #include "kernels.h"

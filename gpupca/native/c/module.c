@@ -30,5 +30,8 @@ PyMODINIT_FUNC PyInit_extension(void) {
     PyObject* module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, backend_methods) || PyModule_AddFunctions(module, codec_methods)))
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);  // it keeps no state
+#endif
     return module;
 }
