@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxruntime
 import pytest
 import scipy.sparse
 
@@ -77,7 +76,11 @@ def test_onnx_equals_transform(X, fit, scaling):
     run(f"fit rows.npy -k 5 {fit} -o model")
     run(f"transform model rows.npy {scaling} -o scores.npy")
     run(f"export model {scaling} -o model.onnx")
-    [found] = onnxruntime.InferenceSession("model.onnx").run(["scores"], {"rows": X})
+    [found] = (
+        pytest.importorskip("onnxruntime")
+        .InferenceSession("model.onnx")
+        .run(["scores"], {"rows": X})
+    )
     np.testing.assert_allclose(found, np.load("scores.npy"), atol=1e-5 * np.abs(found).max())
 
 

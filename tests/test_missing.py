@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import dask.array as da
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import scipy.sparse
 from sklearn.impute import SimpleImputer
@@ -46,9 +44,9 @@ def test_equals_imputing_first(backend, X, options, dtype, tolerance):
     "form",
     [
         lambda X: pd.DataFrame(X).astype("Float64"),
-        lambda X: pl.DataFrame(X).fill_nan(None),
+        lambda X: pytest.importorskip("polars").DataFrame(X).fill_nan(None),
         lambda X: iter(np.split(X, 6)),
-        lambda X: da.from_array(X, (100, 6)),
+        lambda X: pytest.importorskip("dask.array").from_array(X, (100, 6)),
     ],
 )
 def test_any_input(X, form):

@@ -121,3 +121,8 @@ class Backend(Protocol):
 
         If `takes_sparse`, the step hands its block straight to this backend's `projector`.
         """
+
+
+def astype(xp: Any, array: Array, dtype: Any) -> Array:
+    """Tensors lack the method, and CuPy 13 the function."""
+    return array.astype(dtype) if hasattr(array, "astype") else xp.astype(array, dtype)

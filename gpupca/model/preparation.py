@@ -59,6 +59,9 @@ class _Prepared(RowMap):
     def step_dtype(self, source: DType) -> DType:
         return self._then.step_dtype(source)
 
+    def products(self, rows: int) -> int:
+        return self._then.products(rows)
+
     def find_fault(self, rows: Matrix) -> ValueError | None:
         rows = missing.filled_on_host(rows, self._gaps.means) if self._gaps else rows
         return self._then.find_fault(rows)

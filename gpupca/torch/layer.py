@@ -150,7 +150,8 @@ class PCALayer(Projection):
             return self._projected(x)
         if self.training:
             self._step(x, mask)
-        self._is_solved()
+        if self.weight.is_cpu or not self._is_current or self.weight.itemsize < 4:
+            self._is_solved()  # on a GPU this waits, so an unsolved layer does not ask each time
         return self._projected(x)
 
     def inverse(self, y: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class Projection(nn.Module):
         # Autograd keeps the matrix, and `solve` may write over the buffer before it is used.
         # The compiler would drop a plain `clone`.
         weight = self.weight * 1 if x.requires_grad else self.weight
-        if self._folded and not is_traced():  # a graph outlives the choice
+        if self._folded and not self._is_recorded():  # a graph outlives the choice
             return self._mapped(x, None, weight, self.bias)
         return self._mapped(x, self._centre(), weight, self.centred_bias)
 
@@ -60,12 +60,12 @@ class Projection(nn.Module):
 
     def _check_solved(self) -> None:
         if not self._is_solved():
-            if not is_traced():
+            if not self._is_recorded():
                 raise RuntimeError(UNSOLVED)
             torch._assert_async(self.solved > LEAST_SOLVED, UNSOLVED)  # noqa: SLF001
 
     def _is_solved(self) -> bool:
-        if is_traced() or self.weight.is_meta:
+        if self._is_recorded() or self.weight.is_meta:
             return self._solved
         if self.weight.itemsize < 4:
             self._widen()
@@ -74,6 +74,10 @@ class Projection(nn.Module):
             seen = {"_solved": solved > LEAST_SOLVED, "_folded": folded > 0.999 * solved > 0}
             vars(self).update(seen, _is_current=True)
         return self._solved
+
+    def _is_recorded(self) -> bool:
+        """Into a graph, where the host cannot read a buffer."""
+        return is_traced() or (self.weight.is_cuda and torch.cuda.is_current_stream_capturing())
 
     def _widen(self) -> None:
         """FSDP's `buffer_dtype` and `from_pretrained(dtype=...)` cast buffers without asking."""

@@ -4,7 +4,6 @@ import threading
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import torch
@@ -16,6 +15,8 @@ from gpupca import Codec, Index
 from tests.compression.test_codec import METRICS
 from tests.compression.test_search import assert_nearest
 from tests.support.reference import clumped
+
+pl = pytest.importorskip("polars")
 
 X = clumped(np.random.default_rng(0), 900, 24)
 NAMES = [f"doc {row}" for row in range(len(X))]

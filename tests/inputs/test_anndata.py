@@ -2,7 +2,6 @@
 
 import re
 
-import anndata
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,8 +9,10 @@ import scipy.sparse
 
 import gpupca
 from gpupca import PCA, cli
-from tests.support.reference import assert_same_fit, correlated
 from tests.support import ROOT
+from tests.support.reference import assert_same_fit, correlated
+
+anndata = pytest.importorskip("anndata")
 
 
 @pytest.fixture(params=[np.array, scipy.sparse.csr_matrix], ids=["dense", "sparse"])
@@ -62,7 +63,9 @@ def test_a_frame_in_obsm_and_columns_of_obs(cells):
 def test_the_manuals_recipe_leaves_what_scanpy_would(rng):
     import scanpy
 
-    [recipe] = re.findall(r"```py\n(pca = .*?adata.*?)```", (ROOT / "docs/migrating.md").read_text("utf-8"), re.DOTALL)
+    [recipe] = re.findall(
+        r"```py\n(pca = .*?adata.*?)```", (ROOT / "docs/migrating.md").read_text("utf-8"), re.DOTALL
+    )
     adata = anndata.AnnData(correlated(rng, 300, 60))
     theirs = scanpy.pp.pca(adata, 50, svd_solver="arpack", dtype="float64", copy=True)
     exec(recipe, {"gpupca": gpupca, "adata": adata})

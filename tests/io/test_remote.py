@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import fsspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +15,8 @@ from gpupca.io import remote
 from tests.support.files import rows_for, write
 from tests.support.reference import assert_same_fit, correlated
 from tests.support.server import serving
+
+fsspec = pytest.importorskip("fsspec")
 
 X = correlated(np.random.default_rng(0), 6000, 32, np.float32)
 pytestmark = pytest.mark.filterwarnings("ignore:.*left out", "ignore::DeprecationWarning")

@@ -8,10 +8,8 @@ import zlib
 from contextlib import nullcontext
 from pathlib import Path
 
-import deltalake
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -19,6 +17,8 @@ import pytest
 import gpupca
 from gpupca import PCA, cli
 from gpupca.io.readers import npy
+
+deltalake, pl = map(pytest.importorskip, ("deltalake", "polars"))
 
 X = np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32)
 TABLE = pa.table({"id": np.arange(60), "lang": ["en", "a b/c", None] * 20, "v": X.tolist()})

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupca.backends.protocol import Affine, Backend
+from gpupca.backends.protocol import Affine, Backend, astype
 from gpupca.base.dtypes import FLOAT32, Array, DType
 from gpupca.compression.kernels.tables import GRID_CELLS, Head, Packing, Unpacking
 from gpupca.gather.unit_rows import LEAST_SQUARED_LENGTH
@@ -43,7 +43,7 @@ def unpacker(backend: Backend, unpacking: Unpacking, dtype: DType) -> Callable[[
     )
 
     def decode(codes: Array) -> Array:
-        codes = xp.astype(codes, np.uint16)
+        codes = astype(xp, codes, np.uint16)
         words = xp.take(codes, low_byte, axis=1) | (xp.take(codes, high_byte, axis=1) << 8)
         fields = (words >> shifts) & masks
         places = fields + first_level
@@ -78,11 +78,11 @@ def packer(backend: Backend, packing: Packing) -> Packer:
         # These drop NaN, so that a bad row cannot index outside the table.
         xp.fmax(xp.fmin(cells, GRID_CELLS / 2 - 1, out=cells), -GRID_CELLS / 2, out=cells)
         cells += centres
-        fields = xp.take(nearest, xp.astype(cells, np.intp))
+        fields = xp.take(nearest, astype(xp, cells, np.intp))
         for at, field in enumerate(head.fields):
             fields[:, at] = field
-        words = xp.astype(multiply(fields, xp.empty(into.shape, np.float32)), np.uint16)
+        words = astype(xp, multiply(fields, xp.empty(into.shape, np.float32)), np.uint16)
         words[:, 1:] |= words[:, :-1] >> 8
-        into[...] = xp.astype(words, np.uint8)
+        into[...] = astype(xp, words, np.uint8)
 
     return pack

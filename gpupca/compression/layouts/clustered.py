@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.backends.protocol import Backend, Step
+from gpupca.backends.protocol import Backend, Step, astype
 from gpupca.base.dtypes import Array, DType, Floats, HostArray
 from gpupca.base.memo import remembered
 from gpupca.compression import kernels, kmeans
@@ -86,10 +86,10 @@ class Clustered(Layout):
 
     def encoder(self, backend: Backend, dtype: DType) -> Step:
         xp, unit = backend.xp, self._unit
+        pack = kernels.packer(backend, self.packing, dtype)  # before the wait in `_tables`
         centroids, halves, gain_edges, *shifts = self._tables(backend, dtype)
         centroids = centroids[: len(self.centroid_scales)]
         project = backend.projector(self.packing.grid, dtype)
-        pack = kernels.packer(backend, self.packing, dtype)
 
         def encode(block: Array, into: Array) -> Array:
             moved = backend.widen(block, dtype)
@@ -116,7 +116,7 @@ class Clustered(Layout):
         def decode(codes: Array, into: Array) -> Array:
             values = coordinates(codes)
             project(values, into)
-            into += xp.take(centroids, xp.astype(values[:, 0], np.intp), axis=0) * self._unit
+            into += xp.take(centroids, astype(xp, values[:, 0], np.intp), axis=0) * self._unit
             if self.metric == "cosine":
                 into *= (1 / xp.sqrt(xp.fmax(backend.squared_lengths(into), 1e-30)))[:, None]
             return into
@@ -173,7 +173,9 @@ class Clustered(Layout):
             centroids = np.pad(used, [(0, (1 << int(self.bits[0])) - len(used)), (0, 0)])
             tables = centroids, np.vecdot(used, used) / 2, edges(self.gains) / self._unit
             shifts = self.origin, self.origin - self.origin.astype(dtype)
-            return [backend.to_device(table.astype(dtype)) for table in (*tables, *shifts)]
+            sent = [backend.to_device(table.astype(dtype)) for table in (*tables, *shifts)]
+            backend.to_host(sent[-1][:1])  # which waits, since another stream may read them next
+            return sent
 
         return remembered(self, (backend, dtype), build)
 

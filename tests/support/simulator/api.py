@@ -53,10 +53,6 @@ def take(a, indices, axis=None):
     return a.take(indices, axis)
 
 
-def astype(x, dtype, /):
-    return x.astype(dtype)
-
-
 def argpartition(a, kth, axis=-1):
     return a.argpartition(kth, axis)
 
@@ -171,7 +167,6 @@ def modules():
             copy,
             max,
             concatenate,
-            astype,
             take,
             take_along_axis,
             searchsorted,
