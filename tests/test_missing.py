@@ -82,7 +82,7 @@ def test_refusals(X):
 
 
 @pytest.mark.parametrize("mark", ["NA", "?", "", None])
-@pytest.mark.filterwarnings("default::UserWarning")
+@pytest.mark.filterwarnings("ignore:.*left out")
 def test_files(X, mark, capsys):
     frame, name = pd.DataFrame(X, columns=list("abcdef")), "a.parquet" if mark is None else "a.csv"
     frame.to_parquet(name) if mark is None else frame.to_csv(name, na_rep=mark, index=False)

@@ -5,7 +5,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -206,6 +206,9 @@ def _shard(entry: Entry, key: str | None, request: Request) -> Shard:
     constants = (
         {name: value for name, value in entry.constants().items() if name in names} if names else {}
     )
+    if constants and entry.partition is None:
+        with suppress(BadFile):  # a file may hold such columns itself, with their types
+            return _shard(entry._replace(partition={}), key, request)
     own = [name for name in names if name not in constants]
     request = request._replace(keep=own, ignore=[*request.ignore, *constants], live=entry.live)
     if (kind := request.format or ending(path)) in TABLE_READERS:

@@ -248,13 +248,13 @@ def test_kill_leaves_the_old_output(X, run, number):
     run("compress 1.npy --bytes 4 -o out")
     before = snapshot()
     die = f"""
-import os, gpupca.cli.compression as command
+import os, gpupca.compression.index.stored as command
 write = command.write_rows
 command.write_rows = lambda *args: (write(*args), os.kill(os.getpid(), {int(number)}))"""
     assert in_a_process("compress 2.npy --bytes 8 -o out", die).returncode in (-9, 143)
     after = snapshot()
     if number == signal.SIGKILL:  # nothing can clean up, but what is left is hidden
-        after = {path: data for path, data in after.items() if not str(path).startswith(".out.")}
+        after = {path: data for path, data in after.items() if ".partial" not in str(path)}
     assert after == before
 
 

@@ -8,9 +8,16 @@ import pytest
 import gpupca
 from gpupca import Codec, Index
 from gpupca.native import kernels
-from tests.compression.test_codec import METRICS, exact_scores, ranked
+from tests.compression.test_codec import METRICS
 from tests.compression.test_search import assert_nearest, recall
 from tests.support.reference import clumped, correlated
+
+
+def costs(queries, rows, metric):
+    lengths = np.linalg.norm(rows, axis=1)
+    return (metric == "l2") * lengths**2 / 2 - queries @ rows.T / (
+        lengths if metric == "cosine" else 1
+    )
 
 
 def error(codec, rows):
@@ -63,7 +70,7 @@ def test_the_default_probes_lose_under_a_point(rng, metric, kind):
     X = clumped(rng, 9000, 32) if kind == "clumped" else rng.standard_normal((9000, 32))
     queries, rows = X[:2000], X[2000:]
     index = Index.fit(rows, 16, metric, clusters=128)
-    truth = ranked(exact_scores(queries, rows, metric), metric)[:, :10]
+    truth = np.argpartition(costs(queries, rows, metric), 10)[:, :10]
     whole = recall(index.search(queries, probes=128)[1], truth)
     assert recall(index.search(queries)[1], truth) > whole - 0.01
     assert kind == "clumped" or recall(index.search(queries, probes=1)[1], truth) < whole - 0.1

@@ -96,6 +96,9 @@ def test_hives_partitions_can_be_kept():
         Path(f"arrays/id={row}").mkdir(parents=True)
         np.save(f"arrays/id={row}/a.npy", X[row : row + 1])
     assert len(kept("arrays --keep id")) == 2
+    Path("own/id=0").mkdir(parents=True)
+    pq.write_table(TABLE, "own/id=0/a.parquet")
+    assert kept("own --keep id")["id"].tolist() == list(range(60))
 
 
 @pytest.mark.parametrize(
