@@ -25,7 +25,9 @@ PAUSES = 0.1, 0.5, 2.0  # seconds, before each further attempt
 AT_ONCE = 16  # objects that are looked up side by side
 DRIVERS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub", "http": "aiohttp"}
 VERSION_FIELDS = "ETag", "etag", "blob_id", "generation", "Last-Modified", "mtime"
-_SECRETS = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
+_SECRETS = re.compile(
+    r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*"
+)
 
 
 class Status(NamedTuple):

@@ -160,8 +160,9 @@ def test_an_object_that_changes_is_refused(http):
 
 
 @pytest.mark.parametrize("status", [None, 403, 404, 500])
-def test_credentials_are_never_shown_or_stored(http, capsys, status):
-    http.status, url = status, http.url.replace("//", "//user:secret@")
+@pytest.mark.parametrize("user", ["user:secret", "secret"])
+def test_credentials_are_never_shown_or_stored(http, capsys, status, user):
+    http.status, url = status, http.url.replace("//", f"//{user}@")
     run(f"fit {url}/rows/0.parquet?token=secret -o model", bool(status))
     said = "".join(capsys.readouterr())
     assert f"{http.url}/rows/0.parquet" in said
