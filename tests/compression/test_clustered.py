@@ -73,7 +73,11 @@ def test_the_default_probes_lose_under_a_point(rng, metric, kind):
     truth = np.argpartition(costs(queries, rows, metric), 10)[:, :10]
     whole = recall(index.search(queries, probes=128)[1], truth)
     assert recall(index.search(queries)[1], truth) > whole - 0.01
-    assert kind == "clumped" or recall(index.search(queries, probes=1)[1], truth) < whole - 0.1
+    fewest = recall(index.search(queries, probes=1)[1], truth)
+    if not kernels.is_compiled():  # NumPy scans every cluster
+        assert fewest == whole
+    elif kind == "gaussian":
+        assert fewest < whole - 0.1
 
 
 def test_impossible_clusters_are_refused(rng):
