@@ -2,19 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from gpupca import inputs
 from gpupca.backends import dispatch
+from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Affine, Backend, Step
 from gpupca.base.dtypes import Array, DType, Precision, result_dtype, working_dtype
 from gpupca.base.ranges import slices
 from gpupca.inputs import Columns, Matrix, result_like
 
 PIECE_VALUES = 1 << 25
+FEW_ROWS = 256
 
 
 @dataclass(eq=False)
@@ -25,6 +27,7 @@ class RowMap(ABC):
     width: int
     owner: str  # for error messages
     device: str
+    _steps: dict[DType, tuple[Step, DType, DType]] = field(default_factory=dict, init=False)
     takes_sparse = False
 
     @abstractmethod
@@ -66,17 +69,28 @@ class RowMap(ABC):
                 see(batch)
 
     def of_batch(self, rows: Matrix, out: Matrix | None = None, expected_rows: int = 0) -> Matrix:
-        self.columns.join(Columns.of(rows), self.owner, rows.source)
-        n = rows.shape[0]
-        working, result = self.step_dtype(rows.dtype), self.result_dtype(rows.dtype)
+        n, d = rows.shape
+        if d != self.columns.width or rows.names:
+            self.columns.join(Columns.of(rows), self.owner, rows.source)
         backend = dispatch.for_applying(self.device, rows, self.products(max(n, expected_rows)))
         with backend.scope(rows):
+            step, working, result = self._prepared(backend, rows.dtype, n)
             out = out or result_like(rows, (n, self.width), result)
-            step = self.step(backend, rows.dtype)
             if n and self.width and not backend.map(step, rows, out, working, self.takes_sparse):
                 too_large = f"the results overflow {out.dtype}; pass a wider dtype or rescale"
                 raise self.find_fault(rows) or ValueError(too_large)
         return out
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_steps": {}}  # for a cluster's workers, which make their own
+
+    def _prepared(self, backend: Backend, source: DType, n: int) -> tuple[Step, DType, DType]:
+        """Kept for a few rows on the CPU, where making it takes longer than using it."""
+        kept = self._steps if backend is CPU and n <= FEW_ROWS else {}
+        if source not in kept:
+            dtypes = self.step_dtype(source), self.result_dtype(source)
+            kept[source] = self.step(backend, source), *dtypes
+        return kept[source]
 
     def _fill(self, X: Any, out: Matrix) -> None:
         done, expected = 0, inputs.known_rows(X)

@@ -4,48 +4,42 @@ hangs the parent; in the midst of the second, Python hangs the child."""
 import concurrent.futures.thread  # noqa: F401  # so that its own hook takes its lock after this one
 import os
 import threading
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator, contextmanager
 
 PATIENCE = 20  # seconds, in case the other thread is itself waiting for the one that forks
 
-_changed = threading.Condition()
-_depths: Counter[int] = Counter()  # for each thread
+_changed = threading.Condition(_lock := threading.RLock())
+_depths: dict[int, int] = {}  # for each thread
 _waiting: set[int] = set()  # the threads that are about to fork
 
 
-@contextmanager
-def held_off() -> Iterator[None]:
-    with _at_depth(_depths[threading.get_ident()] + 1):
-        yield
+class held_off(ContextDecorator):  # a class, since a generator would take as long as one row does
+    def __enter__(self) -> None:
+        _deepen(1)
+
+    def __exit__(self, *_: object) -> None:
+        _deepen(-1)
 
 
 @contextmanager
 def allowed() -> Iterator[None]:
     """Within `held_off`, around long work that is neither."""
-    with _at_depth(0):
-        yield
-
-
-@contextmanager
-def _at_depth(depth: int) -> Iterator[None]:
-    before = _set_depth(depth)
+    depth = _depths.get(threading.get_ident(), 0)
+    _deepen(-depth)
     try:
         yield
     finally:
-        _set_depth(before)
+        _deepen(depth)
 
 
-def _set_depth(depth: int) -> int:
-    with _changed:
-        before = _depths.pop(own := threading.get_ident(), 0)
-        if depth:
+def _deepen(by: int) -> None:
+    with _lock:
+        if (depth := _depths.pop(own := threading.get_ident(), 0) + by) > 0:
             _depths[own] = depth
         elif _waiting:
             _changed.notify_all()
             _changed.wait_for(lambda: not _waiting or _depths, 0.1)  # or it would seldom get in
-        return before
 
 
 def _before_fork() -> None:
@@ -61,8 +55,8 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
-    global _changed
-    _changed = threading.Condition()
+    global _changed, _lock
+    _changed = threading.Condition(_lock := threading.RLock())
     _waiting.clear()
     for thread in _depths.keys() - {threading.get_ident()}:
         del _depths[thread]

@@ -119,8 +119,8 @@ def transform(
         raise ValueError(f"--columns is for a Parquet file, which {output} is not")
     with reading(data, "projecting") as (rows, kept):
         if dtype in KINDS:
-            quantizer = Quantizer(fitted_of(pca), dtype, normalize)
-            blocks = quantizer.of_batches(rows, device, pca.precision)
+            quantizer = Quantizer(fitted_of(pca), dtype, normalize, device, pca.precision)
+            blocks = quantizer.of_batches(rows)
             width, result, prefix = quantizer.width, quantizer.dtype, "x"  # they are rotated
         else:
             result, prefix = np.dtype(dtype or data.result_dtype()), "PC"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from gpupca import inputs
+from gpupca.base.memo import remembered
 from gpupca.compression import layouts
 from gpupca.compression.layouts import Layout, Metric, Spectrum
 from gpupca.compression.maps import Decoding, Encoding, check_bytes
@@ -17,6 +18,7 @@ from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.moments import Moments, accumulator_of, no_moments_to
 from gpupca.inputs import Columns, Matrix
 from gpupca.io.paths import PathLike
+from gpupca.native import kernels
 
 if TYPE_CHECKING:
     from gpupca.model.estimator import PCA
@@ -171,7 +173,8 @@ def layout_of(codec: Codec) -> Layout:
 
 
 def encoding_of(codec: Codec) -> Encoding:
-    return Encoding(codec._layout, codec._columns, codec._device)  # noqa: SLF001
+    given = codec._layout, codec._columns, codec._device  # noqa: SLF001
+    return remembered(codec, kernels.chosen(), lambda: Encoding(*given))
 
 
 def decoding_of(codec: Codec) -> Decoding:

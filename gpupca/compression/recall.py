@@ -164,11 +164,12 @@ class Trial:
         options = Options(width, center=is_l2 or dtype == "bits", ddof=0)
         basis, columns, _ = solve_sums(gathered, options)
         fitted = Fitted(columns, options, "cpu", None, basis)
-        quantizer = Quantizer(fitted, dtype, self._metric == "cosine") if dtype in KINDS else None
+        is_cosine = self._metric == "cosine"
+        quantizer = Quantizer(fitted, dtype, is_cosine, "cpu", "auto") if dtype in KINDS else None
 
         def project(rows: Array) -> Floats:
             if quantizer:
-                [stored] = quantizer.of_batches(rows, "cpu", "auto")
+                [stored] = quantizer.of_batches(rows)
                 is_bits = dtype == "bits"  # as ±1, whose product orders as Hamming distance does
                 return 2.0 * np.unpackbits(stored, 1, width) - 1 if is_bits else 1.0 * stored
             scores: Floats = (rows - basis.mean) @ basis.components.T

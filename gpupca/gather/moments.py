@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpupca.base.dtypes import Floats, Precision
-from gpupca.base.locks import locked
+from gpupca.base.locks import lock_of, locked
 from gpupca.gather.accumulate import Accumulator
 from gpupca.sums import STORED, Sums, checked_keep
 
@@ -149,6 +149,13 @@ def covariance(X: Any, ddof: float = 0) -> Floats:
 def accumulator_of(moments: Moments) -> Accumulator:
     """What the rest of gpupca works with, inside the public wrapper."""
     return moments._accumulator  # noqa: SLF001
+
+
+def moments_of(gathered: Accumulator) -> Moments:
+    """A copy, as users are given it."""
+    with lock_of(gathered):
+        gathered.total()  # here, so that each copy need not multiply a pool
+        return Moments()._holding(copy.copy(gathered))  # noqa: SLF001
 
 
 def no_moments_to(purpose: str) -> ValueError:

@@ -1,162 +1,72 @@
-"""Rows that were accepted but are not yet `Sums`, on the CPU.
+"""Copies of batches on the CPU, until they make a block worth multiplying.
 
-Making `Sums` and adding them costs several passes over d × d, however few the rows. A pool spares
-most batches that.
+A product costs passes over d × d and the waking of threads, however few the rows.
 """
 
 import threading
-from typing import Protocol, Self
+from typing import NamedTuple
 
 import numpy as np
 
-from gpupca import inputs
-from gpupca.backends.cpu import compiled_sums
-from gpupca.backends.cpu.backend import CPU
-from gpupca.backends.cpu.convert import subtract_into
-from gpupca.base.dtypes import DType, Precision, is_float, working_dtype
+from gpupca.backends.cpu import compiled_sums, threads
+from gpupca.backends.cpu.convert import copy_if_moderate, subtract_into
+from gpupca.base.dtypes import FLOAT64, DType, HostArray, Precision
 from gpupca.inputs import ALL, Matrix
-from gpupca.sums import Sums
 
 POOL_BYTES, POOL_ROWS = 48 << 20, 1 << 16
-STEPS_IN_VALUES = 1 << 18  # what could be copied in the time of an update's own Python
-MIN_KERNEL_ROWS = 2 * compiled_sums.TILE_ROWS
+STEPS_IN_VALUES = 1 << 18  # what could be copied in the time of a product's own Python
+# The kernel multiplies a full pool while the next is filled. So those are short, to stay in cache,
+# and a caller who has more to do gains even from the copy of a longer batch.
+KERNEL_VALUES, KERNEL_BATCH_VALUES = 3 << 19, 7 << 19
 
 
-class Pool(Protocol):
-    count: int
+class Pool(NamedTuple):
+    """The first `used` rows of a buffer. They never change, so pools may share one."""
 
-    @classmethod
-    def after(
-        cls, old: "Pool | None", like: Matrix, precision: Precision, before: Sums | None, rows: int
-    ) -> "Pool":
-        """An empty pool, in the place of one that has gone into `before`, for a job of `rows`."""
-
-    def takes(self, batch: Matrix, precision: Precision, best: "type[Pool] | None") -> bool:
-        """Whether it has room for `batch`, for which a new pool would be of the kind `best`."""
-
-    def take(self, batch: Matrix) -> bool:
-        """False if it holds a value that needs a closer look; the pool is then as it was."""
-
-    def sums(self, before: Sums | None) -> Sums:
-        """Of the rows in the pool, which will be added to `before`."""
-
-
-def pool_for(batch: Matrix, precision: Precision, in_files: bool) -> type[Pool] | None:
-    n, d = batch.shape
-    is_long = in_files and MIN_KERNEL_ROWS <= n <= compiled_sums.SPAN_ROWS
-    if is_long and batch.is_dense and compiled_sums.can_sum(batch, precision):
-        return KernelPool
-    is_short = n * d <= STEPS_IN_VALUES + 8 * d * d and 2 * n <= _usual_capacity(batch, precision)
-    return RowPool if is_short else None
-
-
-class _Buffer:
-    """Rows that are only ever added to, so that copies of a pool can share them."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
-        self.rows = np.empty(shape, dtype)
-        self.is_shared = False
-        self._used, self._lock = 0, threading.Lock()
-
-    def claim(self, start: int, stop: int) -> bool:
-        """False if another pool has written there."""
-        with self._lock:
-            if self.is_shared and start != self._used:
-                return False
-            self._used = stop
-            return True
-
-
-class RowPool:
-    """Copies of small batches, until they make a block worth multiplying."""
-
-    def __init__(self, like: Matrix, precision: Precision, capacity: int = 0) -> None:
-        shape = capacity or _usual_capacity(like, precision), like.shape[1]
-        self._buffer = _Buffer(shape, _held_dtype(like.dtype, precision))
-        self._source, self._precision, self.count = like.dtype, precision, 0
+    buffer: HostArray
+    used: int
+    # Whoever takes this may write after the last row. Any other pool has to copy the buffer.
+    turn: threading.Lock
 
     @classmethod
-    def after(
-        cls, old: Pool | None, like: Matrix, precision: Precision, before: Sums | None, rows: int
-    ) -> Pool:
-        if isinstance(old, RowPool):  # fresh memory would have to be paged in
-            old.count = 0
-        return (
-            old
-            if isinstance(old, RowPool) and old.takes(like, precision, cls)
-            else cls(like, precision)
-        )
-
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        self._buffer.is_shared = True
-        return twin
-
-    def takes(self, batch: Matrix, precision: Precision, best: type[Pool] | None) -> bool:
-        alike = best is RowPool and (batch.dtype, precision) == (self._source, self._precision)
-        return alike and self.count + batch.shape[0] <= len(self._buffer.rows)
-
-    def take(self, batch: Matrix) -> bool:
-        stop = self.count + batch.shape[0]
-        if not self._buffer.claim(self.count, stop):
-            kept = self._buffer.rows
-            self._buffer = _Buffer(kept.shape, kept.dtype)
-            self._buffer.rows[: self.count] = kept[: self.count]
-            self._buffer.claim(self.count, stop)
-        room = subtract_into(self._buffer.rows[self.count : stop], batch.host(ALL), None)
-        if is_float(self._source) and not _is_moderate(room):
-            return False
-        self.count = stop
-        return True
-
-    def sums(self, before: Sums | None) -> Sums:
-        part = CPU.sums(Matrix(self._buffer.rows[: self.count]), None, self._precision, before, 0)
-        return part.with_noise_of(self._source, self._precision)
-
-
-class KernelPool:
-    """The batches of files, multiplied where they lie into triangles that are joined only once.
-
-    It can be neither copied nor undone, so it is emptied before the update that made it ends.
-    """
-
-    def __init__(self, like: Matrix, precision: Precision, before: Sums | None, rows: int) -> None:
-        self._triangles = compiled_sums.Triangles(like, [before], rows)
-        self._source, self._precision, self.count = like.dtype, precision, 0
+    def empty(cls, like: Matrix, capacity: int) -> "Pool":
+        return cls(np.empty((capacity, like.shape[1]), _held(like.dtype)), 0, threading.Lock())
 
     @classmethod
-    def after(
-        cls, old: Pool | None, like: Matrix, precision: Precision, before: Sums | None, rows: int
-    ) -> Pool:
-        return cls(like, precision, before, rows)
+    def of(cls, rows: Matrix) -> "Pool":
+        """A full one, of rows that are known to be finite."""
+        pool = cls.empty(rows, rows.shape[0])
+        return cls(subtract_into(pool.buffer, rows.host(ALL), None), rows.shape[0], pool.turn)
 
-    def takes(self, batch: Matrix, precision: Precision, best: type[Pool] | None) -> bool:
-        alike = batch.dtype == self._source and batch.is_dense
-        return alike and self.count + batch.shape[0] <= self._triangles.capacity
+    @property
+    def rows(self) -> Matrix:
+        return Matrix(self.buffer[: self.used])
 
-    def take(self, batch: Matrix) -> bool:
-        self._triangles.add(batch, slice(0, batch.shape[0]))
-        if not self._triangles.is_finite():
-            raise inputs.explain_sums(batch, None)
-        self.count = self._triangles.count
-        return True
+    @property
+    def room(self) -> int:
+        return len(self.buffer) - self.used
 
-    def sums(self, before: Sums | None) -> Sums:
-        return self._triangles.finish().with_noise_of(self._source, self._precision)
-
-
-def _usual_capacity(like: Matrix, precision: Precision) -> int:
-    row_bytes = like.shape[1] * _held_dtype(like.dtype, precision).itemsize
-    return min(POOL_ROWS, POOL_BYTES // row_bytes)
+    def plus(self, block: HostArray) -> "Pool | None":
+        """None if it holds a value that needs a closer look."""
+        buffer, stop = self.buffer, self.used + len(block)
+        if not self.turn.acquire(blocking=False):
+            buffer = np.empty_like(buffer)
+            buffer[: self.used] = self.buffer[: self.used]
+        is_good = copy_if_moderate(buffer[self.used : stop], block)
+        return Pool(buffer, stop, threading.Lock()) if is_good else None
 
 
-def _held_dtype(source: DType, precision: Precision) -> DType:
-    """Bytes are kept so, since they are multiplied exactly."""
-    return source if source.itemsize == 1 else working_dtype(source, precision)
+def capacity_for(batch: Matrix, precision: Precision, is_open: bool) -> int:
+    """The rows of a pool for batches like this; or 0 if they are better multiplied as they lie."""
+    (n, d), tile = batch.shape, compiled_sums.TILE_ROWS
+    most = min(POOL_ROWS, POOL_BYTES // (d * _held(batch.dtype).itemsize))
+    if most >= 3 * tile and not batch.is_sparse and compiled_sums.can_sum(batch, precision):
+        pools = threads.available() + 2  # that may be full at once
+        share = max(most // pools, min(most // 3, 4 * tile))
+        capacity = min(max(KERNEL_VALUES // d, d), share) // tile * tile
+        return capacity if n <= max(capacity, is_open * KERNEL_BATCH_VALUES // d) else 0
+    return most if n <= min(STEPS_IN_VALUES // d + 8 * d, most // 2) else 0
 
 
-def _is_moderate(block: np.ndarray) -> bool:
-    """Whether it is finite, and no sum of many such blocks' squares would overflow float64."""
-    # By rows, since BLAS would wake its threads for the whole.
-    return float(np.vecdot(block, block).max()) < 1e280
+def _held(source: DType) -> DType:
+    return FLOAT64 if source.itemsize > 8 else source.newbyteorder("=")

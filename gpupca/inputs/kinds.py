@@ -25,6 +25,10 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_tensor(value: object) -> bool:
+    return is_instance(value, "torch", "Tensor")
+
+
 def is_scipy_sparse(value: object) -> bool:
     return any(is_instance(value, "scipy.sparse", name) for name in ("sparray", "spmatrix"))
 
@@ -74,14 +78,14 @@ def _of_anndata(data: Any) -> Matrix:
 
 
 def _wrap(data: Any) -> Matrix:
-    if is_anndata(data):
-        return _of_anndata(data)
-    if is_collection(data):
+    if not is_tensor(data) and is_collection(data):
         data = _of_items(data if isinstance(data, list | tuple) else list(data))
-    if is_instance(data, "torch", "Tensor"):
+    if is_tensor(data):
         from gpupca.inputs.tensor import TensorMatrix
 
         return TensorMatrix(data)
+    if is_anndata(data):
+        return _of_anndata(data)
     if is_cupy(data):
         return CupyMatrix(data)
     if is_cupy_sparse(data):
@@ -176,7 +180,7 @@ def _stacked(vectors: Any) -> Any:
     for row, length in enumerate(lengths):
         if length != usual:
             raise ValueError(f"row {row:,} has {length:,} values, but most rows have {usual:,}")
-    if all(is_instance(vector, "torch", "Tensor") for vector in vectors):
+    if all(map(is_tensor, vectors)):
         return sys.modules["torch"].stack(list(vectors))
     for row, vector in enumerate(vectors):
         if isinstance(vector, np.ndarray) and np.any(getattr(vector, "mask", False)):
@@ -213,7 +217,7 @@ def result_like(matrix: Matrix, shape: tuple[int, ...], dtype: DType) -> Matrix:
 
 def writable(out: Any, width: int) -> Matrix:
     """What a caller gave to hold results."""
-    if not (isinstance(out, np.ndarray) or is_cupy(out) or is_instance(out, "torch", "Tensor")):
+    if not (isinstance(out, np.ndarray) or is_cupy(out) or is_tensor(out)):
         raise TypeError(f"out must be a NumPy or CuPy array or a tensor, not {type(out).__name__}")
     matrix = adapt(out)
     if not is_float(matrix.dtype):

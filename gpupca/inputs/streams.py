@@ -11,7 +11,7 @@ from gpupca.base.dtypes import HostArray
 from gpupca.base.ranges import slices
 from gpupca.inputs import stored
 from gpupca.inputs.chunks import computed_in_turn, is_dask
-from gpupca.inputs.kinds import adapt, is_anndata, is_array, is_collection
+from gpupca.inputs.kinds import adapt, is_anndata, is_array, is_collection, is_tensor
 from gpupca.inputs.matrix import Matrix, is_sparse
 
 DENSE_VALUES = 1 << 22
@@ -122,7 +122,7 @@ def is_source(X: Any) -> bool:
 
 def is_stream(X: Any) -> bool:
     """Whether `X` is a series of batches and not one matrix."""
-    if isinstance(X, np.ndarray | Matrix):
+    if isinstance(X, (np.ndarray, Matrix)) or is_tensor(X):
         return False
     if isinstance(X, str | bytes | PathLike):
         raise TypeError(f"expected rows, not the text {X!r}; to read files, use gpupca.open")
@@ -155,7 +155,9 @@ def _depth(item: Any) -> int:
 
 
 def as_matrix(X: Any) -> Matrix:
-    if _is_bundle(X):
+    if type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind == "f":  # at once, for small batches
+        return Matrix(X)
+    if not is_tensor(X) and _is_bundle(X):
         raise ValueError(
             f"expected a 2-D array of rows, not a {type(X).__name__} of several things; from a "
             "loader, pass the features alone, as in (batch[0] for batch in loader)"

@@ -1,5 +1,6 @@
 """PyTorch tensors as matrices. Imported only once a tensor has been seen."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -20,7 +21,7 @@ class TensorMatrix(Matrix):
             raise TypeError("sparse and quantized tensors are not supported; pass a dense one")
         if isinstance(tensor, torch.masked.MaskedTensor):
             raise ValueError("a MaskedTensor's mask would be lost; drop or fill its masked entries")
-        super().__init__(tensor.detach(), named(str(tensor.dtype).removeprefix("torch.")))
+        super().__init__(tensor.detach(), _dtype_of(tensor.dtype))
         self.is_thread_bound = not (tensor.is_cpu or tensor.is_cuda)
         if tensor.is_cuda:
             self.gpu = tensor.get_device()
@@ -28,6 +29,8 @@ class TensorMatrix(Matrix):
             self.stream_id = self.stream.cuda_stream
 
     def host(self, rows: slice, columns: slice = ALL) -> HostArray:
+        if self.data.is_cpu and self.data.ndim == 2:  # NumPy slices sooner than PyTorch
+            return as_numpy(self.data)[rows, columns]
         with self._current():
             return as_numpy(self._part(rows, columns).cpu())
 
@@ -99,9 +102,14 @@ class TensorMatrix(Matrix):
         return nullcontext() if self.gpu is None else torch.cuda.stream(self.stream)
 
 
+@functools.cache
+def _dtype_of(dtype: torch.dtype) -> DType:
+    return named(str(dtype).removeprefix("torch."))
+
+
 def as_numpy(tensor: torch.Tensor) -> HostArray:
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(named("bfloat16"))
+        return tensor.view(torch.int16).numpy().view(_dtype_of(tensor.dtype))
     return tensor.numpy()
 
 

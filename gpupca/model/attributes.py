@@ -1,6 +1,5 @@
 """What scikit-learn expects of an estimator: attributes that end in an underscore, and its tags."""
 
-import copy
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,8 +8,8 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.exceptions import NotFittedError
 
 from gpupca.base.dtypes import Floats
-from gpupca.base.locks import lock_of
-from gpupca.gather.moments import Moments, accumulator_of
+from gpupca.base.loans import lend
+from gpupca.gather.moments import Moments, accumulator_of, moments_of
 from gpupca.model.fitted import Fitted
 from gpupca.solve.basis import Basis
 
@@ -26,7 +25,7 @@ class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
 
     @property
     def components_(self) -> Floats:
-        return self._basis.components
+        return lend(self._basis.components)
 
     @components_.setter
     def components_(self, value: ArrayLike) -> None:
@@ -34,7 +33,7 @@ class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
 
     @property
     def explained_variance_(self) -> Floats:
-        return self._basis.variances
+        return lend(self._basis.variances)
 
     @explained_variance_.setter
     def explained_variance_(self, value: ArrayLike) -> None:
@@ -50,7 +49,7 @@ class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
 
     @property
     def mean_(self) -> Floats:
-        return self._basis.mean
+        return lend(self._basis.mean)
 
     @mean_.setter
     def mean_(self, value: ArrayLike) -> None:
@@ -58,7 +57,7 @@ class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
 
     @property
     def scale_(self) -> Floats:
-        return self._basis.scale
+        return lend(self._basis.scale)
 
     @property
     def noise_variance_(self) -> float:
@@ -70,8 +69,8 @@ class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
 
     @property
     def n_samples_(self) -> int:
-        moments = self._state.moments
-        return self._basis.count if moments is None else moments.count
+        gathered = self._state.gathered
+        return self._basis.count if gathered is None else gathered.count
 
     @property
     def n_samples_seen_(self) -> int:
@@ -97,10 +96,8 @@ class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
     @property
     def moments_(self) -> Moments | None:
         """A copy of the moments; None if they were not kept, or the rows were too wide for them."""
-        if (moments := self._state.moments) is not None:
-            with lock_of(moments):
-                accumulator_of(moments).total()  # here, so that each copy need not multiply a pool
-        return copy.copy(moments)
+        gathered = self._state.gathered
+        return None if gathered is None else moments_of(gathered)
 
     @property
     def n_filled_(self) -> int:

@@ -1,6 +1,8 @@
 """`PCA`: fitting, and applying the fit."""
 
 import copy
+import functools
+import operator
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +18,7 @@ from gpupca.base.locks import lock_of, locked
 from gpupca.gather import cluster
 from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.missing import Fill
-from gpupca.gather.moments import Moments, accumulator_of
+from gpupca.gather.moments import Moments, accumulator_of, moments_of
 from gpupca.inputs import ALL, Columns, Matrix
 from gpupca.io import container
 from gpupca.model import export, model_file
@@ -24,8 +26,9 @@ from gpupca.model.attributes import FittedAttributes
 from gpupca.model.fitted import Fitted
 from gpupca.model.likelihood import LogDensity
 from gpupca.model.preparation import Preparation, prepared
-from gpupca.model.quantize import Quantizer
+from gpupca.model.quantize import KINDS, Quantizer
 from gpupca.solve.assemble import Rows, Solution
+from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options, checked_flag, gathering_precision, is_count
 from gpupca.solve.run import plan_of_rows, solve_rows, solve_sums
 
@@ -142,16 +145,16 @@ class PCA(FittedAttributes):
                 f"X has 0 feature(s) (shape={rows.shape}) while a minimum of 1 is required."
             )
         with prepared(rows, self.missing == "mean", bool(self.normalize)) as (rows, preparation):
-            given, moments = Rows(rows, sample_weight, self.device), None
+            given, gathered = Rows(rows, sample_weight, self.device), None
             precision = gathering_precision(self.precision, self.whiten)
             plan = plan_of_rows(given, options, precision, self.moments)
             found = solve_rows(given, options, precision, plan) if plan else None
             if found is None:
-                moments = self._gather(Moments(), rows, sample_weight, options, last=True)
-                found = solve_sums(accumulator_of(moments), options, plan)
+                gathered = self._gather(Accumulator(), rows, sample_weight, options, last=True)
+                found = solve_sums(gathered, options, plan)
             elif plan and plan.of_sums and self.moments:
-                self._configure(accumulator_of(moments := Moments())).hold(rows)
-        return self._keep(found, options, moments, preparation)
+                self._configure(gathered := Accumulator()).hold(rows)
+        return self._keep(found, options, gathered, preparation)
 
     @locked
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -159,35 +162,35 @@ class PCA(FittedAttributes):
         options, fitted = self._options(), self._fitted
         if not self.moments:
             raise ValueError("partial_fit needs the moments; with moments=False, use fit")
-        preparation = Preparation(None, bool(self.normalize))
-        if self.missing == "mean" or (fitted and fitted.preparation.fill):
+        preparation = fitted.preparation if fitted else Preparation(None, bool(self.normalize))
+        if self.missing == "mean" or preparation.fill:
             raise ValueError(
                 "with missing='mean', the means of all the rows are needed first; pass all the "
                 "batches to one fit"
             )
-        if fitted and fitted.preparation.normalize != preparation.normalize:
+        if preparation.normalize != self.normalize:
             raise ValueError("normalize has been changed since the first rows; fit again")
+        if fitted and fitted.options is not options:  # a batch like the last is not checked again
+            options.check_rank(fitted.columns.width, f"n_features={fitted.columns.width}")
         X = preparation.of_rows(X)
-        moments = Moments() if fitted is None else fitted.moments_to("learn from more rows")
-        with lock_of(moments):  # which a solve on another thread may be reading
-            moments = self._gather(moments, X, sample_weight, options, last=False)
-        gathered = accumulator_of(moments)
+        gathered = Accumulator() if fitted is None else fitted.gathered_to("learn from more rows")
+        with lock_of(gathered):  # which a solve on another thread may be reading
+            gathered = self._gather(gathered, X, sample_weight, options, last=False)
         if gathered.columns is not None:
             where = gathered.backend.name
-            self._fitted = Fitted(gathered.columns, options, where, moments, None, preparation)
+            self._fitted = Fitted(gathered.columns, options, where, gathered, None, preparation)
         return self
 
     def fit_moments(self, moments: Moments) -> Self:
         """Solve from a copy of moments gathered elsewhere; with `normalize`, of unit rows."""
         if not isinstance(moments, Moments):
             raise TypeError(f"expected Moments, not {type(moments).__name__}")
-        options, own = self._options(), Moments()
-        self._configure(accumulator_of(own))
-        own += moments
-        found = solve_sums(accumulator_of(own), options)
+        options = self._options()
+        own = self._configure(Accumulator()).plus(accumulator_of(copy.copy(moments)))
+        found = solve_sums(own, options)
         if self.missing == "mean" and self.normalize:
             raise ValueError("the moments of unit rows lack the means that missing='mean' needs")
-        fill = Fill(own.mean, 0) if self.missing == "mean" else None
+        fill = Fill(moments_of(own).mean, 0) if self.missing == "mean" else None
         return self._keep(found, options, own, Preparation(fill, bool(self.normalize)))
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
@@ -208,9 +211,7 @@ class PCA(FittedAttributes):
 
         `normalize` scales each row of scores to length 1 first, for cosines.
         """
-        quantizer = Quantizer(self._state, dtype, normalize)
-        blocks = list(quantizer.of_batches(X, self.device, self.precision))
-        return np.concatenate([np.empty((0, quantizer.width), quantizer.dtype), *blocks])
+        return quantizer_of(self, dtype, normalize)(X)
 
     def inverse_transform(self, X: Any) -> Any:
         """The rows that these scores stand for."""
@@ -245,9 +246,9 @@ class PCA(FittedAttributes):
         fitted = self._state
         if not (is_count(k) and k <= self.n_components_):
             raise ValueError(f"k must be a whole number from 0 to {self.n_components_}, not {k!r}")
-        options, moments = replace(fitted.options, n_components=k), copy.copy(fitted.moments)
+        options, gathered = replace(fitted.options, n_components=k), copy.copy(fitted.gathered)
         model = self._holding(
-            replace(fitted, options=options, moments=moments, solved=fitted.basis.truncate(k))
+            replace(fitted, options=options, gathered=gathered, solved=fitted.basis.truncate(k))
         )
         model.n_components = k
         return model
@@ -273,7 +274,7 @@ class PCA(FittedAttributes):
     def __copy__(self) -> Self:
         """A copy that can go on learning without changing this one."""
         fitted = self._fitted
-        return self._holding(fitted and replace(fitted, moments=copy.copy(fitted.moments)))
+        return self._holding(fitted and replace(fitted, gathered=copy.copy(fitted.gathered)))
 
     def _holding(self, fitted: Fitted | None) -> Self:
         twin = object.__new__(type(self))
@@ -283,16 +284,11 @@ class PCA(FittedAttributes):
         return twin
 
     def _options(self) -> Options:
-        options = Options.checked(
-            self.n_components, self.whiten, self.center, self.standardize, self.ddof
-        )
-        checked_flag("moments", self.moments)
-        checked_flag("normalize", self.normalize)
-        if not (isinstance(self.missing, str) and self.missing in ("raise", "mean")):
-            raise ValueError(f"missing must be 'raise' or 'mean', not {self.missing!r}")
-        dispatch.check_device(self.device)
-        check_precision(self.precision)
-        return options
+        given = _PARAMETERS(self)
+        try:
+            return _checked(*given)
+        except TypeError:  # one cannot be hashed
+            return _checked.__wrapped__(*given)
 
     def _configure(self, accumulator: Accumulator) -> Accumulator:
         accumulator.device = self.device
@@ -300,26 +296,29 @@ class PCA(FittedAttributes):
         return accumulator
 
     def _gather(
-        self, moments: Moments, X: Any, sample_weight: Any, options: Options, *, last: bool
-    ) -> Moments:
-        accumulator = self._configure(accumulator_of(moments))
-
+        self, gathered: Accumulator, X: Any, sample_weight: Any, options: Options, *, last: bool
+    ) -> Accumulator:
         def check(batch: Matrix) -> None:
-            if accumulator.columns is not None:
-                accumulator.columns.join(Columns.of(batch), "PCA", batch.source)
+            if gathered.columns is not None:
+                gathered.columns.join(Columns.of(batch), "PCA", batch.source)
             options.check_rank(batch.shape[1], f"n_features={batch.shape[1]}")
 
-        if inputs.is_dask(X):
-            check(Matrix(np.empty((0, inputs.whole_rows(X).shape[1]))))
-            return moments + cluster.of_array(X, sample_weight, self.device, accumulator.precision)
-        accumulator.update(X, sample_weight, check, last=last)
-        return moments
+        self._configure(gathered)
+        if not inputs.is_dask(X):
+            return gathered.update(X, sample_weight, check, last=last)
+        check(Matrix(np.empty((0, inputs.whole_rows(X).shape[1]))))
+        more = cluster.of_array(X, sample_weight, self.device, gathered.precision)
+        return gathered.plus(accumulator_of(more))
 
     @locked
     def _keep(
-        self, found: Solution, options: Options, moments: Moments | None, preparation: Preparation
+        self,
+        found: Solution,
+        options: Options,
+        gathered: Accumulator | None,
+        preparation: Preparation,
     ) -> Self:
-        kept = moments if self.moments else None
+        kept = gathered if self.moments else None
         self._fitted = Fitted(found.columns, options, found.device, kept, found.basis, preparation)
         return self
 
@@ -331,13 +330,32 @@ class PCA(FittedAttributes):
         device = dispatch.for_applying(self.device, None, 0).name
         self._fitted = model_file.read_fitted(file, options, device)
         self._fitted.set_whiten(self.whiten)
-        if self._fitted.moments is not None:
-            self._configure(accumulator_of(self._fitted.moments))
+        if self._fitted.gathered is not None:
+            self._configure(self._fitted.gathered)
         return self
 
     def _log_density(self) -> RowMap:
         fitted = self._state
         return fitted.preparation.before(LogDensity(self._basis, fitted.columns, self.device))
+
+
+_PARAMETERS = operator.attrgetter(
+    *("moments", "normalize", "missing", "device", "precision"), *Options.__match_args__
+)
+
+
+@functools.lru_cache(typed=True)  # since `partial_fit` asks for every batch
+def _checked(
+    moments: Any, normalize: Any, missing: Any, device: Any, precision: Any, *of_solve: Any
+) -> Options:
+    options = Options.checked(*of_solve)
+    checked_flag("moments", moments)
+    checked_flag("normalize", normalize)
+    if not (isinstance(missing, str) and missing in ("raise", "mean")):
+        raise ValueError(f"missing must be 'raise' or 'mean', not {missing!r}")
+    dispatch.check_device(device)
+    check_precision(precision)
+    return options
 
 
 def fitted_of(pca: PCA) -> Fitted:
@@ -351,8 +369,19 @@ def pca_from(file: container.Contents, device: str) -> PCA:
 
 def projection_of(pca: PCA, *, dtype: DType | None = None, normalize: bool = False) -> RowMap:
     fitted = fitted_of(pca)
-    given = fitted.affine(), fitted.columns, pca.device, pca.precision
-    return fitted.preparation.before(AffineMap(*given, dtype=dtype, normalize=normalize))
+
+    def build(_: Basis) -> RowMap:
+        given = fitted.affine(), fitted.columns, pca.device, pca.precision
+        return fitted.preparation.before(AffineMap(*given, dtype=dtype, normalize=normalize))
+
+    return fitted.derived((pca.device, pca.precision, dtype, normalize), build)
+
+
+def quantizer_of(pca: PCA, kind: str, normalize: bool) -> Quantizer:
+    if kind not in KINDS:
+        raise ValueError(f"dtype must be 'int8' or 'bits', not {kind!r}")
+    fitted, given = fitted_of(pca), (kind, bool(normalize), pca.device, pca.precision)
+    return fitted.derived(given, lambda _: Quantizer(fitted, *given))
 
 
 def apply_map(row_map: RowMap, X: Any, out: Any = None) -> Any:

@@ -1,22 +1,34 @@
 """What a `PCA` holds once it has seen rows."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gpupca.backends.protocol import Affine
+from gpupca.base import loans
 from gpupca.base.locks import lock_of
-from gpupca.base.memo import remembered
-from gpupca.gather.moments import Moments, accumulator_of, no_moments_to
+from gpupca.gather.accumulate import Accumulator
+from gpupca.gather.moments import accumulator_of, moments_of, no_moments_to
 from gpupca.inputs import Columns
 from gpupca.model.preparation import Preparation
 from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options, checked_flag
 from gpupca.solve.run import solve_sums
 
-EDITABLE = ("mean", "scale", "components", "variances")
+Built = TypeVar("Built")
+
+
+@dataclass(eq=False)
+class _Snapshot:
+    """A copy of a basis that no caller can edit, and what has been built from it."""
+
+    source: Basis
+    frozen: Basis
+    stamp: object
+    built: dict[Hashable, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -24,16 +36,17 @@ class Fitted:
     columns: Columns
     options: Options
     device: str
-    moments: Moments | None
+    gathered: Accumulator | None
     solved: Basis | None = None
     preparation: Preparation = Preparation()  # noqa: RUF009  # which old pickles find here
+    _snapshot = None  # type: _Snapshot | None
 
     @property
     def basis(self) -> Basis:
         """Solved when first read, so that `partial_fit` does not pay for it on every batch."""
         if self.solved is None:
-            with lock_of(moments := self.moments_to("be solved")):
-                self.solved = solve_sums(accumulator_of(moments), self.options).basis
+            with lock_of(gathered := self.gathered_to("be solved")):
+                self.solved = solve_sums(gathered, self.options).basis
         return self.solved
 
     def set_whiten(self, whiten: object) -> None:
@@ -42,26 +55,29 @@ class Fitted:
         if self.solved is not None and self.solved.whiten != self.options.whiten:
             self.solved = replace(self.solved, whiten=self.options.whiten)
 
-    def affine(self, inverse: bool = False) -> Affine:
-        """The same object while the basis is unchanged, so that a card keeps its copy.
-
-        Callers may edit `components_` in place, so only comparing the values can tell.
-        """
-        basis = self.basis
-
-        def build() -> tuple[Basis, Affine]:
+    def derived(self, key: Hashable, build: Callable[[Basis], Built]) -> Built:
+        """`build(basis)`, kept until the basis is replaced, or is edited in place by a caller."""
+        basis, snapshot = self.basis, self._snapshot
+        stamp = loans.stamp(editable := _editable(basis))
+        is_current = snapshot is not None and snapshot.source is basis
+        if snapshot and is_current and snapshot.stamp is not stamp:
+            is_current = all(map(np.array_equal, editable, _editable(snapshot.frozen)))
+        if not (snapshot and is_current):
             frozen = basis.truncate(len(basis.variances))  # which copies
-            return frozen, frozen.reconstruction() if inverse else frozen.projection()
+            snapshot = self._snapshot = _Snapshot(basis, frozen, stamp)
+        snapshot.stamp = stamp
+        if key not in snapshot.built:
+            snapshot.built[key] = build(snapshot.frozen)
+        return snapshot.built[key]  # type: ignore[no-any-return]
 
-        def is_current(built: tuple[Basis, Affine]) -> bool:
-            return all(np.array_equal(getattr(built[0], a), getattr(basis, a)) for a in EDITABLE)
+    def affine(self, inverse: bool = False) -> Affine:
+        """The same object while the basis is unchanged, so that a card keeps its copy."""
+        return self.derived(inverse, Basis.reconstruction if inverse else Basis.projection)
 
-        return remembered(basis, inverse, build, is_current)[1]
-
-    def moments_to(self, purpose: str) -> Moments:
-        if self.moments is None:
+    def gathered_to(self, purpose: str) -> Accumulator:
+        if self.gathered is None:
             raise no_moments_to(purpose)
-        return self.moments
+        return self.gathered
 
     def assign(self, field: str, value: ArrayLike) -> None:
         """Replace an array of the basis until the next solve, as to flip a component's sign."""
@@ -74,3 +90,16 @@ class Fitted:
             raise ValueError("the values must be finite, and variances not negative")
         changes: dict[str, Any] = {field: array}
         self.solved = replace(self.basis, **changes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_snapshot"}
+        gathered = state.pop("gathered")
+        return state | {"moments": gathered and moments_of(gathered)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        moments = state.pop("moments")
+        vars(self).update(state, gathered=moments and accumulator_of(moments))
+
+
+def _editable(basis: Basis) -> tuple[Any, ...]:
+    return basis.mean, basis.scale, basis.components, basis.variances

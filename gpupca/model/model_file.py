@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.missing import Fill
-from gpupca.gather.moments import Moments, accumulator_of
 from gpupca.io import container
 from gpupca.io.paths import PathLike
 from gpupca.model.fitted import Fitted
@@ -37,8 +37,8 @@ def write(path: PathLike, parameters: dict[str, Any], fitted: Fitted, with_momen
         "feature_names": fitted.columns.names,
         "basis": {name: getattr(fitted.basis, name) for name in BASIS_SCALARS},
     }
-    if with_moments and fitted.moments is not None:
-        sums = accumulator_of(fitted.moments).on_host()
+    if with_moments and fitted.gathered is not None:
+        sums = fitted.gathered.on_host()
         settings["moments"] = {name: getattr(sums, name) for name in MOMENTS_SCALARS}
         tensors |= {f"moments.{name}": getattr(sums, name) for name in MOMENTS_TENSORS}
     if preparation := fitted.preparation:
@@ -75,10 +75,9 @@ def read_fitted(file: container.Contents, options: Options, device: str) -> Fitt
     file.require((tensors["variances"] >= 0).all(), "a variance is negative")
     basis = Basis(**tensors, **file.group("basis", BASIS_SCALARS))
 
-    moments = None
+    gathered = None
     if "moments" in file.settings:
         arrays = {name: tensor(f"moments.{name}", axes) for name, axes in MOMENTS_TENSORS.items()}
-        moments = Moments()
         sums = Sums(**arrays, **file.group("moments", MOMENTS_SCALARS))
-        accumulator_of(moments).adopt(sums, columns.names)
-    return Fitted(columns, options, device, moments, basis, _read_preparation(file, sizes["d"]))
+        gathered = Accumulator().adopt(sums, columns.names)
+    return Fitted(columns, options, device, gathered, basis, _read_preparation(file, sizes["d"]))

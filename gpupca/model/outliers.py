@@ -10,6 +10,7 @@ import numpy as np
 from gpupca.backends.protocol import Affine, Backend, Step
 from gpupca.backends.row_map import RowMap
 from gpupca.base.dtypes import FLOAT64, Array, DType, Floats, HostArray, result_dtype
+from gpupca.gather.moments import moments_of
 from gpupca.inputs import ALL, Matrix, adapt
 from gpupca.model.fitted import Fitted
 
@@ -89,16 +90,15 @@ def error_limit(fitted: Fitted, confidence: float, errors: Any) -> float:
     basis, components = fitted.basis, fitted.basis.components
     if not basis.noise_variance > 1e-13 * basis.total_variance:
         return np.inf
-    if fitted.moments is None:
+    if fitted.gathered is None:
         errors = adapt(errors).host(ALL).astype(np.float64)
         if len(errors) < 2 or not (variance := errors.var(ddof=1)):
             return np.nan
         mean = errors.mean()
         return float(variance / (2 * mean) * chdtri(2 * mean**2 / variance, 1 - confidence))
-    gap, weight = fitted.moments.mean - basis.mean, fitted.moments.weight
-    rest = (
-        fitted.moments.covariance(fitted.options.ddof) + np.outer(gap, gap) * weight / basis.divisor
-    )
+    moments = moments_of(fitted.gathered)
+    gap, weight = moments.mean - basis.mean, moments.weight
+    rest = moments.covariance(fitted.options.ddof) + np.outer(gap, gap) * weight / basis.divisor
     rest /= np.outer(basis.scale, basis.scale)
     rest -= components.T @ (components @ rest)
     rest /= (first := rest.trace())

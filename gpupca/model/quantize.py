@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.backends.row_map import AffineMap
+from gpupca import inputs
+from gpupca.backends.row_map import FEW_ROWS, AffineMap
 from gpupca.base.dtypes import FLOAT32, DType, Floats, HostArray, Precision
-from gpupca.base.memo import remembered
 from gpupca.base.ranges import ceil_div
-from gpupca.inputs import ALL
+from gpupca.inputs import ALL, Matrix
 from gpupca.model.fitted import Fitted
 
 KINDS = ("int8", "bits")
@@ -22,32 +22,38 @@ REACH = 6  # deviations, beyond which an int8 is clipped
 
 
 class Quantizer:
-    def __init__(self, fitted: Fitted, kind: str, normalize: bool) -> None:
-        if kind not in KINDS:
-            raise ValueError(f"dtype must be 'int8' or 'bits', not {kind!r}")
+    def __init__(
+        self, fitted: Fitted, kind: str, normalize: bool, device: str, precision: Precision
+    ) -> None:
         basis, affine = fitted.basis, fitted.affine()
         if not (k := len(basis.variances)):
             raise ValueError("this model has no components")
-        self._fitted, self._is_bits, self._normalize = fitted, kind == "bits", normalize
+        self._is_bits = kind == "bits"
         self.width = ceil_div(k, 8) if self._is_bits else k
         self.dtype: DType = np.dtype(np.uint8 if self._is_bits else np.int8)
         variance = np.mean(~basis.is_noise if basis.whiten else basis.variances) or 1.0
-        self._steps = 127 / REACH * (k**0.5 if normalize else 1)  # for each unit of the map's
-        self._affine = remembered(
-            affine,
-            "rotated",
-            lambda: replace(affine, matrix=affine.matrix @ rotation(k) / np.sqrt(variance)),
+        # For each unit of the map's.
+        self._steps = np.float32(127 / REACH * (k**0.5 if normalize else 1))
+        rotated = replace(affine, matrix=affine.matrix @ rotation(k) / np.sqrt(variance))
+        self._scores = fitted.preparation.before(
+            AffineMap(
+                rotated, fitted.columns, device, precision, dtype=FLOAT32, normalize=normalize
+            )
         )
 
-    def of_batches(self, X: Any, device: str, precision: Precision) -> Iterator[HostArray]:
-        given = self._affine, self._fitted.columns, device, precision
-        rotated = AffineMap(*given, dtype=FLOAT32, normalize=self._normalize)
-        for batch in self._fitted.preparation.before(rotated).of_batches(X):
-            scores = batch.host(ALL)
-            if self._is_bits:
-                yield np.packbits(scores > 0, axis=1)
-            else:
-                yield np.rint(scores * np.float32(self._steps)).clip(-127, 127).astype(np.int8)
+    def __call__(self, X: Any) -> HostArray:
+        if not inputs.is_stream(X) and (X := inputs.as_matrix(X)).shape[0] <= FEW_ROWS:
+            return self._quantized(self._scores.of_batch(X))
+        return np.concatenate([np.empty((0, self.width), self.dtype), *self.of_batches(X)])
+
+    def of_batches(self, X: Any) -> Iterator[HostArray]:
+        return map(self._quantized, self._scores.of_batches(X))
+
+    def _quantized(self, batch: Matrix) -> HostArray:
+        scores = batch.host(ALL)
+        if self._is_bits:
+            return np.packbits(scores > 0, axis=1)
+        return np.rint(scores * self._steps).clip(-127, 127).astype(np.int8)
 
 
 def rotation(k: int) -> Floats:

@@ -14,6 +14,7 @@ def add_rows(
     format: int,
     count: int,
     columns: Floats,  # (3, d): anchor, offset and squares
+    start: Floats,  # what the triangle is first set to; empty to leave it as it is
     triangle: Floats,  # empty to measure only
     scatter_floor: Floats,  # empty to round nothing
     first_row: int,
@@ -25,6 +26,10 @@ def add_rows(
     """Returns the number of rows that were rounded."""
 
 def unfold(kernel: str, d: int, triangle: Floats, gaps: Floats, scatter: Floats, /) -> None: ...
+def copy_below(source: Array, out: Array, signs: int, limits: int, /) -> bool:
+    """Copies floats, and says if all are smaller than a limit. The last two are the bits of a word
+    that is filled with -0.0, and of one that is filled with that limit."""
+
 def sparse_scatter(*arguments: Array | int) -> None:
     """The three arrays of CSR, and of CSC; the first column and the step to the next; a line of
     scratch; and the scatter, whose lower triangle is added to."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpupca.backends.cpu.backend import CPU
 from gpupca.base.dtypes import Floats
-from gpupca.gather.moments import Moments, accumulator_of
+from gpupca.gather.moments import Moments, accumulator_of, moments_of
 from gpupca.inputs import Columns
 from gpupca.model.estimator import PCA, fitted_of
 from gpupca.plot.drawing import (
@@ -122,7 +122,8 @@ def correlation(model: PCA | Moments, *, ax: Any = None) -> Any:
 
 
 def _moments(model: PCA | Moments) -> tuple[Moments, Columns]:
-    moments = fitted_of(model).moments_to("be drawn") if isinstance(model, PCA) else model
+    if isinstance(moments := model, PCA):
+        moments = moments_of(fitted_of(moments).gathered_to("be drawn"))
     accumulator = accumulator_of(moments)
     accumulator.divisor(0)  # which raises if there are no rows
     assert accumulator.columns is not None

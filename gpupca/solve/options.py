@@ -35,7 +35,8 @@ class Options:
     @property
     def count(self) -> int | None:
         """The number of components, unless that depends on the variances."""
-        return int(self.n_components) if isinstance(self.n_components, Integral) else None
+        k = self.n_components
+        return int(k) if isinstance(k, (int, Integral)) else None  # the first is quicker to test
 
     def check_rank(self, limit: int, what: str) -> None:
         if (self.count or 0) > limit:

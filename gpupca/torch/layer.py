@@ -187,8 +187,8 @@ class PCALayer(Projection):
         if checkpoint.is_recomputing():
             return
         self._take_loaded()
-        x = self._features_last(x.detach(), self.n_features)
-        rows, keep = x.reshape(-1, self.n_features), None
+        x = self._features_last(x.detach() if x.requires_grad else x, self.n_features)
+        rows, keep = x if x.ndim == 2 else x.reshape(-1, self.n_features), None
         if mask is not None:
             if mask.shape != x.shape[:-1]:
                 raise ValueError(
@@ -342,7 +342,7 @@ class PCALayer(Projection):
 
     def _start_from(self, fitted: Fitted) -> None:
         self._options = replace(fitted.options, n_components=self.n_components)
-        shared = None if fitted.moments is None else accumulator_of(fitted.moments).on_host()
+        shared = None if fitted.gathered is None else fitted.gathered.on_host()
         self._statistics = Statistics(self.n_features, self._precision, shared)
         self._set_buffers(self._buffer_values(fitted.affine()))
         self._scale, self._shares = fitted.basis.scale.copy(), fitted.basis.shares

@@ -56,27 +56,22 @@ class Tally(Accumulator):
 
     def forget(self, keep: float) -> None:
         """At once, on the stream of the last batch, which the next one is ordered after."""
-        total = self._total
-        dispatch.refuse_capture(like := total.place.like)
-        total.empty_pool()
-        if total.sums is not None:
+        dispatch.refuse_capture(like := self._place.like)
+        self._settle()
+        if (sums := self._sums) is not None:
             place = self.backend, None if like is None else like.stream_id
             with self.scope():
-                lost = total.sums.weight * (1 - keep) + self._forgotten.get(place, 0.0)
-                total.sums = total.sums.decayed(keep)
+                lost = sums.weight * (1 - keep) + self._forgotten.get(place, 0.0)
+                self._start_from(sums.decayed(keep), self._place)
             self._forgotten = self._forgotten | {place: lost}  # anew, since a copy shares the old
 
-    def checked(
-        self,
-        before: Sums | None,
-        part: Sums,
-        backend: Backend,
-        batch: Matrix,
-        weights: Matrix | None,
-    ) -> Sums:
+    def _skips(self, backend: Backend, batch: Matrix) -> Array:
         if (place := (backend, batch.stream_id)) not in self._skipped:
             self._skipped[place] = backend.xp.zeros((), np.int64)
-        return backend.add_if_finite(before, part, self._skipped[place])[0]
+        return self._skipped[place]
+
+    def _is_good(self, flag: Array) -> bool:
+        return True
 
 
 def host_tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -34,6 +34,7 @@ def test_cuda_is_an_order(monkeypatch):
 
 def test_host_rows_move_to_the_gpu_once_there_are_enough(auto, rng, monkeypatch):
     monkeypatch.setattr(dispatch, "MIN_GPU_PRODUCTS", 500 * 128**2)
+    monkeypatch.setattr("gpupca.gather.pool.POOL_ROWS", 600)  # they move when a pool is full
     X = correlated(rng, 600, 128)
     pca = PCA(2).partial_fit(X[:300])
     assert pca.device_ == "cpu"

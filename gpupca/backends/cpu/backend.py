@@ -1,8 +1,8 @@
 """The backend protocol on the CPU."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -23,16 +23,27 @@ MIN_SUBSET_COLUMNS, LEAN_SOLVE_COLUMNS = 320, 2048
 ONE_THREAD_SOLVES = range(32, 200)  # LAPACK would wake its threads, and lose by it
 
 
+class _Scope(forks.held_off):
+    def __enter__(self) -> None:
+        # Bad values are found in the results, and named.
+        self._errors, self._quota = np.errstate(all="ignore"), threads.blas_within_quota()
+        self._errors.__enter__()
+        self._quota.__enter__()
+        super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self._quota.__exit__(None, None, None)
+        self._errors.__exit__(None, None, None)
+
+
 class CpuBackend:
     name = "cpu"
     xp: Any = np
     squares_held = 3
 
-    @contextmanager
-    def scope(self, rows: Matrix | None = None) -> Iterator[None]:
-        # Bad values are found in the results, and named.
-        with np.errstate(all="ignore"), forks.held_off(), threads.blas_within_quota():
-            yield
+    def scope(self, rows: Matrix | None = None) -> AbstractContextManager[object]:
+        return _Scope()
 
     def handover(self, previous: Matrix | None, rows: Matrix) -> AbstractContextManager[object]:
         return nullcontext()
@@ -133,13 +144,13 @@ class CpuBackend:
         return project
 
     def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType, takes_sparse: bool) -> bool:
-        read, width = rows.host, max(rows.shape[1], out.shape[1])
+        n, read, width = rows.shape[0], rows.host, max(rows.shape[1], out.shape[1])
         if takes_sparse and rows.is_sparse:
             read, width = rows.data.__getitem__, max(rows.data.nnz // rows.shape[0], out.shape[1])
+        if n * width <= MAP_BLOCK_VALUES:
+            return _fill_block(step, read, out, dtype, slice(0, n))
         least = max(1, min(MAP_BLOCK_ROWS, 8 * MAP_BLOCK_VALUES // width))
-        block_rows = max(least, MAP_BLOCK_VALUES // width)
-
-        n, failed = rows.shape[0], threading.Event()
+        block_rows, failed = max(least, MAP_BLOCK_VALUES // width), threading.Event()
 
         def fill(block: slice) -> None:
             if not (failed.is_set() or _fill_block(step, read, out, dtype, block)):
@@ -172,7 +183,8 @@ def _fill_block(
 ) -> bool:
     window = out.window(block)
     if window is not None and window.dtype == dtype and window.flags.c_contiguous:
-        return bool(np.isfinite(step(read(block), window)).all())
+        is_finite = np.isfinite(step(read(block), window))
+        return int(np.count_nonzero(is_finite)) == int(is_finite.size)  # sooner than `all`
     result = np.empty((block.stop - block.start, out.shape[1]), dtype)
     finite = np.isfinite(step(read(block), result)).all()
     if out.dtype != dtype:

@@ -1,7 +1,9 @@
 """The sums of rows by the compiled kernel: sharing rows among threads, and joining the results."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,11 +37,12 @@ def can_sum(rows: Matrix, precision: Precision) -> bool:
 
 def row_sums(rows: Matrix, before: Sums | None, expected_rows: int) -> Sums:
     """`before` is what these sums will be added to, and `expected_rows` the size of the job."""
-    n, total = rows.shape[0], None
-    while (done := total.count if total else 0) < n:
-        triangles = Triangles(rows, [before, total], max(expected_rows, _count([before]) + n))
-        triangles.add(rows, slice(done, min(n, done + triangles.capacity)))
-        total = add_in_place(total, triangles.finish())
+    (n, d), total, kernel = rows.shape, None, kernels.chosen()
+    job = Job(max(expected_rows, n + (before.count if before else 0)), is_open=False)
+    for span in slices(n, SPAN_ROWS * _thread_grid(n, d, threads.available(rows))[0]):
+        earlier = [sums for sums in (before, total) if sums]
+        part = Triangles(kernel).plus(rows, span, earlier, job).sums()
+        total = add_in_place(total, part)
     assert total is not None
     return total
 
@@ -52,108 +55,175 @@ def column_sums(rows: Matrix) -> Sums:
     return functools.reduce(add_in_place, parts)
 
 
-def _measured(rows: Matrix, spans: list[slice]) -> list["Running"]:
-    runs = [Running(rows.shape[1]) for _ in spans]
-    queues = [_blocks(span, rows.shape[1]) for span in spans]
-    threads.run_workers(lambda run, block: run.add(rows.host(block)), runs, queues)
-    return runs
+class Job(NamedTuple):
+    rows: int  # at least
+    is_open: bool  # whether more may follow
+
+    def may_round(self, seen: int, n: int, earlier: list[Sums]) -> bool:
+        """With m of n rows rounded, the error goes as √m / n. If the first r are left as they
+        are, that is never over 1/√(4r), wherever a stream ends."""
+        decayed = sum(max(sums.count - float(sums.weight), 0) for sums in earlier)
+        if self.is_open and not decayed and 4 * seen >= MIN_ROUNDED_ROWS:
+            return True
+        return max(seen + n, self.rows) - decayed >= MIN_ROUNDED_ROWS
 
 
+class Partial(NamedTuple):
+    """The sums of the rows that one group of threads has taken."""
+
+    rows: int
+    columns: Floats  # (3, d): the anchor, the offset, and the diagonal of the scatter
+    triangle: Floats  # the scatter in the kernel's layout; empty if the rows were only measured
+
+
+@dataclass(frozen=True, eq=False)
 class Triangles:
-    """The scatter in the kernel's layout, for each group of threads. Rows are added in place."""
+    """Sums as the kernel leaves them, so that a stream joins them once and not for each batch.
 
-    def __init__(self, like: Matrix, earlier: list[Sums | None], expected_rows: int) -> None:
-        """`like` is the first rows to come, and `earlier` the job's sums so far."""
-        n, d = like.shape
-        self._earlier, self._expected_rows = [sums for sums in earlier if sums], expected_rows
-        groups, parts = _thread_grid(n, d, threads.available(like))
-        size = kernels.extension.sizes(kernels.chosen(), d)[0]
-        self._triangles = [np.zeros(size) for _ in range(groups)]
-        self._groups = [
-            [Running(d, triangle, part, parts) for part in range(parts)]
-            for triangle in self._triangles
-        ]
-        self._leaders = [group[0] for group in self._groups]  # a group's threads all measure alike
-        self.count, self.capacity = 0, groups * SPAN_ROWS
+    Like `Sums` they never change: the kernel reads the old triangles and writes new ones.
+    `earlier` is the rest of the job so far.
+    """
 
-    def add(self, rows: Matrix, span: slice) -> None:
-        n, seen = span.stop - span.start, _count(self._earlier) + self.count
-        size = TILE_ROWS * ceil_div(n, len(self._groups) * TILE_ROWS)
-        spans = list(slices(span.stop, size, span.start))
-        decayed = sum(max(sums.count - float(sums.weight), 0) for sums in self._earlier)
-        job_rows = max(seen + n, self._expected_rows) - decayed  # less those masked or forgotten
-        rounds = rows.dtype.itemsize > 1 and job_rows >= MIN_ROUNDED_ROWS
-        floor = self._scatter_floor(rows, spans, seen) if rounds else NOTHING
+    kernel: str
+    count: int = 0
+    # Each with its diagonal as it was last seen, which can be read without waiting.
+    partials: tuple[tuple[threads.Later[Partial], Floats], ...] = ()
 
-        def add_block(run: Running, block: slice) -> None:
-            run.add(rows.host(block), floor, seen + block.start - span.start)
+    def plus(self, rows: Matrix, span: slice, earlier: list[Sums], job: Job) -> "Triangles":
+        """On all the threads, where the rows lie."""
+        n, d, seen = span.stop - span.start, rows.shape[1], self._seen(earlier)
+        groups, parts = _thread_grid(n, d, threads.available(rows), 2 if self.count else 1)
+        spans = list(slices(span.stop, TILE_ROWS * ceil_div(n, groups * TILE_ROWS), span.start))
+        floor = self._scatter_floor(rows, n, earlier, job)
+        if len(floor) and (wanted := (SURVEY_ROWS - seen) // len(spans)) > 0:
+            heads = [slice(own.start, min(own.start + wanted, own.stop)) for own in spans]
+            floor += sum(run.columns[2] for run in _measured(rows, heads))
+        olds = [later.result() for later, _ in self.partials[: len(spans)]]
+        fresh = _multiplied(self.kernel, rows, spans, olds, parts, floor, seen - span.start)
+        known = tuple((threads.Later.of(own), own.columns[2]) for own in fresh)
+        return Triangles(self.kernel, self.count + n, known + self.partials[len(fresh) :])
 
-        groups = zip(self._groups, spans, strict=False)
-        queues = {run: _blocks(own, rows.shape[1]) for group, own in groups for run in group}
-        with forks.allowed():
-            threads.run_workers(add_block, list(queues), list(queues.values()))
-        self.count += n
+    def plus_later(self, rows: Matrix, earlier: list[Sums], job: Job) -> "Triangles":
+        """On one group of threads, while the caller goes on. The rows must be finite, and must
+        never change. Groups take turns, so the bits do not depend on which is quicker."""
+        (n, d), available = rows.shape, threads.available()
+        groups, parts = _thread_grid(SPAN_ROWS, d, available, 2)
+        has_spare = groups > 1 and parts == 1  # so that a thread that ends a block has another
+        partials, olds = self.partials, []
+        if len(partials) >= groups + has_spare:
+            partials, olds = partials[1:], [partials[0][0].result()]
+        floor, seen = self._scatter_floor(rows, n, earlier, job), self._seen(earlier)
+        given = self.kernel, rows, [slice(0, n)], olds, parts, floor, seen
+        later = threads.Later(lambda: _multiplied(*given)[0], groups if available > 1 else 0)
+        diagonal = olds[0].columns[2] if olds else np.zeros(d)
+        return Triangles(self.kernel, self.count + n, (*partials, (later, diagonal)))
 
+    @property
     def is_finite(self) -> bool:
-        return all(np.isfinite(run.offset + run.squares).all() for run in self._leaders)
+        return bool(np.isfinite([diagonal for _, diagonal in self.partials]).all())
 
-    def finish(self) -> Sums:
-        """Chan's formula for many parts: S = Σ Sᵢ + Σ nᵢ (μᵢ−μ)(μᵢ−μ)ᵀ. Nothing may follow it."""
-        runs, (triangle, *others) = self._leaders, self._triangles
-        anchor, counts = runs[0].anchor, np.array([[run.count] for run in runs], np.float64)
-        means = np.array([(run.anchor - anchor) + run.offset for run in runs])
+    def sums(self) -> Sums:
+        """Chan's formula for many parts: S = Σ Sᵢ + Σ nᵢ (μᵢ−μ)(μᵢ−μ)ᵀ."""
+        partials = (later.result() for later, _ in self.partials)
+        rows, columns, (triangle, *others) = zip(*partials, strict=True)
+        counts, (anchors, offsets, _) = np.array(rows, float)[:, None], np.swapaxes(columns, 0, 1)
+        means, d = (anchors - anchors[0]) + offsets, anchors.shape[1]
         offset = (counts * means).sum(axis=0) / counts.sum()
-        for other in others:
-            triangle += other
-        gaps, scatter = np.sqrt(counts) * (means - offset), np.empty((len(anchor), len(anchor)))
-        kernels.extension.unfold(kernels.chosen(), len(anchor), triangle, gaps, scatter)
-        return Sums(self.count, counts.sum(), anchor, offset, scatter)
+        for at, other in enumerate(others):
+            triangle = np.add(triangle, other, out=triangle if at else None)
+        gaps, scatter = np.sqrt(counts) * (means - offset), np.empty((d, d))
+        kernels.extension.unfold(self.kernel, d, triangle, gaps, scatter)
+        return Sums(self.count, counts.sum(), anchors[0].copy(), offset, scatter)
 
-    def _scatter_floor(self, rows: Matrix, spans: list[slice], seen: int) -> Floats:
-        """A lower bound on each column's final scatter: that of some of its rows."""
-        d, measured = rows.shape[1], self._leaders
-        if (wanted := (SURVEY_ROWS - seen) // len(spans)) > 0:
-            heads = [slice(span.start, min(span.start + wanted, span.stop)) for span in spans]
-            measured = [*measured, *_measured(rows, heads)]
-        diagonals = [sums.scatter.diagonal() for sums in self._earlier]
-        return sum(diagonals + [run.squares for run in measured], np.zeros(d))
+    def _seen(self, earlier: list[Sums]) -> int:
+        return self.count + sum(sums.count for sums in earlier)
+
+    def _scatter_floor(self, rows: Matrix, n: int, earlier: list[Sums], job: Job) -> Floats:
+        """A lower bound on each column's final scatter; or nothing, if no tile may be rounded."""
+        if rows.dtype.itemsize == 1 or not job.may_round(self._seen(earlier), n, earlier):
+            return NOTHING
+        known = [sums.scatter.diagonal() for sums in earlier] + [own for _, own in self.partials]
+        return sum(known, np.zeros(rows.shape[1]))
+
+
+def _multiplied(
+    kernel: str,
+    rows: Matrix,
+    spans: list[slice],
+    olds: list[Partial],
+    parts: int,
+    scatter_floor: Floats,
+    first_row: int,
+) -> list[Partial]:
+    """Each span has a group of `parts` threads, which goes on from one of `olds` if any is left."""
+    d, queues = rows.shape[1], {}
+    for span, old in itertools.zip_longest(spans, olds):
+        triangle = (np.empty if old else np.zeros)(kernels.extension.sizes(kernel, d)[0])
+        for part in range(parts):
+            queues[Running(kernel, d, triangle, part, parts, old)] = _blocks(span, d)
+
+    def add_block(run: Running, block: slice) -> None:
+        run.add(rows.host(block), scatter_floor, first_row + block.start)
+
+    with forks.allowed():
+        threads.run_workers(add_block, list(queues), list(queues.values()))
+    leaders = list(queues)[::parts]  # a group's threads all measure alike
+    return [Partial(run.count, run.columns, run.triangle) for run in leaders]
 
 
 class Running:
-    """One thread's running sums. Without a triangle it only measures."""
+    """One thread's sums, which go on from `old`. Without a triangle it only measures."""
 
-    def __init__(self, d: int, triangle: Floats = NOTHING, part: int = 0, parts: int = 1) -> None:
-        self.count = self.rounded = 0
-        self.columns = np.zeros((3, d))
-        self.anchor, self.offset, self.squares = self.columns
-        self._kernel, self._triangle, self._share = kernels.chosen(), triangle, (part, parts)
-        self._scratch = np.empty(kernels.extension.sizes(self._kernel, d)[1], np.uint8)
+    def __init__(
+        self,
+        kernel: str,
+        d: int,
+        triangle: Floats = NOTHING,
+        part: int = 0,
+        parts: int = 1,
+        old: Partial | None = None,
+    ) -> None:
+        self.count, columns, self._start = old or (0, np.zeros((3, d)), NOTHING)
+        self.columns, self.triangle = columns.copy(), triangle
+        self._kernel, self._share = kernel, (part, parts)
+        self._scratch = np.empty(kernels.extension.sizes(kernel, d)[1], np.uint8)
 
-    def add(self, block: HostArray, scatter_floor: Floats = NOTHING, first_row: int = 0) -> None:
-        if not _is_readable(block.dtype):
+    def add(self, block: HostArray, scatter_floor: Floats = NOTHING, first_row: int = 0) -> int:
+        """Gives the number of rows that were rounded."""
+        if _format(block.dtype) is None:
             block = block.astype(FLOAT32, order="C")
         elif block.strides[1] != block.itemsize:
             block = np.ascontiguousarray(block)
-        self.rounded += kernels.extension.add_rows(
+        rounded = kernels.extension.add_rows(
             self._kernel,
             block.view(f"u{block.itemsize}"),  # Python's buffers have no bfloat16
-            FORMATS[block.dtype.name],
+            _format(block.dtype) or 0,
             self.count,
             self.columns,
-            self._triangle,
+            self._start,
+            self.triangle,
             scatter_floor,
             first_row,
             *self._share,
             self._scratch,
         )
-        self.count += len(block)
+        self.count, self._start = self.count + len(block), NOTHING
+        return rounded
 
 
-def _is_readable(dtype: DType) -> bool:
-    return dtype.name in FORMATS and dtype.isnative
+def _measured(rows: Matrix, spans: list[slice]) -> list[Running]:
+    runs = [Running(kernels.chosen(), rows.shape[1]) for _ in spans]
+    queues = [_blocks(span, rows.shape[1]) for span in spans]
+    threads.run_workers(lambda run, block: run.add(rows.host(block)), runs, queues)
+    return runs
 
 
-def _thread_grid(n: int, d: int, available: int) -> tuple[int, int]:
+@functools.cache  # NumPy works a dtype's name out in Python
+def _format(dtype: DType) -> int | None:
+    return FORMATS.get(dtype.name) if dtype.isnative else None
+
+
+def _thread_grid(n: int, d: int, available: int, copies: int = 1) -> tuple[int, int]:
     """The groups that rows are cut into, and the threads that share each group's triangle.
 
     Threads that share a triangle each pack the same rows, so they do so only to save memory.
@@ -161,7 +231,7 @@ def _thread_grid(n: int, d: int, available: int) -> tuple[int, int]:
     useful = min(n * d * max(d, 128) // MIN_WORKER_PRODUCTS, n // TILE_ROWS)
     workers = max(1, min(available, useful))
     triangle, scratch = kernels.extension.sizes(kernels.chosen(), d)
-    groups = min(workers, max(1, (SCRATCH_BYTES - workers * scratch) // (8 * triangle)))
+    groups = min(workers, max(1, (SCRATCH_BYTES - workers * scratch) // (8 * copies * triangle)))
     parts = ceil_div(workers, groups)
     return workers // parts, parts
 
@@ -170,7 +240,3 @@ def _blocks(span: slice, d: int) -> list[slice]:
     # At least four tiles, which is what the kernel adds to a large triangle at once.
     tiles = max(4, BLOCK_VALUES // (TILE_ROWS * d))
     return list(slices(span.stop, tiles * TILE_ROWS, span.start))
-
-
-def _count(parts: Sequence[Sums | None]) -> int:
-    return sum(sums.count for sums in parts if sums)

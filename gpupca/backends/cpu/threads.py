@@ -6,20 +6,23 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from gpupca.backends.cpu import limits
+from gpupca.backends.cpu.convert import keeps_subnormals
+from gpupca.base.locks import lock_of
 from gpupca.inputs import Matrix
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 MAX_WORKERS = 32  # beyond this the threads queue for the interpreter lock
+MOST_HELPERS = MAX_WORKERS**2  # so that no caller's work waits for another's
 
 
 def available(*touched: Matrix | None) -> int:
@@ -67,14 +70,51 @@ def run_workers(
             stopped.set()
             raise
 
-    with ThreadPoolExecutor(len(queues)) as pool:
-        try:
-            others = [pool.submit(run, at) for at in range(1, len(queues))]
-            run(0)
-            for other in others:
-                other.result()
-        finally:
-            stopped.set()
+    others: list[Future[None]] = []
+    try:
+        for at in range(1, len(queues)):
+            others.append(_helpers(MOST_HELPERS, keeps_subnormals()).submit(run, at))
+        run(0)
+        for other in others:
+            other.result()
+    except BaseException:
+        stopped.set()
+        wait(others)  # they may be reading the caller's buffer
+        raise
+
+
+class Later(Generic[Result]):
+    """The result of a function that has no side effects, which a helper works out meanwhile.
+
+    If the helper fails, or is lost in a fork, whoever asks next works it out.
+    """
+
+    def __init__(self, function: Callable[[], Result], helpers: int = 0) -> None:
+        """Up to `helpers` such functions run at a time. With none, it is called now."""
+        self._function: Callable[[], Result] | None = function
+        if helpers:
+            _helpers(helpers, keeps_subnormals()).submit(self.result)
+        else:
+            self.result()
+
+    @classmethod
+    def of(cls, result: Result) -> "Later[Result]":
+        return cls(lambda: result)
+
+    def result(self) -> Result:
+        with lock_of(self):
+            if self._function:
+                self._result, self._function = self._function(), None
+        return self._result
+
+
+@functools.cache
+def _helpers(most: int, keeps_subnormals: bool) -> ThreadPoolExecutor:
+    """Threads that stay, since starting one takes as long as multiplying a small batch.
+
+    Each inherits its starter's treatment of subnormals, so there is a set for either.
+    """
+    return ThreadPoolExecutor(most, "gpupca")  # none is started while one is idle
 
 
 def run_each(function: Callable[[Task], None], tasks: Sequence[Task], workers: int = 0) -> None:
@@ -84,14 +124,14 @@ def run_each(function: Callable[[Task], None], tasks: Sequence[Task], workers: i
 
 
 def single_threaded_blas(is_wanted: bool = True) -> AbstractContextManager[None]:
-    return _limit.at_most(1) if is_wanted else nullcontext()
+    return _limit.at_most(1) if is_wanted else _NO_LIMIT
 
 
 def blas_within_quota() -> AbstractContextManager[None]:
     """BLAS starts a thread for each of the host's cores, which a container may not have."""
     cores = limits.cores()
     is_over = cores < _HOST_CORES and cores < _limit.callers_threads()
-    return _limit.at_most(cores) if is_over else nullcontext()
+    return _limit.at_most(cores) if is_over else _NO_LIMIT
 
 
 class _BlasLimit:
@@ -146,6 +186,8 @@ def _blas_threads() -> dict[Any, int]:
 
 
 _HOST_CORES = os.cpu_count() or 1
+_NO_LIMIT = nullcontext()
 _limit = _BlasLimit()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_limit.after_fork)
+    os.register_at_fork(after_in_child=_helpers.cache_clear)

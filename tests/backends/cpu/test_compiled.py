@@ -47,23 +47,24 @@ def rounded(monkeypatch):
 def by_kernel(X, scatter_floor=None, first_row=0, parts=1):
     kernel, d = kernels.chosen(), X.shape[1]
     triangle, scatter = np.zeros(kernels.extension.sizes(kernel, d)[0]), np.empty((d, d))
+    floor = compiled_sums.NOTHING if scatter_floor is None else scatter_floor
     for part in range(parts):
-        running = compiled_sums.Running(d, triangle, part, parts)
-        running.add(X, compiled_sums.NOTHING if scatter_floor is None else scatter_floor, first_row)
+        running = compiled_sums.Running(kernel, d, triangle, part, parts)
+        rounded = running.add(X, floor, first_row)
     kernels.extension.unfold(kernel, d, triangle, compiled_sums.NOTHING, scatter)
-    return scatter, running
+    return scatter, running.columns, rounded
 
 
 def assert_like_the_model(X, scatter_floor=None, first_row=0, parts=1):
     """To 1e-12, where one integer rounded the other way would show as 1e-6 or more."""
-    found, running = by_kernel(X, scatter_floor, first_row, parts)
+    found, (anchor, offset, _), rounded = by_kernel(X, scatter_floor, first_row, parts)
     expected, tiles = tile_model.scatter(X, scatter_floor, first_row)
     assert error(found, expected) <= 1e-12
-    assert running.rounded == sum(map(len, tiles))
+    assert rounded == sum(map(len, tiles))
     np.testing.assert_array_equal(found, found.T)
     exact = X.astype(np.float64)
-    np.testing.assert_array_equal(running.anchor, exact[0])
-    gaps = running.offset - (exact - exact[0]).mean(axis=0)
+    np.testing.assert_array_equal(anchor, exact[0])
+    gaps = offset - (exact - exact[0]).mean(axis=0)
     assert (np.abs(gaps) <= 1e-13 * np.ptp(exact, axis=0)).all()
     return tiles
 
@@ -126,11 +127,11 @@ def test_model_survives_bad_values_and_sizes(variant, rng):
     for value in (np.nan, np.inf):
         X = correlated(rng, 300, 20, np.float32)
         X[77, 19] = value
-        assert not np.isfinite(by_kernel(X, everything_is_quiet(X))[1].offset[19])
+        assert not np.isfinite(by_kernel(X, everything_is_quiet(X))[1][1, 19])
     with pytest.raises(ValueError, match="wrong size"):
-        compiled_sums.Running(20, np.zeros(7)).add(X)
+        compiled_sums.Running(variant, 20, np.zeros(7)).add(X)
     with pytest.raises(ValueError, match="wrong size"):
-        compiled_sums.Running(19).add(X)
+        compiled_sums.Running(variant, 19).add(X)
 
 
 def test_every_variant_gives_the_same_bits(variant, rng, monkeypatch):
@@ -198,7 +199,7 @@ def test_streams_and_files_are_rounded(rounded, rng, tmp_path):
     assert error(gpupca.covariance(gpupca.open(tmp_path)), expected) <= 4e-6
     assert rounded() == len(X)
     assert error(gpupca.covariance(iter(np.split(X, 400))), expected) <= 4e-6
-    assert 300_000 <= rounded() - len(X) < len(X)
+    assert 350_000 <= rounded() - len(X) <= 375_000
 
 
 def test_a_failed_file_leaves_the_moments_as_they_were(rounded, rng, tmp_path):

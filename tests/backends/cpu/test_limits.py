@@ -72,16 +72,19 @@ def test_a_fit_keeps_to_them(cgroup, rng, monkeypatch):
 
 @pytest.mark.parametrize("interrupted", [0, 2])
 def test_an_interrupt_ends_every_worker_at_its_next_task(interrupted):
-    done, all_here, count = [], threading.Barrier(3, timeout=30), threading.active_count()
+    done, all_here, busy = [], threading.Barrier(3, timeout=30), set()
 
     def work(worker, task):
+        if worker != interrupted:
+            busy.add(worker)
         if task == 0:
             all_here.wait()
         if worker == interrupted:
             raise KeyboardInterrupt
         done.append(threading.Event().wait(0.01))
+        busy.discard(worker)
 
     with pytest.raises(KeyboardInterrupt):
         threads.run_workers(work, range(3), [range(1000)] * 3)
     assert len(done) < 1000
-    assert threading.active_count() == count
+    assert not busy

@@ -39,7 +39,7 @@ static PyObject* sizes(PyObject* Py_UNUSED(module), PyObject* arguments) {
 }
 
 static PyObject* add_rows(PyObject* Py_UNUSED(module), PyObject* arguments) {
-    enum { ROWS, COLUMNS, TRIANGLE, FLOOR, SCRATCH, COUNT };
+    enum { ROWS, COLUMNS, START, TRIANGLE, FLOOR, SCRATCH, COUNT };
     const Kernel* kernel;
     PyObject* array;
     Py_buffer v[COUNT] = {{0}};
@@ -47,19 +47,21 @@ static PyObject* add_rows(PyObject* Py_UNUSED(module), PyObject* arguments) {
     unsigned long long first_row;
     int format;
     Rows rows;
-    if (!PyArg_ParseTuple(arguments, "O&Oinw*w*y*Knnw*", to_kernel, &kernel, &array, &format, &count, v + COLUMNS,
-                          v + TRIANGLE, v + FLOOR, &first_row, &part, &parts, v + SCRATCH))
+    if (!PyArg_ParseTuple(arguments, "O&Oinw*y*w*y*Knnw*", to_kernel, &kernel, &array, &format, &count, v + COLUMNS,
+                          v + START, v + TRIANGLE, v + FLOOR, &first_row, &part, &parts, v + SCRATCH))
         return NULL;
     if (!(get_rows(array, format, v + ROWS, &rows) && can_sum(kernel, rows.d) &&
           require(format != FLOAT64, "the format is too wide") &&
           holds_doubles(v + COLUMNS, 3 * rows.d) && (!v[FLOOR].len || holds_doubles(v + FLOOR, rows.d)) &&
           (!v[TRIANGLE].len || holds_doubles(v + TRIANGLE, kernel->triangle_size(rows.d))) &&
+          (!v[START].len || holds_doubles(v + START, v[TRIANGLE].len / 8)) &&
           require(v[SCRATCH].len >= kernel->scratch_size(rows.d), "the scratch is too small") &&
           require(count >= 0 && part >= 0 && part < parts, "a count is out of range")))
         return released(NULL, v, COUNT);
     const Job job = {v[FLOOR].len ? v[FLOOR].buf : NULL, first_row, part, parts};
     double* state = v[COLUMNS].buf;
-    Running running = {count, state, state + rows.d, state + 2 * rows.d, v[TRIANGLE].len ? v[TRIANGLE].buf : NULL};
+    Running running = {count, state, state + rows.d, state + 2 * rows.d, v[TRIANGLE].len ? v[TRIANGLE].buf : NULL,
+                       v[START].len ? v[START].buf : NULL};
     PyThreadState* thread = PyEval_SaveThread();
     const unsigned mode = set_float_mode(STANDARD_FLOAT_MODE);
     const Py_ssize_t rounded = kernel->add_rows(rows, job, &running, v[SCRATCH].buf);
@@ -83,6 +85,39 @@ static PyObject* unfold(PyObject* Py_UNUSED(module), PyObject* arguments) {
         PyEval_RestoreThread(thread);
     }
     return released(none_if(valid), v, COUNT);
+}
+
+// Floats order as their bits do. So adding `slack` carries into the sign bit of any that is too
+// large, and of NaN. `signs` and `slack` are repeated for each value in a word.
+static uint64_t copy_words(const char* restrict from, char* restrict to, Py_ssize_t size, uint64_t signs, uint64_t slack) {
+    enum { LINE = 64, AHEAD = 2048 };
+    uint64_t carried = 0, word;
+    Py_ssize_t at = 0;
+    for (; at + LINE <= size; at += LINE) {
+        __builtin_prefetch((const char*)((uintptr_t)from + (uintptr_t)at + AHEAD));
+        for (int in = 0; in < LINE; in += 8) {
+            memcpy(&word, from + at + in, 8);
+            memcpy(to + at + in, &word, 8);
+            carried |= (word & ~signs) + slack;
+        }
+    }
+    uint64_t rest[LINE / 8] = {0};
+    memcpy(rest, from + at, (size_t)(size - at));
+    memcpy(to + at, rest, (size_t)(size - at));
+    for (int in = 0; in < LINE / 8; ++in) carried |= (rest[in] & ~signs) + slack;
+    return carried & signs;
+}
+
+static PyObject* copy_below(PyObject* Py_UNUSED(module), PyObject* arguments) {
+    enum { FROM, TO, COUNT };
+    Py_buffer v[COUNT];
+    unsigned long long signs, limits;
+    if (!PyArg_ParseTuple(arguments, "y*w*KK", v + FROM, v + TO, &signs, &limits)) return NULL;
+    if (!holds(v + TO, v[FROM].len, 1)) return released(NULL, v, COUNT);
+    PyThreadState* thread = PyEval_SaveThread();
+    const uint64_t beyond = copy_words(v[FROM].buf, v[TO].buf, v[FROM].len, signs, signs - limits);
+    PyEval_RestoreThread(thread);
+    return released(PyBool_FromLong(!beyond), v, COUNT);
 }
 
 // From three views: int32 starts, int32 indices and float64 values. Kernels check the indices.
@@ -193,6 +228,7 @@ PyMethodDef backend_methods[] = {
     {"sizes", sizes, METH_VARARGS, NULL},
     {"add_rows", add_rows, METH_VARARGS, NULL},
     {"unfold", unfold, METH_VARARGS, NULL},
+    {"copy_below", copy_below, METH_VARARGS, NULL},
     {"sparse_scatter", sparse_scatter, METH_VARARGS, NULL},
     {"sparse_product", sparse_product, METH_VARARGS, NULL},
     {"dense_product", dense_product, METH_VARARGS, NULL},

@@ -58,7 +58,8 @@ FUNCTION ptrdiff_t add_rows(Rows rows, Job job, Running* running, char* scratch)
         }
         const Rows next = rows_from(rows, row + tile.n, TILE_ROWS);
         if (filled >= slabs_at_once(rows.d) || !next.n) {
-            multiply(slabs, filled, rows.d, job, running->triangle, next);
+            multiply(slabs, filled, rows.d, job, running, next);
+            running->start = NULL;
             filled = 0;
         }
     }

@@ -96,8 +96,17 @@ INLINE void multiply_block(Slab slab, Kind kind, ptrdiff_t top, ptrdiff_t side, 
             }
 }
 
-APART void multiply(const Slab* slabs, int slab_count, ptrdiff_t d, Job job, double* triangle,
+// Just before a block is added to, so that the copy is what brings it into cache.
+INLINE void copy_block(const Square* from, Square* to, ptrdiff_t top, ptrdiff_t side, ptrdiff_t count) {
+    for (ptrdiff_t i = top; i < at_most(top + BLOCK_PANELS, count); ++i) {
+        const ptrdiff_t first = square_index(i, side), squares = at_most(BLOCK_PANELS, i + 1 - side);
+        memcpy(to + first, from + first, (size_t)squares * sizeof(Square));
+    }
+}
+
+APART void multiply(const Slab* slabs, int slab_count, ptrdiff_t d, Job job, const Running* running,
                     Rows next) {
+    Square* triangle = (Square*)running->triangle;
     const ptrdiff_t count = panel_count(d), row_bytes = d * value_size(next.format);
     const ptrdiff_t runs = slab_count * square_index(count, 0) * (STEPS / RUN) / job.parts + 1;
     Ahead ahead = {next.data, next.stride == row_bytes ? next.n * row_bytes / LINE : 0, 0};
@@ -106,13 +115,14 @@ APART void multiply(const Slab* slabs, int slab_count, ptrdiff_t d, Job job, dou
     for (ptrdiff_t top = 0; top < count; top += BLOCK_PANELS)
         for (ptrdiff_t side = 0; side <= top; side += BLOCK_PANELS) {
             if (block++ % job.parts != job.part) continue;
+            if (running->start) copy_block((const Square*)running->start, triangle, top, side, count);
             for (const Slab* slab = slabs; slab < slabs + slab_count; ++slab)
                 if (slab->kind == ROUNDED)
-                    multiply_block(*slab, ROUNDED, top, side, count, (Square*)triangle, &ahead);
+                    multiply_block(*slab, ROUNDED, top, side, count, triangle, &ahead);
                 else if (slab->kind == EXACT)
-                    multiply_block(*slab, EXACT, top, side, count, (Square*)triangle, &ahead);
+                    multiply_block(*slab, EXACT, top, side, count, triangle, &ahead);
                 else
-                    multiply_block(*slab, FLOATS, top, side, count, (Square*)triangle, &ahead);
+                    multiply_block(*slab, FLOATS, top, side, count, triangle, &ahead);
         }
 }
 

@@ -9,6 +9,7 @@ typedef struct {
     double* offset;    // (d,), the mean less the anchor
     double* squares;   // (d,), the diagonal of the scatter
     double* triangle;  // the scatter, laid out by multiply.h; NULL to measure and not multiply
+    const double* start;  // what the triangle is first set to, which stays as it is; or NULL
 } Running;
 
 typedef struct {
