@@ -48,9 +48,10 @@ def test_bad_batches_reads_and_copies_change_no_bits(steps, dtype):
             with pytest.raises(ValueError, match=f"row {n - 1} .*NaN"):
                 troubled.update(buffer[:n])
             buffer[:n] = batch
-        if trouble == "c":
-            copy.copy(troubled).update(buffer[:n] + 1)
+        twin = copy.copy(troubled)
         troubled.update(buffer[:n])
+        if trouble == "c":
+            twin.update(buffer[:n] + 1)
         buffer[:] = np.inf
         if trouble == "r":
             troubled.covariance()
