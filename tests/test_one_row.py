@@ -32,7 +32,7 @@ def negate(array):
 
 CHANGES = {
     "in place": lambda pca, X, held: negate(pca.components_),
-    "by a view that was taken earlier": lambda pca, X, held: negate(held()),
+    "by a view that was taken earlier": lambda pca, X, held: negate(held.pop()),
     "the mean": lambda pca, X, held: negate(pca.mean_),
     "assigned": lambda pca, X, held: setattr(pca, "components_", -pca.components_),
     "whiten": lambda pca, X, held: pca.set_params(whiten=True),
@@ -45,10 +45,9 @@ CHANGES = {
 @pytest.mark.parametrize("verb", ["transform", "quantize"])
 def test_a_change_to_the_model_shows_in_the_next_row(X, verb, change):
     pca = PCA(4).fit(X)
-    view = pca.components_[:2].T if "earlier" in change else None
+    held = [pca.components_[:2].T] if "earlier" in change else []
     before = [getattr(pca, verb)(X[:1]) for _ in range(2)][1]
-    CHANGES[change](pca, X, lambda: view)
-    del view
+    CHANGES[change](pca, X, held)
     found, fresh = getattr(pca, verb)(X[:1]), pickle.loads(pickle.dumps(pca))
     assert not np.array_equal(found, before)
     np.testing.assert_array_equal(found, getattr(fresh, verb)(X[:1]))

@@ -5,13 +5,15 @@ import concurrent.futures.thread  # noqa: F401  # so that its own hook takes its
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import ContextDecorator, contextmanager
+from contextlib import ContextDecorator, contextmanager, suppress
+from pathlib import Path
 
 PATIENCE = 20  # seconds, in case the other thread is itself waiting for the one that forks
 
 _changed = threading.Condition(_lock := threading.RLock())
 _depths: dict[int, int] = {}  # for each thread
 _waiting: set[int] = set()  # the threads that are about to fork
+_was_forked = False
 
 
 class held_off(ContextDecorator):  # a class, since a generator would take as long as one row does
@@ -31,6 +33,14 @@ def allowed() -> Iterator[None]:
         yield
     finally:
         _deepen(depth)
+
+
+def is_child() -> bool:
+    """Whether this process is a fork. Linux knows even of one from before gpupca was imported."""
+    with suppress(OSError):
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        return _was_forked or bool(flags & 0x40)  # PF_FORKNOEXEC
+    return _was_forked
 
 
 def _deepen(by: int) -> None:
@@ -55,7 +65,8 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
-    global _changed, _lock
+    global _changed, _lock, _was_forked
+    _was_forked = True
     _changed = threading.Condition(_lock := threading.RLock())
     _waiting.clear()
     for thread in _depths.keys() - {threading.get_ident()}:

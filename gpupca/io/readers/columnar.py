@@ -27,6 +27,8 @@ class Columnar(NamedTuple):
     parts: Callable[[Sequence[str], int], Iterable[Iterator[Any]]]
     # The batches of the rows of some rising numbers, if that takes less than reading them all.
     picked: Callable[[Sequence[str], int, HostArray], Iterator[Any]] | None = None
+    # As `parts`, for one column of vectors of some width, if those can be read more quickly.
+    vectors: Callable[[Sequence[str], int, int], Iterable[Iterator[Any]]] | None = None
 
     def batches(self, names: Sequence[str], size: int) -> Iterator[Any]:
         return itertools.chain.from_iterable(self.parts(names, size))
@@ -128,7 +130,9 @@ def shard(
         return table.rows(batches, d, dtype)
 
     def parts() -> Iterator[Batches]:
-        return (numbered(part, wanted) for part in file.parts([names[j] for j in wanted], size))
+        own, is_alone = [names[j] for j in wanted], choice.is_vector and len(wanted) == 1
+        runs = file.vectors(own, size, d) if file.vectors and is_alone else file.parts(own, size)
+        return (numbered(run, wanted) for run in runs)
 
     found = table.shard((file.rows, d), dtype, parts, sample)
     kept = file.kept(choice.kept) if choice.kept else None

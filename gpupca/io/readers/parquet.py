@@ -11,7 +11,7 @@ import numpy as np
 from gpupca.base.dtypes import HostArray
 from gpupca.base.extras import require
 from gpupca.io.paths import is_remote
-from gpupca.io.readers import columnar
+from gpupca.io.readers import columnar, parquet_vectors
 from gpupca.io.readers.arrow_types import taken
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, Shard
@@ -28,31 +28,41 @@ def columns_of(path: Path) -> columnar.Columnar:
     with _open(path) as file:
         schema, metadata = file.schema_arrow, file.metadata
     held = metadata if is_remote(path) else None  # a local footer is cheaper to read than to hold
-    return columnar.Columnar(
-        schema, metadata.num_rows, partial(_parts, path, held), partial(picked, path)
-    )
+    parts = partial(_parts, path, held)
+    return columnar.Columnar(schema, metadata.num_rows, parts, partial(picked, path), parts)
 
 
-def _parts(path: Path, metadata: Any, names: Sequence[str], size: int) -> Iterator[Iterator[Any]]:
+def _parts(
+    path: Path, metadata: Any, names: Sequence[str], size: int, width: int = 0
+) -> Iterator[Iterator[Any]]:
     """A row group each; or several, where they are smaller than a batch."""
     with _open(path, metadata) as file:
-        metadata = file.metadata
+        schema, metadata = file.schema_arrow, file.metadata
+    is_whole, row_bytes = size > columnar.SAMPLE_ROWS, 0
+    if width and not is_remote(path):
+        row_bytes = width * parquet_vectors.value_bytes(path, schema.field(names[0]).type)
 
-    def part(groups: list[int]) -> Iterator[Any]:
-        is_whole = is_remote(path) and size > columnar.SAMPLE_ROWS
-        with _open(path, metadata, _chunks(metadata, groups, names) if is_whole else ()) as file:
+    def part(groups: list[int], rows: range) -> Iterator[Any]:
+        if parquet_vectors.suits(len(rows) * row_bytes, metadata.serialized_size):
+            found = parquet_vectors.read(path, schema.get_field_index(names[0]), rows)
+            if found is not None:
+                yield from columnar.cut([found.rename_columns(names)], size)
+                return
+        planned = _chunks(metadata, groups, names) if is_whole and is_remote(path) else ()
+        with _open(path, metadata, planned) as file:
             yield from file.iter_batches(size, groups, names, use_threads=False)
 
     groups: list[int] = []
-    rows = 0
+    start = stop = 0
     for group in range(metadata.num_row_groups):
-        if rows and rows + metadata.row_group(group).num_rows > size:
-            yield part(groups)
-            groups, rows = [], 0
+        rows = metadata.row_group(group).num_rows
+        if stop > start and stop - start + rows > size:
+            yield part(groups, range(start, stop))
+            groups, start = [], stop
         groups.append(group)
-        rows += metadata.row_group(group).num_rows
-    if rows:
-        yield part(groups)
+        stop += rows
+    if stop > start:
+        yield part(groups, range(start, stop))
 
 
 def picked(path: Path, names: Sequence[str], size: int, numbers: HostArray) -> Iterator[Any]:
@@ -87,6 +97,7 @@ def _chunks(metadata: Any, groups: list[int], names: Sequence[str]) -> list[rang
 def _open(path: Path, metadata: Any = None, planned: Sequence[range] = ()) -> Iterator[Any]:
     # Buffered, so that a huge row group is not read whole.
     options = {"metadata": metadata, "buffer_size": 1 << 16, "pre_buffer": False}
+    options |= {"page_checksum_verification": True}
     with (
         path.open(planned=planned) if isinstance(path, Remote) else nullcontext(path) as source,
         require("pyarrow.parquet", "formats").ParquetFile(source, **options) as file,

@@ -1,0 +1,58 @@
+"""A Parquet column of vectors by Polars, which decodes one in half of pyarrow's time."""
+
+import functools
+import importlib.metadata
+import re
+from pathlib import Path
+from typing import Any
+
+from gpupca.backends.cpu import limits, threads
+from gpupca.base import forks
+from gpupca.base.extras import require
+
+# Polars reads the footer on each call, and holds whole row groups.
+LEAST_BYTES, LEAST_FOOTERS, MOST_BYTES = 4 << 20, 16, 256 << 20
+OLDEST = (1, 35)  # as in pyproject.toml; 1.20 can give another column than was asked for
+# A page's header starts with three integers in Thrift's compact form. A fourth is its checksum.
+_WITHOUT_CHECKSUMS = re.compile(rb"PAR1(\x15[\x80-\xff]*[\x00-\x7f]){3}[^\x15]")
+
+
+def value_bytes(path: Path, kind: Any) -> int:
+    """In a column of this Arrow type; or 0 if Polars must not read it."""
+    pa = require("pyarrow", "formats")
+    lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType
+    if not (isinstance(kind, lists) and kind.value_type in (pa.float32(), pa.float64())):
+        return 0
+    if forks.is_child() or _version() < OLDEST:  # it hangs after a fork
+        return 0
+    with path.open("rb") as file:
+        if not _WITHOUT_CHECKSUMS.match(file.read(32)):  # it would ignore them
+            return 0
+    return int(kind.value_type.byte_width)
+
+
+def suits(size: int, footer_bytes: int) -> bool:
+    most = min(MOST_BYTES, limits.memory() / (8 * threads.available()))
+    return max(LEAST_BYTES, LEAST_FOOTERS * footer_bytes) <= size <= most
+
+
+def read(path: Path, column: int, rows: range) -> Any:
+    """An Arrow batch; or None if Polars cannot read it, so that pyarrow may say why."""
+    import polars as pl
+
+    with path.open("rb") as file:  # a name might be taken for a glob or a URL
+        try:
+            wanted = pl.scan_parquet(file, parallel="none").select(pl.nth(column))
+            found = wanted.slice(rows.start, len(rows)).collect().to_series()
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+            return None
+    is_whole = len(found) == len(rows)
+    return (
+        require("pyarrow", "formats").record_batch([found.to_arrow()], [""]) if is_whole else None
+    )
+
+
+@functools.cache
+def _version() -> tuple[int, ...]:
+    found = next(iter(importlib.metadata.distributions(name="polars")), None)
+    return tuple(map(int, found.version.split(".")[:2])) if found else ()
