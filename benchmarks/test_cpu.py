@@ -10,11 +10,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import sklearn.decomposition as sk
+import torch
 
 import gpupca
 from benchmarks import datasets
 from gpupca.bench import contenders
 from gpupca.bench.rows import made_up, true_variances, variance_error
+from gpupca.torch import PCALayer
 from tests.support import reference
 
 REAL = [("glosses", 500_000, 64), ("tokens", 250_000, 128)]
@@ -104,7 +106,6 @@ def test_other_fits(race, report, source, n, k, dtype, offset):
 
 
 def by_torchdr(X, k, size):
-    import torch
     from torchdr import ExactIncrementalPCA
 
     model = ExactIncrementalPCA(k, device="cpu")
@@ -112,22 +113,69 @@ def by_torchdr(X, k, size):
     return model.explained_variance_.numpy() * len(X) / (len(X) - 1)  # it divides by n
 
 
-@pytest.mark.parametrize(
-    ("size", "peer"),
-    [(4096, "TorchDR's exact one"), (4096, "IncrementalPCA"), (256, "gpupca's one fit")],
-)
-@pytest.mark.parametrize(("name", "n", "k"), REAL)
-def test_streaming(race, report, name, n, k, size, peer):
-    X = datasets.real(name, n // 2)
-    jobs = {"gpupca": lambda: in_batches(ours(k), X, size)}
-    jobs[peer] = {
-        "IncrementalPCA": lambda: in_batches(sk.IncrementalPCA(k), X, size),
-        "TorchDR's exact one": lambda: by_torchdr(X, k, size),
-        "gpupca's one fit": partial(contenders.by_gpupca, X, k),
-    }[peer]
-    seconds, results = race(jobs, 1 if peer == "IncrementalPCA" else 5)
-    job = f"{name}, {shape(X)} in batches of {size:,}, against {peer}"
-    report("Streaming", against_peer(job, seconds, variance_errors(results, X, k)))
+def by_addmm(X, k, size):
+    """The usual hand-written loop: float32 sums about the origin."""
+    total, products = torch.zeros(X.shape[1]), torch.zeros(X.shape[1], X.shape[1])
+    for x in torch.from_numpy(X).split(size):
+        total += x.sum(0)
+        products.addmm_(x.T, x)
+    scatter = products - torch.outer(total, total) / len(X)
+    return torch.linalg.eigh(scatter / (len(X) - 1))[0].flip(0)[:k].numpy()
+
+
+def by_moments(X, k, size):
+    moments = gpupca.Moments("cpu")
+    for start in range(0, len(X), size):
+        moments.update(X[start : start + size])
+    return ours(k).fit_moments(moments).explained_variance_
+
+
+def by_layer(X, k, size):
+    layer = PCALayer(X.shape[1], k)
+    for x in torch.from_numpy(X).split(size):
+        layer.update(x)
+    return layer.to_pca().explained_variance_
+
+
+@pytest.mark.parametrize("size", [4096, 256, 32])
+@pytest.mark.parametrize(("name", "k"), [("glosses", 64), ("tokens", 128)])
+def test_streaming(race, report, name, k, size):
+    X = datasets.real(name, 250_000)
+    own = {
+        "`partial_fit`": lambda: in_batches(ours(k), X, size),
+        "`Moments`": partial(by_moments, X, k, size),
+        "`PCALayer`": partial(by_layer, X, k, size),
+    }
+    peers = {"TorchDR": partial(by_torchdr, X, k, size), "`addmm_`": partial(by_addmm, X, k, size)}
+    seconds, results = race(own | peers | {"fit": partial(contenders.by_gpupca, X, k)}, 5)
+    errors, first = variance_errors(results, X, k), seconds["`partial_fit`"]
+    assert max(errors[way] for way in own) < 1e-5
+    row = {"rows": name, "batch": f"{size:,}"}
+    slower = {way: f"{seconds[way] / seconds['fit']:.2f}×" for way in own}
+    report("Streaming: time over one fit's", row | {"one fit, s": f"{seconds['fit']:.3f}"} | slower)
+    row["error"] = f"{errors['`partial_fit`']:.0e}"
+    for peer in peers:
+        row |= {peer: f"{seconds[peer] / first:.2f}", f"{peer}'s error": f"{errors[peer]:.0e}"}
+    report("Streaming: `partial_fit`'s speed over a peer's", row)
+
+
+@pytest.mark.parametrize(("name", "k"), [("glosses", 64), ("tokens", 128)])
+def test_one_row(race, report, name, k):
+    X = datasets.real(name)
+    pca, rows = ours(k).fit(X), np.split(X[:2000], 2000)
+    calls = {
+        "`transform`": pca.transform,
+        "`quantize`": pca.quantize,
+        "`Codec.encode`": gpupca.Codec(ours(None).fit(X), 48).encode,
+        "scikit-learn's `transform`": sk.PCA(k).fit(X).transform,
+    }
+    seconds, results = race({way: lambda f=f: list(map(f, rows)) for way, f in calls.items()}, 9)
+    np.testing.assert_allclose(
+        np.vstack(results["`transform`"]), pca.transform(X[:2000]), atol=1e-5
+    )
+    times = {way: f"{time / len(rows) * 1e6:.0f}" for way, time in seconds.items()}
+    ratio = seconds["scikit-learn's `transform`"] / seconds["`transform`"]
+    report("One row, µs", {"rows": f"{name}, to {k}", **times, "ratio": f"{ratio:.2f}"})
 
 
 @pytest.mark.parametrize(("name", "n", "k"), REAL)

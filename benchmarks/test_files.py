@@ -34,6 +34,12 @@ def write_shards(X, path):
         pq.write_table(table_of(part), path / f"{number}.parquet")
 
 
+def write_lists(X, path):
+    """As Hugging Face's data sets are: plain lists, in small row groups."""
+    table = table_of(X).cast(pa.schema({"embedding": pa.list_(pa.float32())}))
+    pq.write_table(table, path, row_group_size=1000)
+
+
 def write_hdf5(X, path):
     with h5py.File(path, "w") as file:
         file["rows"] = X
@@ -59,6 +65,7 @@ FILES = {
         PARQUET,
     ),
     "polars.parquet": (lambda X, path: pl.DataFrame({"embedding": X}).write_parquet(path), PARQUET),
+    "lists.parquet": (write_lists, PARQUET),
     "twenty": (write_shards, PARQUET),
     "rows.arrow": (
         lambda X, path: feather.write_feather(table_of(X), path, "uncompressed"),
@@ -82,7 +89,9 @@ def test_fit_from_a_file(race, report, tmp_path, name):
         "scikit-learn": lambda: sk.PCA(K).fit(X),
     }
     loads = {library: lambda load=load: load(path) is None for library, load in loaders.items()}
-    seconds, _ = race(jobs | loads, 5, X.nbytes, best=True)
+    seconds, results = race(jobs | loads, 5, X.nbytes, best=True)
+    found, expected = (results[fit].explained_variance_ for fit in ("file", "memory"))
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
     quickest = min(loaders, key=seconds.get)
     row = {"file": name, "seconds": f"{seconds['file']:.2f}"}
     row |= {"quickest load": f"{seconds[quickest]:.2f}, {quickest}"}

@@ -29,28 +29,6 @@ def row(job, against, seconds, note=""):
     }
 
 
-@pytest.mark.parametrize("size", [256, 4096])
-def test_update(race, report, size):
-    X = made_up(200_000, 768, 1)
-
-    def feed(gatherer, batches):
-        for batch in batches:
-            gatherer.update(batch)
-
-    tensors = torch.from_numpy(X).split(size)
-    arrays = [tensor.numpy() for tensor in tensors]
-    seconds, _ = race(
-        {
-            "layer": lambda: feed(PCALayer(768, 128), tensors),
-            "moments": lambda: feed(gpupca.Moments(), arrays),
-        },
-        9,
-    )
-    report(
-        TABLE, row(f"`update`, 200,000 × 768 in batches of {size:,}", "`Moments.update`", seconds)
-    )
-
-
 @pytest.mark.parametrize("offset", [1, 100])
 def test_forward(race, report, offset):
     x = torch.from_numpy(made_up(4096, 768, offset))

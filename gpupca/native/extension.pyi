@@ -40,6 +40,9 @@ def sparse_product(kernel: str, *arguments: Array) -> None:
 def dense_product(kernel: str, *arguments: Array | int) -> None:
     """C-ordered floats, their size and what to take from each; and then as `sparse_product`."""
 
+def narrow_product(kernel: str, rows: Array, shift: Array, vectors: Array, out: Array, /) -> None:
+    """All are C-ordered float32, and the last two are (8, d)."""
+
 def pack(*arguments: Array | int) -> None:
     """float32 cells, and a factor for each row; int32 heads, and how many a row has; the fields'
     bits; the table of nearest levels; and the codes, with their size."""

@@ -1,16 +1,22 @@
 """A few eigenpairs with no covariance at all: each product with it is a pass over the rows."""
 
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from gpupca.backends import dispatch
 from gpupca.backends.cpu import products, threads
 from gpupca.backends.cpu.backend import CPU
-from gpupca.base.dtypes import DOUBLE_NOISE
+from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, NARROW_NOISE, Floats
 from gpupca.gather.passes import Passes
+from gpupca.inputs import ALL
 from gpupca.solve import krylov
 from gpupca.solve.assemble import Rows, Solution, Summary, assemble, scaled_operator
 from gpupca.solve.options import Options
 from gpupca.sums import divisor
+
+NARROW_RANGE = 1e-3  # below this share of the largest, a variance needs products in float64
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,8 @@ class FromRows:
         return "passes over the rows"
 
     def solve(self, rows: Rows, options: Options, noise: float | None) -> Solution | None:
-        """`noise` is τ for whitening, if not that of float64."""
+        """`noise` is τ of the covariance that this stands in for, if any. Where that would be of
+        float32 products, so are these, and `rows` must be one unweighted array."""
         passes = Passes(*rows)
         sums, columns, device = passes.column_sums()
         weight, noise = float(sums.weight), noise or DOUBLE_NOISE
@@ -32,10 +39,28 @@ class FromRows:
         k, d = summary.pairs_needed(options), columns.width
         needed = 16 * d * krylov.basis_size(k, self.block)
         dispatch.check_memory(needed, CPU, f"a fit of {k:,} × {d:,}")
+
+        def search(
+            times_scatter: krylov.Operator, goal: krylov.Goal
+        ) -> tuple[Floats, Floats] | None:
+            multiply, unit = scaled_operator(CPU, times_scatter, summary, options)
+            pairs = krylov.top_pairs(CPU, multiply, d, k, self.block, self.most_vectors, goal)
+            return pairs and (pairs[0] * unit, pairs[1])
+
         # On threads, the small products between passes would leave BLAS spinning during the next.
         with CPU.scope(), threads.single_threaded_blas(self.block == products.WIDTH):
-            multiply, unit = scaled_operator(CPU, passes.times_scatter(sums), summary, options)
-            pairs = krylov.top_pairs(CPU, multiply, d, k, self.block, self.most_vectors)
+            pairs, needs_double = None, True
+            if noise == NARROW_NOISE and rows.data.dtype == FLOAT32 and _is_moderate(variance):
+                narrow = np.require(rows.data.host(ALL), FLOAT32, ["C", "A"])
+                pairs = search(partial(products.in_float32, narrow, sums.mean), krylov.SINGLE)
+                needs_double = pairs is not None and pairs[0][-1] < NARROW_RANGE * pairs[0][0]
+            if needs_double:
+                pairs = search(passes.times_scatter(sums), krylov.DOUBLE)
         if pairs is None:
             return None
-        return Solution(assemble(summary, options, pairs[0] * unit, pairs[1]), columns, device)
+        return Solution(assemble(summary, options, *pairs), columns, device)
+
+
+def _is_moderate(variance: Floats) -> bool:
+    """Whether no product of such columns could leave float32's range."""
+    return bool(((variance == 0) | ((variance > 1e-16) & (variance < 1e16))).all())

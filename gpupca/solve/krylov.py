@@ -5,7 +5,7 @@ are the true ones, to rounding. docs/method.md says when this is used.
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,10 +16,25 @@ from gpupca.base.dtypes import Array, Floats
 # V ↦ VC, for vectors as rows, where the trace of C is about 1.
 Operator: TypeAlias = Callable[[Array], Array]
 
-# ‖Cv − λv‖ must be within the first of λ₁. So that small pairs are as good as a dense solver's, it
-# must also be within the second of λ, as far as rounding (the third, of λ₁) allows.
-OF_LARGEST, OF_ITSELF, ROUNDING = 1e-11, 1e-9, 1e-15
 LOOKALIKE = 1000  # eigenvalues within this many tolerances might be found as one
+# A spectrum is flat if so many blocks find nothing so many deviations above its mean.
+SURVEY_BLOCKS, FLAT_DEVIATIONS = 6, 2.2
+
+
+class Goal(NamedTuple):
+    """‖Cv − λv‖ must be within a share of λ₁. So that small pairs are as good as a dense solver's,
+    it must also be within a share of λ, as far as rounding allows."""
+
+    of_largest: float = 1e-11
+    of_itself: float = 1e-9
+    leaves_flat: bool = False  # to another solver
+
+    def tolerances(self, values: Floats) -> Floats:
+        largest = max(values[0], 0.0)
+        return np.clip(self.of_itself * values, 1e-15 * largest, self.of_largest * largest)
+
+
+DOUBLE, SINGLE = Goal(), Goal(1e-6, 1e-5)
 
 
 def basis_size(k: int, block: int) -> int:
@@ -27,33 +42,38 @@ def basis_size(k: int, block: int) -> int:
 
 
 def top_pairs(
-    backend: Backend, multiply: Operator, d: int, k: int, block: int, most_vectors: int
+    backend: Backend,
+    multiply: Operator,
+    d: int,
+    k: int,
+    block: int,
+    most_vectors: int,
+    goal: Goal = DOUBLE,
 ) -> tuple[Floats, Floats] | None:
     """As `Backend.eigh`, or None if that takes products with more than `most_vectors`."""
     while 2 * basis_size(k, block) <= d:
         search = _Search(backend, multiply, d, k, block)
-        values = search.run(most_vectors)
+        values = search.run(most_vectors, goal)
         if values is None:
             break
-        if not _may_lack_copies(values, block):
+        if not _may_lack_copies(values, block, goal):
             return values, search.vectors(k)
         block, most_vectors = min(k, 4 * block), most_vectors - search.multiplied
     return None
 
 
-def _tolerances(values: Floats) -> Floats:
-    largest = max(values[0], 0.0)
-    return np.clip(OF_ITSELF * values, ROUNDING * largest, OF_LARGEST * largest)
-
-
-def _may_lack_copies(values: Floats, block: int) -> bool:
+def _may_lack_copies(values: Floats, block: int, goal: Goal) -> bool:
     """A block of b vectors is sure to find only b copies of a repeated eigenvalue.
 
     More would matter only if they took the place of something smaller.
     """
     if block >= len(values):
         return False
-    tolerances, first, last = _tolerances(values)[:-block], values[:-block], values[block - 1 : -1]
+    tolerances, first, last = (
+        goal.tolerances(values)[:-block],
+        values[:-block],
+        values[block - 1 : -1],
+    )
     is_full = first - last <= LOOKALIKE * tolerances
     return bool((is_full & (first - values[-1] > tolerances)).any())
 
@@ -68,18 +88,20 @@ class _Search:
         self._used = self.multiplied = 0
         self._rotation = np.empty(0)  # from the basis to the best vectors so far
 
-    def run(self, most_vectors: int) -> Floats | None:
+    def run(self, most_vectors: int, goal: Goal) -> Floats | None:
         k, b, size = self._k, self._block, len(self._basis)
         fresh = self._orthonormal(self._noise(b))
         while self.multiplied + b <= most_vectors:
             fresh, coupling = self._extend(fresh)
+            if goal.leaves_flat and self.multiplied == SURVEY_BLOCKS * b and self._is_flat():
+                return None
             is_full = self._used + b > size
             # A small eigensolve after every few products costs little beside them.
             if not (is_full or (self._used >= k + b and self.multiplied % (4 * b) == 0)):
                 continue
             values, self._rotation = CPU.eigh(self._projected[: self._used, : self._used], size)
             residuals = np.linalg.norm(self._rotation[:k, -b:] @ coupling, axis=1)
-            if (residuals <= _tolerances(values[:k])).all():
+            if (residuals <= goal.tolerances(values[:k])).all():
                 return values[:k]
             if is_full:
                 self._restart(values[: k + (size - k) // 3])
@@ -88,6 +110,13 @@ class _Search:
     def vectors(self, count: int) -> Floats:
         found: Floats = self._backend.to_host(self._rotated(count))
         return found
+
+    def _is_flat(self) -> bool:
+        """Its pairs would take more products than a dense solver's time. The first block is
+        random, so its products give the mean of the eigenvalues, and their deviation."""
+        b, known = self._block, self._projected[: self._used, : self._used]
+        mean, deviation = known[:b, :b].trace() / b, np.linalg.norm(known[b:, :b]) / b**0.5
+        return bool(CPU.eigh(known, 1)[0][0] - mean < FLAT_DEVIATIONS * deviation)
 
     def _extend(self, fresh: Array) -> tuple[Array, Floats]:
         """Take in a block. Gives the next, and how much of that its product holds."""

@@ -23,7 +23,8 @@ class Lanczos:
         assert gathered.columns is not None
         with gathered.scope():
             multiply, unit = scaled_operator(backend, lambda V: V @ sums.scatter, summary, options)
-            pairs = krylov.top_pairs(backend, multiply, d, k, self.block, self.most_vectors)
+            goal = krylov.Goal(leaves_flat=True)
+            pairs = krylov.top_pairs(backend, multiply, d, k, self.block, self.most_vectors, goal)
         if pairs is None:
             return None
         basis = assemble(summary, options, pairs[0] * unit, pairs[1])

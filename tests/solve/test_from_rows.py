@@ -14,7 +14,7 @@ from gpupca.backends.cpu import products
 from gpupca.backends.cpu.backend import CpuBackend
 from gpupca.inputs import Matrix
 from gpupca.native import kernels
-from gpupca.solve import gram, plan
+from gpupca.solve import gram, krylov, plan
 from gpupca.solve.from_rows import FromRows
 from tests.support import ROOT
 from tests.support.reference import assert_same_fit
@@ -164,7 +164,7 @@ def test_dense_product_against_its_model(rng, monkeypatch, kernel, dtype, n, d, 
 def test_few_wide_rows_stand_in_for_their_covariance(rng, monkeypatch, is_flat):
     solved, solve = [], FromRows.solve
     monkeypatch.setattr(FromRows, "solve", lambda *a: solved.append(solve(*a)) or solved[-1])
-    X = rng.standard_normal((400, 1600), np.float32)
+    X = rng.standard_normal((400, 1600), np.float64 if is_flat else np.float32)
     X[:, :3] *= 1 if is_flat else np.float32([40, 30, 20])
     given = X.copy()
     pca = PCA(2).fit(given)
@@ -173,6 +173,45 @@ def test_few_wide_rows_stand_in_for_their_covariance(rng, monkeypatch, is_flat):
     assert_same_fit(pca, PCA(precision="double").fit(X).truncate(2), 1e-6)
     np.testing.assert_allclose(pca.moments_.covariance(1), np.cov(X.T), atol=1e-3)
     assert pickle.loads(pickle.dumps(pca)).partial_fit(X[:7]).n_samples_ == 407
+
+
+@pytest.mark.skipif(not kernels.has_covariance(), reason="no compiled kernel")
+@pytest.mark.parametrize(
+    ("largest", "size", "offset", "options", "dtypes"),
+    [
+        (40, 1, 0, {}, "4"),
+        (40, 1, 1e6, {}, "4"),
+        (40, 1, 0.1, {"center": False}, "4"),
+        (40, 1e7, 1, {"standardize": True}, "4"),
+        (1e5, 1, 0, {}, "48"),
+        (40, 1e-25, 0, {}, "8"),
+        (40, 1e25, 0, {}, "8"),
+        (40, 1, 0, {"precision": "double"}, "8"),
+    ],
+)
+def test_few_float32_rows_are_multiplied_in_float32_where_that_is_exact(
+    rng, monkeypatch, largest, size, offset, options, dtypes
+):
+    goals, top_pairs = [], krylov.top_pairs
+    monkeypatch.setattr(krylov, "top_pairs", lambda *a: goals.append(a[-1]) or top_pairs(*a))
+    X = rng.standard_normal((203, 3)) * [largest, 30, 20] @ rng.standard_normal((3, 1601)) / 40
+    X = np.float32((X + rng.standard_normal(X.shape) + offset) * size)
+    found = PCA(3, **options).fit(X)
+    assert goals == [{"4": krylov.SINGLE, "8": krylov.DOUBLE}[size] for size in dtypes]
+    rows = np.float64(X) - np.float64(X).mean(axis=0) * options.get("center", True)
+    _, lengths, axes = np.linalg.svd(rows / found.scale_, full_matrices=False)
+    np.testing.assert_allclose(found.singular_values_, lengths[:3], rtol=2e-7)
+    np.testing.assert_allclose(np.abs(found.components_), np.abs(axes[:3]), atol=2e-7)
+
+
+@pytest.mark.parametrize("kernel", [name for name in kernels.available() if name != "numpy"])
+@pytest.mark.parametrize(("n", "d", "k"), [(1, 1, 1), (13, 23, 8), (50, 149, 11)])
+def test_float32_product(rng, monkeypatch, kernel, n, d, k):
+    monkeypatch.setenv("GPUPCA_KERNEL", kernel)
+    X, V = np.float32(rng.standard_normal((n, d)) + 1e4), rng.standard_normal((k, d))
+    centred = X - (mean := np.float64(X).mean(axis=0))
+    found = products.in_float32(X, mean, V)
+    np.testing.assert_allclose(found, V @ centred.T @ centred, atol=1e-6 * (n + d) * d**0.5)
 
 
 @pytest.mark.parametrize("d", [D, pytest.param(60_000, marks=pytest.mark.slow)])

@@ -8,6 +8,7 @@ import scipy.sparse
 
 from gpupca import PCA, Moments
 from gpupca.backends import dispatch
+from gpupca.backends.cpu.backend import CPU
 from gpupca.solve import krylov, plan
 from gpupca.solve.dense import Dense
 from tests.support.reference import assert_same_fit
@@ -47,6 +48,19 @@ def test_planted_spectrum(backend, name):
     residuals = np.linalg.norm(vectors @ matrix - values[:, None] * vectors, axis=1)
     assert (residuals <= 1e-11 * spectrum[0]).all()
     assert (residuals <= 1e-9 * spectrum[:K] + 1e-14 * spectrum[0]).all()
+
+
+@pytest.mark.parametrize("name", ["flat", "falling", "steep", "two values", "rank 3"])
+def test_only_a_flat_spectrum_is_left_after_a_few_products(name):
+    spectrum, calls = SPECTRA[name] / SPECTRA[name].sum(), []
+
+    def multiply(V):
+        calls.append(1)
+        return V * spectrum
+
+    found = krylov.top_pairs(CPU, multiply, D, K, 4, 10**5, krylov.Goal(leaves_flat=True))
+    assert (found is None) == (name == "flat")
+    assert found or len(calls) == krylov.SURVEY_BLOCKS
 
 
 def test_without_the_check_for_copies_some_are_lost(monkeypatch):

@@ -1,4 +1,4 @@
-"""V Σ wᵢ (xᵢ−μ)(xᵢ−μ)ᵀ straight from the rows, in float64, for vectors as the rows of V."""
+"""V Σ wᵢ (xᵢ−μ)(xᵢ−μ)ᵀ straight from the rows, for vectors as the rows of V."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.cpu import sparse, threads
-from gpupca.base.dtypes import Floats, result_dtype
-from gpupca.base.ranges import slices
+from gpupca.base.dtypes import FLOAT32, Floats, HostArray, result_dtype
+from gpupca.base.ranges import ceil_div, slices
 from gpupca.inputs import Matrix
 from gpupca.native import kernels
 
@@ -49,6 +49,23 @@ def of_dense(rows: Matrix, weights: Floats, shift: Floats, mean: Floats, vectors
 
     spans = list(slices(n, 32 * max(1, BLOCK_VALUES // (128 * d))))
     return _by_kernel(add, spans, threads.available(rows), mean, vectors)
+
+
+def in_float32(rows: HostArray, mean: Floats, vectors: Floats) -> Floats:
+    """Of unweighted, C-ordered float32 rows. The others are in float64."""
+    (n, d), shift, result = rows.shape, mean.astype(FLOAT32), np.empty_like(vectors)
+    spans = list(slices(n, ceil_div(n, threads.available())))
+
+    def add(given: HostArray, outs: HostArray, at: int) -> None:
+        kernels.extension.narrow_product(kernels.chosen(), rows[spans[at]], shift, given, outs[at])
+
+    for group in slices(len(vectors), WIDTH):
+        count, sums = group.stop - group.start, np.zeros((1 + len(spans), WIDTH, d), FLOAT32)
+        sums[0, :count] = vectors[group]
+        threads.run_each(partial(add, sums[0], sums[1:]), range(len(spans)))
+        result[group] = sums[1:, :count].sum(axis=0, dtype=np.float64)
+    result -= np.outer(n * (vectors @ (mean - shift)), mean - shift)
+    return result
 
 
 def _by_kernel(

@@ -29,6 +29,8 @@ typedef struct {
     // Returns 0 if an index is out of range.
     int (*add_sparse_product)(const Sparse* rows, const Product* product, SparseScratch* scratch);
     void (*add_dense_product)(Rows rows, const double* shift, const Product* product);
+    void (*add_narrow_product)(const float* rows, ptrdiff_t n, ptrdiff_t d, const float* shift, const float* vectors,
+                               float* out);
     void (*prepare)(const Codebook* book, const uint8_t* codes, const Segment* segment, ptrdiff_t first, ptrdiff_t stop,
                     int is_rough, char* scratch);
     int (*scan)(const Codebook* book, const Search* search, const double* point, Hits hits, char* scratch);

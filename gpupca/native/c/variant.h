@@ -5,6 +5,7 @@
 
 #include "backends/cpu/c/sparse.h"
 #include "backends/cpu/c/dense.h"
+#include "backends/cpu/c/narrow.h"
 #include "compression/kernels/c/scan.h"
 #ifdef HAS_COVARIANCE
 #include "backends/cpu/c/covariance.h"
@@ -18,6 +19,7 @@ const Kernel KERNEL = {
     .is_supported = is_supported,
     .add_sparse_product = add_sparse_product,
     .add_dense_product = add_dense_product,
+    .add_narrow_product = add_narrow_product,
     .prepare = prepare,
     .scan = scan,
 #ifdef HAS_COVARIANCE

@@ -224,6 +224,22 @@ static PyObject* dense_product(PyObject* Py_UNUSED(module), PyObject* arguments)
     return released(none_if(1), v, COUNT);
 }
 
+static PyObject* narrow_product(PyObject* Py_UNUSED(module), PyObject* arguments) {
+    enum { ROWS, SHIFT, VECTORS, OUT, COUNT };
+    const Kernel* kernel;
+    Py_buffer v[COUNT];
+    if (!PyArg_ParseTuple(arguments, "O&y*y*y*w*", to_kernel, &kernel, v + ROWS, v + SHIFT, v + VECTORS, v + OUT)) return NULL;
+    const Py_ssize_t d = v[SHIFT].len / 4, n = d ? v[ROWS].len / 4 / d : 0;
+    if (!(holds(v + ROWS, n * d, 4) && holds(v + SHIFT, d, 4) && holds(v + VECTORS, WIDTH * d, 4) && holds(v + OUT, WIDTH * d, 4)))
+        return released(NULL, v, COUNT);
+    PyThreadState* thread = PyEval_SaveThread();
+    const unsigned mode = set_float_mode(STANDARD_FLOAT_MODE);
+    kernel->add_narrow_product(v[ROWS].buf, n, d, v[SHIFT].buf, v[VECTORS].buf, v[OUT].buf);
+    set_float_mode(mode);
+    PyEval_RestoreThread(thread);
+    return released(none_if(1), v, COUNT);
+}
+
 PyMethodDef backend_methods[] = {
     {"sizes", sizes, METH_VARARGS, NULL},
     {"add_rows", add_rows, METH_VARARGS, NULL},
@@ -232,5 +248,6 @@ PyMethodDef backend_methods[] = {
     {"sparse_scatter", sparse_scatter, METH_VARARGS, NULL},
     {"sparse_product", sparse_product, METH_VARARGS, NULL},
     {"dense_product", dense_product, METH_VARARGS, NULL},
+    {"narrow_product", narrow_product, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
