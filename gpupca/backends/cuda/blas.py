@@ -11,6 +11,7 @@ from gpupca.base.ranges import slices
 _DATA_TYPES = {"float32": 0, "float64": 1, "int8": 3, "int32": 10}  # cudaDataType_t
 _COMPUTE_TYPES = {"float32": 68, "float64": 70, "int32": 72}  # cublasComputeType_t
 _DEFAULT_ALGORITHM = -1
+_NOT_SUPPORTED = 15  # cublasStatus_t
 
 
 @memory_errors()
@@ -22,24 +23,22 @@ def multiply(
     This is the only use of CuPy's undocumented cuBLAS binding. cuBLAS is column-major, and
     so is asked for outᵀ = bᵀaᵀ.
     """
+    cublas, handle = cupy.cuda.cublas, cupy.cuda.get_cublas_handle()
     one, zero = np.ones(1, out.dtype), np.zeros(1, out.dtype)  # read by address during the call
-    batches, rows, columns = out.shape
-    cupy.cuda.cublas.gemmStridedBatchedEx(
-        cupy.cuda.get_cublas_handle(),
-        int(flip_b),
-        int(flip_a),
-        columns,
-        rows,
-        a.shape[1 if flip_a else 2],
-        one.ctypes.data,
-        *_operand(b),
-        *_operand(a),
-        zero.ctypes.data,
-        *_operand(out),
-        batches,
-        _COMPUTE_TYPES[out.dtype.name],
-        _DEFAULT_ALGORITHM,
-    )
+    alpha, beta, (tiles, rows, columns) = one.ctypes.data, zero.ctypes.data, out.shape
+    head = handle, int(flip_b), int(flip_a), columns, rows, a.shape[1 if flip_a else 2], alpha
+    tail = _COMPUTE_TYPES[out.dtype.name], _DEFAULT_ALGORITHM
+    try:
+        cublas.gemmStridedBatchedEx(
+            *head, *_operand(b), *_operand(a), beta, *_operand(out), tiles, *tail
+        )
+    except cublas.CUBLASError as error:
+        if error.status != _NOT_SUPPORTED:
+            raise
+        # CUDA 13.0's cuBLAS may refuse int8 products in a batch, and yet take each by itself.
+        for tile in range(tiles):
+            left, right, result = (_operand(array[tile:])[:3] for array in (b, a, out))
+            cublas.gemmEx(*head, *left, *right, beta, *result, *tail)
 
 
 def lower_products(cupy: Any, tiles: Array, out: Array, panel: int, *, by_column: bool) -> None:

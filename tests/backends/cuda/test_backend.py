@@ -148,14 +148,37 @@ def test_eigensolve_falls_back_to_the_host(card, rng, monkeypatch):
 
 
 def corrupt_products(monkeypatch, change, only_type=None):
-    def broken(*args):
-        names = cublas.gemmStridedBatchedEx.__code__.co_varnames
-        named = dict(zip(names, args, strict=False))
-        if only_type in (None, named["Atype"]):
-            change(named)
-        cublas.gemmStridedBatchedEx(**named)
+    def corrupt(product):
+        def broken(*args):
+            named = dict(zip(product.__code__.co_varnames, args, strict=False))
+            if only_type in (None, named["Atype"]):
+                change(named)
+            product(**named)
 
-    monkeypatch.setattr(sys.modules["cupy"].cuda.cublas, "gemmStridedBatchedEx", broken)
+        monkeypatch.setattr(sys.modules["cupy"].cuda.cublas, product.__name__, broken)
+
+    corrupt(cublas.gemmStridedBatchedEx)
+    corrupt(cublas.gemmEx)
+
+
+def test_a_refused_batch_is_multiplied_a_tile_at_a_time(card, rng, monkeypatch):
+    binding, refused = card.gpu.xp.cuda.cublas, []
+    batched = binding.gemmStridedBatchedEx
+
+    def refuse_int8(*args):
+        if args[8] != 3:
+            return batched(*args)
+        refused.append(args[20])
+        raise binding.CUBLASError(cublas.NOT_SUPPORTED)
+
+    card.always_slice()
+    card.tune(**SMALL)
+    rows = card.put(correlated(rng, 1000, 37, np.float32))
+    expected = Moments().update(rows).covariance()
+    monkeypatch.setattr(card.gpu, "paths", paths.Paths(card.gpu.card))  # which checks afresh
+    monkeypatch.setattr(binding, "gemmStridedBatchedEx", refuse_int8)
+    np.testing.assert_array_equal(Moments().update(rows).covariance(), expected)
+    assert (card.gpu.paths.fault, refused[-1]) == (None, 4)
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def modules():
         *(machine.ExternalStream, get_allocator),
         *(machine.using_allocator, get_current_stream, get_cublas_handle, get_elapsed_time),
         runtime=_module("runtime", getDevice, getDeviceProperties),
-        cublas=_module("cublas", cublas.gemmStridedBatchedEx, cublas.CUBLASError),
+        cublas=_module("cublas", cublas.gemmEx, cublas.gemmStridedBatchedEx, cublas.CUBLASError),
     )
     cupy = _module(
         "cupy",

@@ -1,4 +1,4 @@
-"""cuBLAS's strided batched product, by its column-major pointer rules."""
+"""cuBLAS's plain and strided batched products, by its column-major pointer rules."""
 
 import ctypes
 
@@ -59,3 +59,13 @@ def gemmStridedBatchedEx(
     with np.errstate(all="ignore"):
         product = (a.mT if transa else a) @ (b.mT if transb else b)
     c[...] = product.astype(np.int64) if Atype == 3 else product  # int32 wraps, as on a card
+
+
+def gemmEx(
+    handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc,
+    computeType, algo,
+):  # fmt: skip
+    gemmStridedBatchedEx(
+        handle, transa, transb, m, n, k, alpha, A, Atype, lda, 0, B, Btype, ldb, 0, beta,
+        C, Ctype, ldc, 0, 1, computeType, algo,
+    )  # fmt: skip
