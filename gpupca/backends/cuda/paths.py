@@ -1,11 +1,14 @@
 """Which way a card takes to a covariance: by shape, dtype and card, never by timing."""
 
+import copy
 import warnings
+from typing import Any
 
 import numpy as np
 
 from gpupca.backends.cuda import double, sliced
-from gpupca.backends.cuda.card import Card, Rows
+from gpupca.backends.cuda.blas import lower_products
+from gpupca.backends.cuda.card import Card, Rows, Tuning
 from gpupca.base.dtypes import FLOAT32, DType, Precision, working_dtype
 
 DOUBLE = 0  # a path is named by its number of int8 planes
@@ -52,7 +55,7 @@ class Paths:
     def _trusted(self) -> bool:
         if not self._checked:
             try:
-                fault = self._known_answer_fault()
+                fault = _product_fault(self._card.xp) or _covariance_fault(self._card)
             except self._card.xp.cuda.cublas.CUBLASError as error:
                 fault = f"cuBLAS refused it ({error})"
             self._checked = True
@@ -60,16 +63,30 @@ class Paths:
                 self.distrust(fault)
         return self.fault is None
 
-    def _known_answer_fault(self) -> str | None:
-        """Compare with the double path on correlated, offset columns of a ragged shape."""
-        card, random = self._card, np.random.default_rng(0)
-        sample = random.standard_normal((333, 140)).cumsum(axis=1) + random.uniform(-99, 99, 140)
-        rows = Rows(card.xp, card.xp.asarray(sample.astype(np.float32)))
-        expected = double.chunk_sums(card, rows, None).scatter.get()
-        spread = np.sqrt(expected.diagonal())
-        for planes, limit in GUARD_LIMITS.items():
-            found = sliced.chunk_sums(card, rows, planes, 0).scatter.get()
-            error = np.abs((found - expected) / spread / spread[:, None]).max()
-            if not error <= limit:
-                return f"a test run was off by {error:.1e}"
-        return None
+
+def _product_fault(xp: Any) -> str | None:
+    """Several tiles and ragged panels, whose sums pass 2²⁴, where float32 would round them."""
+    tiles = np.random.default_rng(0).integers(-128, 128, (3, 80, 4096), np.int8)
+    tiles[:, ::2] |= np.int8(-128)
+    tiles[:, 1] = 127
+    products = xp.empty((3, 80, 80), np.int32)
+    lower_products(xp, xp.asarray(tiles), products, 32, by_column=True)
+    wide = tiles.astype(np.float64)
+    wrong = np.count_nonzero(np.tril(products.get() != wide @ wide.mT))
+    return f"{wrong:,} integer sums of a test product were wrong" if wrong else None
+
+
+def _covariance_fault(card: Card) -> str | None:
+    """Against the double path, on correlated, offset columns in three tiles and ragged panels."""
+    card, random = copy.copy(card), np.random.default_rng(0)
+    card.tuning = Tuning(sliced_tile_rows=128, panel_columns=112)
+    sample = np.sin(random.uniform(0, 7, (333, 1)) + np.arange(140)) + random.uniform(-99, 99, 140)
+    rows = Rows(card.xp, card.xp.asarray(sample.astype(np.float32)))
+    expected = double.chunk_sums(card, rows, None).scatter.get()
+    spread = np.sqrt(expected.diagonal())
+    for planes, limit in GUARD_LIMITS.items():
+        found = sliced.chunk_sums(card, rows, planes, 0).scatter.get()
+        error = np.abs((found - expected) / spread / spread[:, None]).max()
+        if not error <= limit:
+            return f"a test run was off by {error:.1e}"
+    return None

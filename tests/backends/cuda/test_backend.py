@@ -184,10 +184,13 @@ def test_a_refused_batch_is_multiplied_a_tile_at_a_time(card, rng, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda a: a.update(k=a["k"] - 64), "was off by"),
+        (lambda a: a.update(k=a["k"] - 64), "were wrong"),
+        (lambda a: a.update(strideB=0), "were wrong"),
+        (lambda a: a.update(m=a["n"]), "were wrong"),
+        (lambda a: a.update(strideB=a["strideB"] * (a["k"] > 128)), "was off by"),
         (lambda a: a.update(computeType=0), "refused"),
     ],
-    ids=["wrong product", "refusal"],
+    ids=["short sums", "later tiles", "later panels", "short tiles", "refusal"],
 )
 def test_guard_warns_once_and_uses_double(simulated, rng, monkeypatch, change, message):
     simulated.always_slice()
@@ -197,6 +200,31 @@ def test_guard_warns_once_and_uses_double(simulated, rng, monkeypatch, change, m
         errors = [contract_error(simulated, X) for _ in range(2)]
     assert len(caught) == 1
     assert max(errors) <= 1e-12
+
+
+def test_guard_notices_sums_that_are_rounded_as_floats(simulated, monkeypatch):
+    def rounded(xp, a, b, out, **flips):
+        multiply(xp, a, b, out, **flips)
+        out[...] = out.astype(np.float32).astype(out.dtype)
+
+    multiply = blas.multiply
+    monkeypatch.setattr(blas, "multiply", rounded)
+    with pytest.warns(RuntimeWarning, match="integer sums of a test product were wrong"):
+        assert not simulated.gpu.paths._trusted()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("card", ["cuda"], indirect=True)
+def test_products_of_the_usual_size_are_exact(card, rng):
+    """cuBLAS picks its kernel by shape, and the guard's shapes are small."""
+    tuning, xp = card.gpu.card.tuning, card.gpu.xp
+    tiles = rng.integers(
+        -128, 100, (2, 2 * tuning.panel_columns + 16, tuning.sliced_tile_rows), "i1"
+    )
+    products = xp.empty((2, tiles.shape[1], tiles.shape[1]), np.int32)
+    blas.lower_products(xp, card.put(tiles), products, tuning.panel_columns, by_column=True)
+    wide = tiles.astype(np.float64)
+    np.testing.assert_array_equal(np.tril(products.get()), np.tril(wide @ wide.mT))
 
 
 def test_cublas_short_of_memory_does_not_turn_slicing_off(simulated, rng, monkeypatch):
