@@ -1,6 +1,7 @@
 """Which way a card takes to a covariance: by shape, dtype and card, never by timing."""
 
 import copy
+import re
 import warnings
 from typing import Any
 
@@ -17,16 +18,21 @@ PATH_NAMES = {DOUBLE: "double", 1: "sliced, one plane", 2: "sliced, two planes"}
 FIRST_WITH_INT8_CORES = (7, 5)
 # Other cards run float64 at 1/30 of the float32 rate or less. That includes 10.3, whose int8 is
 # slow for its class, yet by its published rates still over 100 times its float64.
-FAST_FLOAT64 = {(8, 0), (9, 0), (10, 0)}
+FAST_FLOAT64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
+SLOWED_FLOAT64 = re.compile(r"\bH(20|800)\b")  # 9.0, but with 1 teraflop where an H100 has 67
 MIN_ROWS = 256  # dither needs some rows to average over
 GUARD_LIMITS = {2: 5e-5, 1: 2e-2}
 
 
-def is_worthwhile(capability: tuple[int, int], n: int, d: int) -> bool:
+def has_fast_float64(capability: tuple[int, int], model: str) -> bool:
+    return capability in FAST_FLOAT64 and not SLOWED_FLOAT64.search(model)
+
+
+def is_worthwhile(card: Card, n: int, d: int) -> bool:
     """Whether int8 products save more than slicing costs."""
-    if capability < FIRST_WITH_INT8_CORES or n < MIN_ROWS:
+    if card.capability < FIRST_WITH_INT8_CORES or n < MIN_ROWS:
         return False
-    if capability in FAST_FLOAT64:
+    if has_fast_float64(card.capability, card.model):
         return d >= 128 and n * d * d >= 1 << 32
     return d >= 16 and n * d * d >= 1 << 24
 
@@ -40,7 +46,7 @@ class Paths:
     def choose(self, n: int, d: int, dtype: DType, precision: Precision) -> int:
         exact = dtype.itemsize == 1  # bytes need no rounding, so they meet every precision
         narrow = exact or working_dtype(dtype, precision) == FLOAT32
-        if not (narrow and is_worthwhile(self._card.capability, n, d) and self._trusted()):
+        if not (narrow and is_worthwhile(self._card, n, d) and self._trusted()):
             return DOUBLE
         return 1 if exact or precision == "fast" else 2
 

@@ -9,7 +9,7 @@ import os
 import torch
 from torch import Tensor
 
-from gpupca.backends.cuda.paths import FAST_FLOAT64
+from gpupca.backends.cuda.paths import has_fast_float64
 from gpupca.base.ranges import ceil_div, slices
 
 TILE_ROWS = 256  # a longer float32 sum of repeated values drifts towards the contract's limit
@@ -66,4 +66,4 @@ def _has_fast_float64(device: torch.device) -> bool:
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return "Instinct" in card.name
-    return (card.major, card.minor) in {(6, 0), (7, 0), *FAST_FLOAT64}
+    return has_fast_float64((card.major, card.minor), card.name)

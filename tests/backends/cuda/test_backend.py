@@ -1,6 +1,7 @@
 """What is particular to the CUDA backend: waits, streams, memory, and its fallbacks."""
 
 import sys
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from gpupca import PCA, Moments
 from gpupca.backends.cuda import blas, double, paths, sliced
+from gpupca.backends.torch import products
 from tests.support import reference
 from tests.support.reference import assert_same_fit, correlated, error
 from tests.support.simulator import cublas, machine, tensors
@@ -221,10 +223,10 @@ def test_products_of_the_usual_size_are_exact(card, rng):
     tiles = rng.integers(
         -128, 100, (2, 2 * tuning.panel_columns + 16, tuning.sliced_tile_rows), "i1"
     )
-    products = xp.empty((2, tiles.shape[1], tiles.shape[1]), np.int32)
-    blas.lower_products(xp, card.put(tiles), products, tuning.panel_columns, by_column=True)
+    found = xp.empty((2, tiles.shape[1], tiles.shape[1]), np.int32)
+    blas.lower_products(xp, card.put(tiles), found, tuning.panel_columns, by_column=True)
     wide = tiles.astype(np.float64)
-    np.testing.assert_array_equal(np.tril(products.get()), np.tril(wide @ wide.mT))
+    np.testing.assert_array_equal(np.tril(found.get()), np.tril(wide @ wide.mT))
 
 
 def test_cublas_short_of_memory_does_not_turn_slicing_off(simulated, rng, monkeypatch):
@@ -298,3 +300,21 @@ def test_choice_of_path(simulated, capability, n, d, dtype, precision, planes):
     simulated.gpu.card.capability = capability
     with simulated.gpu.scope():
         assert paths.Paths(simulated.gpu.card).choose(n, d, np.dtype(dtype), precision) == planes
+
+
+@pytest.mark.parametrize(
+    ("model", "is_fast"),
+    [
+        *((name, False) for name in ("H20", "H20-3e", "H800", "H800 PCIe")),
+        *((name, True) for name in ("H200", "GH200 480GB", "H100 80GB HBM3")),
+    ],
+)
+def test_fast_float64_is_not_taken_from_the_capability_alone(
+    simulated, monkeypatch, model, is_fast
+):
+    card = simulated.gpu.card
+    card.model = f"NVIDIA {model}"
+    assert (simulated.gpu.paths.choose(4_000_000, 32, np.dtype("f4"), "auto") == 0) == is_fast
+    properties = SimpleNamespace(name=card.model, major=9, minor=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    assert products._has_fast_float64.__wrapped__(torch.device("cuda:0")) == is_fast
