@@ -115,7 +115,10 @@ class Place:
     def tune(self, **sizes):
         self.patch.setattr(self.gpu.card, "tuning", replace(self.gpu.card.tuning, **sizes))
 
-    def always_slice(self):
+    def always_slice(self, round_all=True):
+        """Test sizes have too few rows for rounding, so would never use the integer products."""
+        if round_all:
+            self.patch.setattr(sliced, "SHARES", {1: 0, 2: 0})
         most = 10**6 if self.kind == "simulated" else math.inf  # more take minutes to simulate
         self.patch.setattr(paths, "is_worthwhile", lambda _, n, d: paths.MIN_ROWS <= n <= most)
 

@@ -100,12 +100,12 @@ class CudaBackend:
             if weights is not None and planes != DOUBLE and not self._is_mask(weights):
                 planes = DOUBLE
             try:
-                return self._sums(rows, weights, planes, shrink)
+                return self._sums(rows, weights, before, planes, shrink)
             except self.xp.cuda.cublas.CUBLASError as error:
                 if planes == DOUBLE:
                     raise
                 self.paths.distrust(f"cuBLAS refused it ({error})")
-            return self._sums(rows, weights, DOUBLE, shrink)
+            return self._sums(rows, weights, before, DOUBLE, shrink)
 
         return self.shrinking(attempt)
 
@@ -142,7 +142,9 @@ class CudaBackend:
     def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType, takes_sparse: bool) -> bool:
         return self.shrinking(lambda shrink: self._map(step, rows, out, dtype, shrink))
 
-    def _sums(self, rows: Matrix, weights: Matrix | None, planes: int, shrink: int) -> Sums:
+    def _sums(
+        self, rows: Matrix, weights: Matrix | None, before: Sums | None, planes: int, shrink: int
+    ) -> Sums:
         card, d = self.card, rows.shape[1]
         # The running total, a chunk's scatter and their sum are alive beside the scratch.
         budget = max(card.tuning.scratch_bytes - 24 * d * d, card.tuning.scratch_bytes // 2)
@@ -162,7 +164,9 @@ class CudaBackend:
                     part = double.chunk_sums(card, Rows(self.xp, block), own_weights)
                 else:
                     mask = None if own_weights is None else own_weights.astype(np.bool_, copy=False)
-                    part = sliced.chunk_sums(card, Rows(self.xp, block), planes, span.start, mask)
+                    part = sliced.chunk_sums(
+                        card, Rows(self.xp, block), planes, mask, (before, total)
+                    )
                 total = merged(card, total, part)
                 del part
         assert total is not None

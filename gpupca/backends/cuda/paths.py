@@ -87,11 +87,12 @@ def _covariance_fault(card: Card) -> str | None:
     card, random = copy.copy(card), np.random.default_rng(0)
     card.tuning = Tuning(sliced_tile_rows=128, panel_columns=112)
     sample = np.sin(random.uniform(0, 7, (333, 1)) + np.arange(140)) + random.uniform(-99, 99, 140)
+    sample[200, 7] += 50  # so that one column is too coarse to round
     rows = Rows(card.xp, card.xp.asarray(sample.astype(np.float32)))
     expected = double.chunk_sums(card, rows, None).scatter.get()
     spread = np.sqrt(expected.diagonal())
     for planes, limit in GUARD_LIMITS.items():
-        found = sliced.chunk_sums(card, rows, planes, 0).scatter.get()
+        found = sliced.chunk_sums(card, rows, planes).scatter.get()
         error = np.abs((found - expected) / spread / spread[:, None]).max()
         if not error <= limit:
             return f"a test run was off by {error:.1e}"

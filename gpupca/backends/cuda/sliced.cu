@@ -49,7 +49,7 @@ __device__ __forceinline__ long long rows_of_tile(
 // Orders floats as integers, and is its own inverse. Float comparisons would flush subnormals.
 __device__ __forceinline__ int order_key(int bits) { return bits ^ ((bits >> 31) & 0x7fffffff); }
 
-// Per segment of rows and column: the extremes, Σ (x − anchor) and, for one plane, Σ (x − anchor)².
+// Per segment of rows and column: the extremes, Σ (x − anchor) and Σ (x − anchor)².
 // The anchor is the first row that is kept. Grid: (column groups, segments of a tile, tiles).
 KERNEL ranges(
     const Stored* __restrict__ x, long long ld, long long n, long long d, long long tile_rows,
@@ -57,7 +57,7 @@ KERNEL ranges(
     double* __restrict__ anchor, int* __restrict__ lows,
     int* __restrict__ highs, double* __restrict__ sums, double* __restrict__ squares) {
     __shared__ int shared_low[8][COLUMNS], shared_high[8][COLUMNS];
-    __shared__ double shared_sum[8][COLUMNS], shared_square[PLANES == 1 ? 8 : 1][COLUMNS];
+    __shared__ double shared_sum[8][COLUMNS], shared_square[8][COLUMNS];
     const long long column = (long long)blockIdx.x * COLUMNS + 4 * threadIdx.x;
     const long long first = blockIdx.z * tile_rows + blockIdx.y * segment_rows;
     const long long end = at_most(first + segment_rows, at_most((blockIdx.z + 1) * tile_rows, n));
@@ -84,7 +84,7 @@ KERNEL ranges(
             // As with any weight of 0, a NaN that is masked is still noticed.
             const double shifted = (widen(values.v[v]) - pivot[v]) * kept;
             sum[v] += shifted;
-            if (PLANES == 1) square[v] += shifted * shifted;
+            square[v] += shifted * shifted;
         }
     }
 #pragma unroll
@@ -92,7 +92,7 @@ KERNEL ranges(
         shared_low[threadIdx.y][4 * threadIdx.x + v] = low[v];
         shared_high[threadIdx.y][4 * threadIdx.x + v] = high[v];
         shared_sum[threadIdx.y][4 * threadIdx.x + v] = sum[v];
-        if (PLANES == 1) shared_square[threadIdx.y][4 * threadIdx.x + v] = square[v];
+        shared_square[threadIdx.y][4 * threadIdx.x + v] = square[v];
     }
     __syncthreads();
 
@@ -106,31 +106,33 @@ KERNEL ranges(
         lowest = min(lowest, shared_low[y][local]);
         highest = max(highest, shared_high[y][local]);
         total += shared_sum[y][local];
-        if (PLANES == 1) total_square += shared_square[y][local];
+        total_square += shared_square[y][local];
     }
     const long long at = ((long long)blockIdx.z * gridDim.y + blockIdx.y) * d + own;
     lows[at] = lowest;
     highs[at] = highest;
     sums[at] = total;
-    if (PLANES == 1) squares[at] = total_square;
+    squares[at] = total_square;
     if (blockIdx.y == 0 && blockIdx.z == 0) anchor[own] = widen(decode(anchor_row[own]));
 }
 
 // Per tile and column: the map (x − middle)·scale of its range onto ±256·LIMIT, the size of one
-// integer step, and Σ (x − anchor). It also clears q_sums. Grid: (groups of THREADS columns, tiles).
+// integer step, and the two sums. It also clears q_sums. Grid: (groups of THREADS columns, tiles).
 KERNEL scales(
     const int* __restrict__ lows, const int* __restrict__ highs, const double* __restrict__ sums,
-    long long segments, long long d, double* __restrict__ middles, double* __restrict__ factors,
-    double* __restrict__ steps, double* __restrict__ tile_sums, int* __restrict__ q_sums) {
+    const double* __restrict__ squares, long long segments, long long d, double* __restrict__ middles,
+    double* __restrict__ factors, double* __restrict__ steps, double* __restrict__ tile_sums,
+    double* __restrict__ tile_squares, int* __restrict__ q_sums) {
     const long long column = (long long)blockIdx.x * THREADS + threadIdx.x;
     if (column >= d) return;
     int lowest = 0x7fffffff, highest = -0x7fffffff - 1;
-    double total = 0;
+    double total = 0, total_square = 0;
     for (long long segment = 0; segment < segments; ++segment) {
         const long long at = (blockIdx.y * segments + segment) * d + column;
         lowest = min(lowest, lows[at]);
         highest = max(highest, highs[at]);
         total += sums[at];
+        total_square += squares[at];
     }
     const double low = widen(__int_as_float(order_key(lowest)));
     const double high = widen(__int_as_float(order_key(highest)));
@@ -146,6 +148,7 @@ KERNEL scales(
     factors[at] = scale;
     steps[at] = scale > 0 ? 256 / scale : 0;
     tile_sums[at] = total;
+    tile_squares[at] = total_square;
     q_sums[at] = 0;
 }
 
@@ -263,54 +266,73 @@ KERNEL slice(
 }
 
 // The mean of all the rows, and `gaps`: √rows · (tile mean − mean). For one plane, also the diagonal
-// of the scatter, from the range pass. Grid: (groups of THREADS columns).
+// of the scatter, from the range pass. A tile's column is `coarse` if its squared range is over
+// 1 / `shares` of the column's scatter so far. Grid: (groups of THREADS columns).
 KERNEL means(
-    const double* __restrict__ tile_sums,  // null if EXACT
+    const double* __restrict__ steps, const double* __restrict__ tile_sums,
+    const double* __restrict__ tile_squares,  // these three are null if EXACT
     const int* __restrict__ q_sums,
-    const double* __restrict__ squares,  // or null
     const long long* __restrict__ counts,  // or null
-    long long segments, long long n, long long d, long long tile_rows, double* __restrict__ weight,
+    const double* __restrict__ earlier_calls, const double* __restrict__ earlier_chunks,  // scatters, or null
+    long long shares, long long n, long long d, long long tile_rows, double* __restrict__ weight,
     double* __restrict__ anchor, double* __restrict__ offset, double* __restrict__ gaps,
-    double* __restrict__ diagonal) {
+    double* __restrict__ diagonal, bool* __restrict__ coarse) {
     const long long column = (long long)blockIdx.x * THREADS + threadIdx.x;
     if (column >= d) return;
     const long long tiles = (n + tile_rows - 1) / tile_rows, rows = counts ? counts[tiles] : n;
-    double total = 0, total_square = 0;
+    double total = 0;
     for (long long at = column; at < tiles * d; at += d) total += tile_sums ? tile_sums[at] : q_sums[at];
     const double mean = total / (double)(rows + !rows);
     for (long long tile = 0, at = column; tile < tiles; ++tile, at += d) {
         const double own = (double)rows_of_tile(counts, tile, tile_rows, n);
         gaps[at] = ((tile_sums ? tile_sums[at] : q_sums[at]) / (own + !own) - mean) * sqrt(own);
     }
-    for (long long at = column; squares && at < tiles * segments * d; at += d) total_square += squares[at];
-    if (squares) diagonal[column] = total_square - (double)rows * mean * mean;
 #ifdef EXACT
     anchor[column] = (Stored)-1 > 0 ? 128 : 0;
+#else
+    double scatter = 0;
+    for (long long at = column; at < tiles * d; at += d) scatter += tile_squares[at];
+    scatter -= (double)rows * mean * mean;
+    if (PLANES == 1) diagonal[column] = scatter;
+    if (earlier_calls) scatter += earlier_calls[column * d + column];
+    if (earlier_chunks) scatter += earlier_chunks[column * d + column];
+    for (long long at = column; at < tiles * d; at += d) {
+        const double range = 2 * LIMIT * steps[at];
+        coarse[at] = (double)shares * range * range > scatter;
+    }
 #endif
     offset[column] = mean;
     if (column == 0) *weight = (double)rows;
 }
 
 // The scatter about the mean of all the rows, from the lower triangle of each tile's product of its
-// stacked planes; or, if a mask keeps few rows, from those rows themselves. Block: (32, 8).
+// stacked planes; or from the rows themselves, in float64, for a coarse column or if a mask keeps few.
+// Only the card knows which those are, so cuBLAS could not be asked without a wait. Block: (32, 8).
 KERNEL combine(
     const Stored* __restrict__ x, long long ld, long long n, long long d, long long tile_rows,
     long long padded_d, const int* __restrict__ products, const int* __restrict__ q_sums,
-    const double* __restrict__ steps,  // null if EXACT
+    const double* __restrict__ steps, const bool* __restrict__ coarse,  // null if EXACT
     const double* __restrict__ gaps, const double* __restrict__ diagonal,  // or null
-    const long long* __restrict__ counts, const long long* __restrict__ listed,  // or null
+    const bool* __restrict__ mask, const long long* __restrict__ counts, const long long* __restrict__ listed,  // or null
     const double* __restrict__ anchor, const double* __restrict__ offset, double* __restrict__ scatter) {
     const long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x;
     const long long j = (long long)blockIdx.y * blockDim.y + threadIdx.y;
     if (j >= d || i > j) return;
     const long long width = PLANES * padded_d, tiles = (n + tile_rows - 1) / tile_rows;
     const bool few = counts && counts[tiles] < FEW_ROWS;
+    const double mean_i = anchor[i] + offset[i], mean_j = anchor[j] + offset[j];
+    const auto term = [=](long long row) {
+        return (widen(decode(x[row * ld + i])) - mean_i) * (widen(decode(x[row * ld + j])) - mean_j);
+    };
     double total = 0;
-    for (long long rank = 0; few && rank < counts[tiles]; ++rank) {
-        const Stored* row = x + listed[rank] * ld;
-        total += ((widen(decode(row[i])) - anchor[i]) - offset[i]) * ((widen(decode(row[j])) - anchor[j]) - offset[j]);
-    }
+    for (long long rank = 0; few && rank < counts[tiles]; ++rank) total += term(listed[rank]);
     for (long long tile = 0; !few && tile < tiles; ++tile) {
+        if (coarse && (coarse[tile * d + i] || coarse[tile * d + j])) {
+            const long long end = at_most((tile + 1) * tile_rows, n);
+#pragma unroll 8
+            for (long long row = tile * tile_rows; row < end; ++row) total += term(row) * (!mask || mask[row]);
+            continue;
+        }
         const int* product = products + tile * width * width;
         long long qq = product[j * width + i];
         if (PLANES == 2) {

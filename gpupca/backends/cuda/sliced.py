@@ -15,6 +15,9 @@ MAX_TILE_ROWS = 65536
 MAX_TILES = 1024
 FEW_ROWS = 256  # as in sliced.cu
 ONE_PLANE_NOISE = 1e-3
+# By planes: a tile's column is rounded only if the column's scatter is so many times the square of
+# its range there. docs/cuda.md derives the chance of missing the contract from these.
+SHARES = {1: 8, 2: 32}
 
 
 class Kept(NamedTuple):
@@ -32,7 +35,7 @@ class Ranges(NamedTuple):
     factors: Array = None  # (tiles, d)
     steps: Array = None  # (tiles, d): what one integer is worth
     tile_sums: Array = None  # (tiles, d): Σ (x − anchor)
-    squares: Array = None  # (tiles · segments, d), where one plane is too coarse for the diagonal
+    tile_squares: Array = None  # (tiles, d): Σ (x − anchor)²
 
 
 class Slices(NamedTuple):
@@ -53,8 +56,16 @@ def chunk_rows(card: Card, d: int, budget: int, copy_bytes: int, planes: int) ->
     return max(BLOCK, rows // BLOCK * BLOCK)
 
 
-def chunk_sums(card: Card, rows: Rows, planes: int, first_row: int, mask: Array = None) -> Sums:
+def chunk_sums(
+    card: Card,
+    rows: Rows,
+    planes: int,
+    mask: Array = None,
+    earlier: tuple[Sums | None, Sums | None] = (None, None),
+) -> Sums:
+    """`earlier` are the sums that these will join: of the calls before, and of this call so far."""
     xp, n, d, defines = card.xp, rows.n, rows.d, _defines(rows, planes)
+    first_row = sum(sums.count for sums in earlier if sums)
     stacked, q_sums, anchor, ranges, kept = cut(card, rows, planes, first_row, mask)
     tiles, width, tile_rows = stacked.shape
     with card.stage("products"):
@@ -65,18 +76,18 @@ def chunk_sums(card: Card, rows: Rows, planes: int, first_row: int, mask: Array 
         weight, offset, gaps, scatter = (
             xp.empty(shape, np.float64) for shape in ((), d, (tiles, d), (d, d))
         )
-        diagonal = None if ranges.squares is None else xp.empty(d, np.float64)
-        given = ranges.tile_sums, q_sums, ranges.squares, kept.counts
-        sizes = ceil_div(tile_rows, card.tuning.segment_rows), n, d, tile_rows
+        diagonal = None if planes == 2 or _is_exact(rows) else xp.empty(d, np.float64)
+        coarse = None if _is_exact(rows) else xp.empty((tiles, d), np.bool_)
+        given = ranges.steps, ranges.tile_sums, ranges.tile_squares, q_sums, kept.counts
+        rule = *(sums and sums.scatter for sums in earlier), SHARES[planes]
         card.kernel("sliced.cu", "means", defines)(
             (ceil_div(d, THREADS),),
             (THREADS,),
-            (*given, *sizes, weight, anchor, offset, gaps, diagonal),
+            (*given, *rule, n, d, tile_rows, weight, anchor, offset, gaps, diagonal, coarse),
         )
-        terms = products, q_sums, ranges.steps, gaps, diagonal
-        few_rows = kept.counts, kept.listed, anchor, offset
+        terms = products, q_sums, ranges.steps, coarse, gaps, diagonal, *kept, anchor, offset
         card.kernel("sliced.cu", "combine", defines)(
-            *square_grid(d), (*rows.arguments, tile_rows, _padded(d), *terms, *few_rows, scatter)
+            *square_grid(d), (*rows.arguments, tile_rows, _padded(d), *terms, scatter)
         )
     return Sums(n, weight, anchor, offset, scatter, 0.0 if diagonal is None else ONE_PLANE_NOISE)
 
@@ -116,21 +127,20 @@ def _measure(
     segment_rows = card.tuning.segment_rows
     segments = ceil_div(tile_rows, segment_rows)
     lows, highs = (xp.empty((tiles * segments, d), np.int32) for _ in range(2))
-    sums = xp.empty((tiles * segments, d), np.float64)
-    squares = xp.empty((tiles * segments, d), np.float64) if planes == 1 else None
+    sums, squares = (xp.empty((tiles * segments, d), np.float64) for _ in range(2))
     found = anchor, lows, highs, sums, squares
     card.kernel("sliced.cu", "ranges", defines)(
         (ceil_div(d, BLOCK), segments, tiles),
         (32, 8),
         (*rows.arguments, tile_rows, segment_rows, kept.mask, kept.listed, *found),
     )
-    middles, factors, steps, tile_sums = (xp.empty((tiles, d), np.float64) for _ in range(4))
+    ranges = Ranges(*(xp.empty((tiles, d), np.float64) for _ in Ranges._fields))
     card.kernel("sliced.cu", "scales", defines)(
         (ceil_div(d, THREADS), tiles),
         (THREADS,),
-        (lows, highs, sums, segments, d, middles, factors, steps, tile_sums, q_sums),
+        (lows, highs, sums, squares, segments, d, *ranges, q_sums),
     )
-    return Ranges(middles, factors, steps, tile_sums, squares)
+    return ranges
 
 
 def _is_exact(rows: Rows) -> bool:

@@ -55,6 +55,53 @@ def test_longest_tile_at_the_ends_of_the_range(card, dtype):
     assert contract_error(card, X) <= (1e-12 if X.itemsize == 1 else 2**-23)
 
 
+def two_rows_a_column(d):
+    """All other values lie 0.15 of a step from 0, so that four roundings may each be 0.85 out."""
+    X = np.where(np.eye(d), 1, 0.15 / 32_639)
+    return np.float32(np.vstack([X, -X]))
+
+
+def test_columns_that_two_rows_hold_are_not_rounded(card):
+    card.always_slice(round_all=False)
+    assert contract_error(card, two_rows_a_column(160)) <= 1e-12
+    card.always_slice(round_all=True)
+    assert contract_error(card, two_rows_a_column(160)) > reference.LIMITS["auto"]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("precision", ["auto", "fast"])
+def test_only_the_coarse_column_of_a_tile_is_taken_in_float64(card, rng, precision, masked):
+    card.always_slice(round_all=False)
+    card.tune(**SMALL)
+    X, mask = np.float32(rng.random((1000, 6)) + 50), np.arange(1000) % 5 >= masked
+    X[601, 2], X[~mask] = 1000, 1e30
+    weights = card.put(mask) if masked else None
+    found = Moments(precision=precision).update(card.put(X), weights).covariance()
+    expected = reference.covariance(X[mask])
+    errors = np.abs(found - expected) / np.sqrt(np.outer(*[expected.diagonal()] * 2))
+    assert errors.max() <= reference.LIMITS[precision]
+    # The other tiles of that column are rounded by their own small ranges.
+    assert errors[2].max() < 0.1 * errors[3:, :2].max()
+
+
+@pytest.mark.parametrize("precision", ["auto", "fast"])
+def test_hard_rows_with_some_columns_rounded_and_some_not(card, rng, precision):
+    card.always_slice(round_all=False)
+    card.tune(sliced_tile_rows=1024)
+    for name, X in reference.hard_sets(rng).items():
+        assert contract_error(card, X, precision) <= reference.LIMITS[precision], name
+
+
+@pytest.mark.parametrize("in_batches", [False, True])
+def test_earlier_rows_let_a_tile_be_rounded_and_have_other_dither(card, in_batches):
+    """With the same dither, each copy of the rows would add the same error."""
+    card.always_slice(round_all=False)
+    X = np.pad(two_rows_a_column(16), [(0, 224), (0, 0)])
+    card.tune(transfer_bytes=X.nbytes)
+    m = Moments().update([card.put(X)] * 200 if in_batches else np.tile(X, (200, 1)))
+    assert 1e-9 < error(m.covariance(), reference.covariance(X)) <= 5e-6
+
+
 def test_host_rows_cross_in_blocks_of_their_own_dtype(card, rng):
     card.tune(transfer_bytes=3000)
     X = correlated(rng, 1111, 9, np.float16)

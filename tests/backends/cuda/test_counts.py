@@ -27,7 +27,7 @@ def path(request, simulated):
     """A batch of 512 × 96 then has as many panels as 4,096 × 768 does by default."""
     simulated.tune(panel_columns=32, double_tile_rows=512, segment_rows=64)
     if request.param == "sliced":
-        simulated.always_slice()
+        simulated.always_slice(round_all=False)
     return request.param
 
 

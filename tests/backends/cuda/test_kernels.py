@@ -50,11 +50,13 @@ def test_planes_match_the_model(card, rng, shape, dtype, planes):
     np.testing.assert_array_equal(cut.q_sums.get(), sums)
 
 
+@pytest.mark.parametrize("round_all", [False, True])
 @pytest.mark.parametrize("planes", [1, 2])
-def test_sums_from_planes(card, rng, planes):
+def test_sums_from_planes(card, rng, planes, round_all):
+    card.always_slice(round_all)
     card.tune(sliced_tile_rows=256, panel_columns=32)
     X = spanning(rng, (515, 35), "f4")
-    sums = sliced.chunk_sums(card.gpu.card, Rows(card.gpu.xp, card.put(X)), planes, 0)
+    sums = sliced.chunk_sums(card.gpu.card, Rows(card.gpu.xp, card.put(X)), planes)
     error = reference.error(sums.scatter.get() / 515, reference.covariance(X))
     assert error <= reference.LIMITS["auto" if planes == 2 else "fast"]
 
@@ -75,7 +77,7 @@ def test_rows_more_than_two_billion_elements_apart(simulated, rng):
     X[:] = rng.integers(0, 256, X.shape)
     borrowed = Allocation(memory.size, UnownedMemory(memory.ctypes.data, memory.size, memory))
     card, rows = simulated.gpu.card, Rows(simulated.gpu.xp, ndarray(X, borrowed))
-    for sums in (double.chunk_sums(card, rows, None), sliced.chunk_sums(card, rows, 1, 0)):
+    for sums in (double.chunk_sums(card, rows, None), sliced.chunk_sums(card, rows, 1)):
         assert reference.error(sums.scatter.get() / 5, reference.covariance(X)) <= 1e-12
 
 
