@@ -1,16 +1,20 @@
 """Launches, uploads and waits of warm calls. Python's time for each would set a card's pace."""
 
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 from gpupca import PCA, Codec, Moments
-from gpupca.backends.cuda import backend
+from gpupca.backends.cuda import backend, transfer
 from gpupca.compression.kernels import cuda
+from gpupca.inputs import adapt
 from gpupca.torch import PCALayer
-from tests.support.reference import correlated
+from tests.support.reference import correlated, covariance, error
+from tests.support.simulator import arrays
 from tests.support.simulator.machine import state
 
 
@@ -97,6 +101,61 @@ def test_the_next_block_is_read_while_this_one_is_worked_on(simulated, X, monkey
     monkeypatch.setattr(backend.double, "chunk_sums", watching)
     Moments().update(Stored())
     assert seen == [True] * 4
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_no_batch_waits_for_the_work_on_the_last_block(simulated, X, monkeypatch, blocks):
+    """Neither by the host, nor by way of the stream that copies."""
+    simulated.tune(transfer_bytes=X.nbytes)
+    gpu, upload, chunk_sums = simulated.gpu, arrays.ndarray.set, backend.double.chunk_sums
+    awaited, begun, waited_for, wait = [], [], [], state.wait
+
+    def noting_upload(array, values, stream):
+        awaited.append(stream._seen)
+        upload(array, values, stream)
+
+    monkeypatch.setattr(arrays.ndarray, "set", noting_upload)
+    monkeypatch.setattr(state, "wait", lambda s, *until: waited_for.append(s) or wait(s, *until))
+    monkeypatch.setattr(
+        backend.double, "chunk_sums", lambda *a: begun.append(next(state.clock)) or chunk_sums(*a)
+    )
+    with gpu.scope():
+        for _ in range(3):
+            gpu.sums(adapt(np.tile(X, (blocks, 1))), None, "auto", None, 0)
+    assert len(awaited) == 3 * blocks
+    assert all(copy < work for copy, work in zip(awaited[1:], begun, strict=False))
+    assert state.null_stream not in waited_for
+
+
+def test_copies_use_several_threads_while_blas_has_one(card, X, monkeypatch):
+    pca, copyto, together, met = PCA(48).fit(X), np.copyto, threading.Barrier(4, timeout=9), []
+
+    def copy_beside_others(into, *rest):
+        together.wait()
+        met.append(into.shape)
+        copyto(into, *rest)
+
+    expected = pca.transform(X)
+    monkeypatch.setattr(transfer.limits, "cores", lambda: 4)
+    monkeypatch.setattr(transfer, "MIN_THREAD_BYTES", 1000)
+    monkeypatch.setattr(transfer, "np", SimpleNamespace(copyto=copy_beside_others))
+    with threadpool_limits(1):
+        np.testing.assert_array_equal(pca.transform(X), expected)
+    assert met == [(128, 96)] * 4 + [(128, 48)] * 4
+
+
+def test_an_upload_during_another_has_its_own_buffers(card, X, monkeypatch):
+    card.tune(transfer_bytes=X[:128].nbytes)
+    chunk_sums, others, found = backend.double.chunk_sums, [-2 * X[::-1]], []
+
+    def interrupted(*arguments):
+        if others:
+            found.append(Moments().update(others.pop()).covariance() / 4)
+        return chunk_sums(*arguments)
+
+    monkeypatch.setattr(backend.double, "chunk_sums", interrupted)
+    found.append(Moments().update(X).covariance())
+    assert [error(own, covariance(X)) <= 1e-12 for own in found] == [True, True]
 
 
 def test_a_small_mean_is_folded_and_no_rows_are_copied(simulated, X, monkeypatch):

@@ -146,8 +146,10 @@ def test_edits_to_a_model_reach_the_card(backend, X):
 
 
 def test_tables_leave_the_card_with_their_model(simulated, X):
-    pca, codec = PCA(3).fit(X), Codec.fit(X, 6)
-    pca.transform(X), codec.search(X[:2], codec.encode(X)), codec.decode(codec.encode(X))
+    rows = simulated.put(X)  # host rows would leave the card its buffers for uploads
+    pca, codec = PCA(3).fit(rows), Codec.fit(rows, 6)
+    pca.transform(rows), codec.search(X[:2], codec.encode(rows)), codec.decode(codec.encode(rows))
+    del rows
     alive = weakref.ref(pca)
     assert state.live > 0
     del pca, codec
