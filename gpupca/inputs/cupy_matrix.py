@@ -10,6 +10,7 @@ import numpy as np
 from gpupca.base.dtypes import Array, DType, HostArray
 from gpupca.base.extras import require
 from gpupca.inputs.matrix import ALL, Matrix
+from gpupca.inputs.sparse_checks import checked_csr
 
 PER_THREAD_STREAM = 2  # a handle that means another stream on each thread
 
@@ -103,7 +104,9 @@ class CupySparseMatrix(CupyMatrix):
 
     def __init__(self, data: Any) -> None:
         with data.data.device:
-            super().__init__(data.tocsr(), data.data.device)
+            # The check waits, which would break a graph's capture before the call is refused.
+            is_captured = sys.modules["cupy"].cuda.get_current_stream().is_capturing()
+            super().__init__(data.tocsr() if is_captured else checked_csr(data), data.data.device)
 
     def host(self, rows: slice, columns: slice = ALL) -> HostArray:
         with self.on_own_stream(self._cupy):

@@ -166,23 +166,25 @@ def has_cusparse():
         return False
 
 
-def sparse_on_card(card, matrix, kind):
+def sparse_on_card(card, matrix, kind, converts=True):
     if card.kind == "cuda":
         import cupyx.scipy.sparse
 
-        if not has_cusparse():
+        if converts and not has_cusparse():
             pytest.skip("cupyx's sparse matrices need cuSPARSE, which the test extra lacks")
         return getattr(cupyx.scipy.sparse, f"{kind}_matrix")(matrix.asformat(kind))
 
     class Sparse:
         def __init__(self, matrix):
             self._matrix, self.shape, self.dtype = matrix, matrix.shape, matrix.dtype
-            self.data = card.put(matrix.data)
-            if matrix.format == "csr":
-                self.indptr, self.indices = card.put(matrix.indptr), card.put(matrix.indices)
+            self.format, self.ndim = matrix.format, 2
+            places = ("row", "col") if matrix.format == "coo" else ("indptr", "indices")
+            for name in ("data", *places):
+                setattr(self, name, card.put(getattr(matrix, name)))
 
         def tocsr(self):
-            return Sparse(self._matrix.tocsr())
+            assert converts or self.format == "csr", "cuSPARSE was given unchecked indices"
+            return self if self.format == "csr" else Sparse(self._matrix.tocsr())
 
         def __getitem__(self, index):
             return Sparse(self._matrix[index])
@@ -210,13 +212,42 @@ def test_sparse_matrices_stay_on_the_card(card, rng, X, kind):
         PCA().fit(sparse_on_card(card, scipy.sparse.csr_matrix(X), kind))
 
 
+@pytest.mark.parametrize(
+    ("kind", "part", "at", "value", "message"),
+    [
+        ("csr", "indices", 25, 12, "row 2 has the index 12, outside 0 to 11"),
+        ("csr", "indices", 0, -1, "row 0 has the index -1"),
+        ("csr", "indptr", 3, 2**30, "indptr does not rise"),
+        ("csr", "indptr", 600, 2**30, "differ in their number of entries"),
+        ("csc", "indices", 600, 600, "column 1 has the index 600, outside 0 to 599"),
+        ("coo", "row", 7, -5, "entry 7 is in row -5"),
+        ("coo", "col", 7, 12, "entry 7 is in column 12"),
+    ],
+)
+def test_a_bad_sparse_index_is_named(card, X, kind, part, at, value, message):
+    pca = PCA(3).fit(X)
+    sparse = sparse_on_card(card, scipy.sparse.csr_matrix(X), kind, converts=False)
+    getattr(sparse, part)[at] = value
+    for call in (PCA(3).fit, pca.transform):
+        with pytest.raises(ValueError, match=f"damaged: .*{message}"):
+            call(sparse)
+
+
+def test_a_sparse_matrix_is_refused_without_a_wait_during_a_capture(simulated, X):
+    sparse = sparse_on_card(simulated, scipy.sparse.csr_matrix(X), "csr")
+    state.capturing, state.waits = True, 0
+    with pytest.raises(RuntimeError, match="CUDA graph is being captured"):
+        Moments().update(sparse)
+    assert state.waits == 0
+
+
 @pytest.mark.parametrize("dtype", [bool, np.float32, np.float64])
-@pytest.mark.parametrize("index", [np.int32, np.int64])
+@pytest.mark.parametrize("index", ["ii", "qq", "iq", "hi"])
 def test_part_of_a_sparse_matrix_with_entries_given_twice(card, rng, dtype, index):
     parts = (3 * rng.random(900)).astype(dtype), rng.integers(0, 9, 900), np.arange(0, 901, 3)
     expected = scipy.sparse.csr_array(parts).toarray()[5:290, 2:7]
     csr = SimpleNamespace(shape=(300, 9), dtype=np.dtype(dtype), data=card.put(parts[0]))
-    csr.indices, csr.indptr = (card.put(part.astype(index)) for part in parts[1:])
+    csr.indices, csr.indptr = map(card.put, map(np.astype, parts[1:], index))
     csr.data = card.put(parts[0].repeat(2))[::2]
     found = dense_part(card.gpu.card, csr, slice(5, 290), slice(2, 7))
     np.testing.assert_array_equal(found.get(), expected)

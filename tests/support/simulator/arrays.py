@@ -156,6 +156,9 @@ class ndarray(NDArrayOperatorsMixin):
     def take(self, indices, axis=None):
         return compute(np.take, self, indices, axis=axis)
 
+    def any(self, axis=None):
+        return compute(np.any, self, axis=axis)
+
     def all(self, axis=None):
         return compute(np.all, self, axis=axis)
 
