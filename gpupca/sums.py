@@ -10,7 +10,7 @@ import numpy as np
 from gpupca.base.dtypes import Array, DType, Precision, arithmetic_noise, roundoff
 from gpupca.base.ranges import slices
 
-OUTER_VALUES = 1 << 17
+OUTER_VALUES, DEVICE_OUTER_VALUES = 1 << 17, 1 << 24  # a GPU must launch each part
 ARRAYS = ("weight", "anchor", "offset", "scatter")
 STORED = ("count", *ARRAYS, "arithmetic_noise", "input_roundoff")  # as pickles and checkpoints have
 
@@ -93,7 +93,8 @@ def add_outer(scatter: Array, vector: Array, sign: int = 1) -> None:
     if scatter.ndim == 1:
         scatter += signed * vector
         return
-    for rows in slices(len(vector), OUTER_VALUES // len(vector)):
+    most = OUTER_VALUES if isinstance(vector, np.ndarray) else DEVICE_OUTER_VALUES
+    for rows in slices(len(vector), most // len(vector)):
         scatter[rows] += signed[rows, None] * vector
 
 

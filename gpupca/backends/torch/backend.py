@@ -211,9 +211,16 @@ def _sums(block: Tensor, weights: Tensor | None, is_narrow: bool) -> Sums:
         weight, anchor = weights.sum(), block.index_select(0, weights.argmax()[None])[0]
         offset = (block.sub_(anchor) * weights[:, None]).sum(dim=0) / (weight + (weight == 0))
         block.sub_(offset).mul_(weights.sqrt()[:, None])
-    if is_narrow:
-        scatter = products.lower_scatter(block)
-    else:
-        scatter = functools.reduce(Tensor.add_, (tile.T @ tile for tile in block.split(TILE_ROWS)))
+    scatter = products.lower_scatter(block) if is_narrow else _double_scatter(block)
     # A general product may round the two triangles differently.
     return Sums(len(block), weight, anchor, offset, scatter.tril() + scatter.tril(-1).T)
+
+
+def _double_scatter(centred: Tensor) -> Tensor:
+    """The whole tiles in one product, and the rows that are left in another."""
+    if len(centred) <= TILE_ROWS:
+        return centred.T @ centred
+    end = len(centred) // TILE_ROWS * TILE_ROWS
+    tiles, rest = centred[:end].unflatten(0, (-1, TILE_ROWS)), centred[end:]
+    scatter: Tensor = (tiles.mT @ tiles).sum(dim=0)
+    return scatter.add_(rest.T @ rest) if len(rest) else scatter

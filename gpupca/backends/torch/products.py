@@ -13,8 +13,9 @@ from gpupca.backends.cuda.paths import has_fast_float64
 from gpupca.base.ranges import ceil_div, slices
 
 TILE_ROWS = 256  # a longer float32 sum of repeated values drifts towards the contract's limit
-MOST_TILES, TILES_VALUES = 16, 1 << 23  # that are added up in float32, and their products' size
-STRIP_COLUMNS = 256
+GROUP_TILES = 16  # that are added up in float32
+PRODUCT_VALUES = 1 << 26  # of the tiles that one call multiplies
+CPU_STRIP_COLUMNS, WHOLE_COLUMNS = 256, 2048
 TF32_MASK = -(1 << 13)  # the sign, the exponent, and the ten bits that TF32 keeps
 
 
@@ -37,18 +38,31 @@ def lower_scatter(centred: Tensor) -> Tensor:
     # A power of two brings each column's largest value near 1, so no product leaves the range.
     largest = torch.maximum(centred.amax(dim=0), -centred.amin(dim=0))
     unit = torch.exp2(torch.frexp(largest).exponent.double().clamp(-1000, 1000))
+    width, at_once = _strips(centred)
     height = min(n, TILE_ROWS)
-    rows = centred.new_zeros((height * ceil_div(n, height), d), dtype=torch.float32)
-    rows[:n] = centred.div_(unit)
-    # A card has no use for strips of a few tiles, and must launch each.
-    width = d if centred.is_cuda and d <= 8 * STRIP_COLUMNS else STRIP_COLUMNS
-    at_once = max(1, min(MOST_TILES, TILES_VALUES * (8 if centred.is_cuda else 1) // (width * d)))
+    groups = ceil_div(n, height * min(GROUP_TILES, at_once))
+    tiles = ceil_div(n, height * groups)
+    rows = centred.new_zeros((groups, tiles, height, d), dtype=torch.float32)
+    rows.view(-1, d)[:n] = centred.div_(unit)
     scatter = centred.new_zeros((d, d))
-    for tiles in rows.view(-1, height, d).split(at_once):
+    for part in rows.split(at_once // tiles):
         for strip in slices(d, width):
-            products = matmul(tiles[:, :, strip].mT, tiles[:, :, : strip.stop])
-            scatter[strip, : strip.stop] += products.sum(dim=0)
+            sums = matmul(part[..., strip].mT, part[..., : strip.stop]).sum(dim=1)
+            total = sums[0] if len(sums) == 1 else sums.sum(dim=0, dtype=torch.float64)
+            scatter[strip, : strip.stop].add_(total)
     return scatter.mul_(unit).mul_(unit[:, None])
+
+
+def _strips(rows: Tensor) -> tuple[int, int]:
+    """The columns of a strip, and the tiles that one call takes.
+
+    Narrow strips skip more of the symmetric half, but a card must launch each.
+    """
+    d = rows.shape[1]
+    if rows.is_cpu:
+        return CPU_STRIP_COLUMNS, max(1, PRODUCT_VALUES // (8 * CPU_STRIP_COLUMNS * d))
+    width = d if d <= WHOLE_COLUMNS else max(1, min(ceil_div(d, 4), PRODUCT_VALUES // d))
+    return width, max(1, PRODUCT_VALUES // (width * d))
 
 
 def _allowed(device: torch.device) -> str:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from gpupca import PCA, Codec, Moments
 from gpupca.backends.cpu import threads
 from gpupca.backends.torch import backend as module
+from gpupca.backends.torch import products
 from gpupca.base.dtypes import FLOAT32
 from gpupca.gather.passes import Passes
 from gpupca.inputs import adapt
@@ -35,12 +36,13 @@ class Calls(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.seen = []
+        self.seen, self.launches = [], 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         leaves = tree_leaves((args, kwargs, result))
         self.seen.append((function.__name__, [t for t in leaves if isinstance(t, torch.Tensor)]))
+        self.launches += not function.is_view
         return result
 
     def devices(self):
@@ -60,6 +62,38 @@ def test_update_and_forget_neither_wait_nor_leave_the_device(monkeypatch):
     assert calls.devices() == {"meta"}
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         Moments().update(x[0])  # which does wait, to name a bad row
+
+
+@pytest.mark.parametrize(
+    ("shape", "has_fast_float64", "most"),
+    [
+        ((16_384, 4096), True, 161),
+        ((16_384, 4096), False, 277),
+        ((1 << 20, 128), True, 325),
+        ((1 << 20, 128), False, 453),
+    ],
+)
+def test_launches_of_an_update(monkeypatch, shape, has_fast_float64, most):
+    torch_backend.choose_always(monkeypatch, "meta")
+    monkeypatch.setattr(products, "_has_fast_float64", lambda _: has_fast_float64)
+    x, layer = torch.empty(shape, device="meta"), PCALayer(shape[1], 3)
+    layer.update(x)
+    with Calls() as calls:
+        layer.update(x)
+    assert calls.launches <= most
+
+
+@pytest.mark.parametrize("n", [1, 255, 257, 17 * 256 + 3, 40_000])
+@pytest.mark.parametrize(("whole_columns", "values"), [(99, 1 << 26), (8, 5000), (8, 300), (8, 20)])
+def test_a_gpus_strips_and_groups_of_tiles(rng, monkeypatch, n, whole_columns, values):
+    class OnGpu(torch.Tensor):
+        is_cpu = False
+
+    monkeypatch.setattr(products, "WHOLE_COLUMNS", whole_columns)
+    monkeypatch.setattr(products, "PRODUCT_VALUES", values)
+    X = 1 + rng.random((n, 13))
+    found = products.lower_scatter(torch.tensor(X).as_subclass(OnGpu))
+    np.testing.assert_allclose(found.tril(), np.tril(X.T @ X), rtol=2e-6)
 
 
 def test_projecting_and_coding_stay_on_the_device(X):
