@@ -1,17 +1,18 @@
 """Lloyd's k-means, by products and an argmax, so that any backend can do it."""
 
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gpupca.backends.protocol import Backend, Step
-from gpupca.backends.row_map import RowMap
-from gpupca.base.dtypes import Array, DType, Floats, HostArray
+from gpupca.backends.cpu.backend import CPU
+from gpupca.backends.protocol import Backend, astype
+from gpupca.base.dtypes import Array, Floats, HostArray
 from gpupca.base.ranges import slices
 from gpupca.compression import kernels
 from gpupca.compression.kernels.tables import Centroids
-from gpupca.inputs import Columns
+from gpupca.inputs import Matrix
 
 CENTROID_STEPS = 32767
 # Early rounds move centroids far, and need only a rough view. For each stage: its rounds, the
@@ -37,43 +38,21 @@ def nearest(backend: Backend, rows: Array, centroids: Array, halves: Array) -> A
     return labels
 
 
-class _Labelling(RowMap):
-    def __init__(self, centroids: HostArray, device: str) -> None:
-        super().__init__(Columns(centroids.shape[1]), 1, "the centroids", device)
-        self._centroids = centroids
-
-    def products(self, rows: int) -> int:
-        return rows * self._centroids.size
-
-    def step(self, backend: Backend, source: DType) -> Step:
-        centroids = backend.to_device(self._centroids)
-        halves = backend.squared_lengths(centroids) / 2
-
-        def label(block: Array, into: Array) -> Array:
-            into[:, 0] = nearest(backend, block, centroids, halves)
-            return into
-
-        return label
-
-
-def fit(rows: HostArray, count: int, components: Floats, device: str) -> Clusters:
+def fit(rows: HostArray, count: int, components: Floats, backend: Backend) -> Clusters:
     """`components` are the rows' principal ones, or nearly. The rows are in no special order."""
     origin = rows.mean(axis=0, dtype=np.float64)
     unit = float(max(rows.max() - origin.min(), origin.max() - rows.min())) or 1.0
     points = np.empty(rows.shape, np.float32)
     for span in slices(len(rows), BLOCK_VALUES // rows.shape[1]):
         np.multiply(rows[span] - origin, 1 / unit, out=points[span], casting="same_kind")
-    random = np.random.default_rng(0)
-    centroids = points[random.choice(len(points), count, replace=False)]
-    for rounds, width, stride in STAGES:
-        own = points[:: stride if len(points) >= 16 * count else 1]
-        is_narrowed = width is not None and 0 < 1.5 * len(components[:width]) < rows.shape[1]
-        axes = components[:width].T.astype(np.float32)
-        view, seen = (own @ axes, centroids @ axes) if is_narrowed else (own, centroids)
-        for _ in range(rounds):
-            labels = _Labelling(seen, device)(view)[:, 0].astype(np.intp)
-            seen = _means(view, labels, count, random)
-        centroids = _means(own, labels, count, random) if is_narrowed else seen
+    try:
+        centroids, labels = _lloyd(backend, points, count, components)
+    except MemoryError:
+        if backend is CPU:
+            raise
+        message = f"{backend.name} has no room for k-means; using the CPU"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        centroids, labels = _lloyd(CPU, points, count, components)
     scales = np.abs(centroids).max(axis=1).astype(np.float64) / CENTROID_STEPS
     steps = np.rint(centroids / (scales + (scales == 0))[:, None]).astype(np.int16)
     gaps = (
@@ -95,15 +74,64 @@ def directions(rows: HostArray, clusters: Clusters) -> Iterator[HostArray]:
     yield 1e-3 * np.eye(d, dtype=np.float32)  # so that there are axes even if no row has a residual
 
 
-def _means(
-    rows: HostArray, labels: HostArray, count: int, random: np.random.Generator
-) -> HostArray:
-    """A cluster that has lost all its rows starts again from any row."""
-    import scipy.sparse
+def _lloyd(
+    backend: Backend, host_points: HostArray, count: int, components: Floats
+) -> tuple[HostArray, HostArray]:
+    """The centroids and labels. The points cross to the device once."""
+    random = np.random.default_rng(0)
+    with backend.scope():
+        points = backend.to_device(host_points)
+        centroids = backend.to_device(host_points[random.choice(len(points), count, replace=False)])
+        for rounds, width, stride in STAGES:
+            view = own = points[:: stride if len(points) >= 16 * count else 1]
+            seen = centroids
+            if width is not None and 0 < 1.5 * len(components[:width]) < points.shape[1]:
+                axes = backend.to_device(components[:width].astype(np.float32))
+                view, seen = backend.inner(own, axes), backend.inner(centroids, axes)
+            for _ in range(rounds):
+                labels = _labels(backend, view, seen)
+                seen = _means(backend, view, labels, count, random)
+            centroids = seen if view is own else _means(backend, own, labels, count, random)
+        return backend.to_host(centroids), backend.to_host(labels)
 
-    ones = np.ones(len(rows), np.float32), labels, np.arange(len(rows) + 1)
-    sizes = np.bincount(labels, minlength=count)
-    means: HostArray = scipy.sparse.csc_array(ones, shape=(count, len(rows))) @ rows
-    means /= sizes.clip(1)[:, None]
-    means[sizes == 0] = rows[random.integers(len(rows), size=np.count_nonzero(sizes == 0))]
+
+def _labels(backend: Backend, rows: Array, centroids: Array) -> Array:
+    halves = backend.squared_lengths(centroids) / 2
+    if backend is not CPU:
+        return nearest(backend, rows, centroids, halves)
+
+    def label(block: HostArray, into: HostArray) -> HostArray:
+        into[:, 0] = nearest(CPU, block, centroids, halves)
+        return into
+
+    labels = np.empty((len(rows), 1), np.intp)
+    CPU.map(label, Matrix(rows), Matrix(labels), labels.dtype, False)  # for its threads
+    return labels[:, 0]
+
+
+def _means(
+    backend: Backend, rows: Array, labels: Array, count: int, random: np.random.Generator
+) -> Array:
+    """A cluster that has lost all its rows starts again from any row."""
+    sizes = np.bincount(backend.to_host(labels), minlength=count)
+    means = _cluster_sums(backend, rows, labels, count)
+    means /= backend.to_device(sizes.clip(1).astype(np.float32))[:, None]
+    if len(lost := np.flatnonzero(sizes == 0)):
+        anew = backend.to_device(random.integers(len(rows), size=len(lost)))
+        means[backend.to_device(lost)] = rows[anew]
     return means
+
+
+def _cluster_sums(backend: Backend, rows: Array, labels: Array, count: int) -> Array:
+    if backend is CPU:
+        import scipy.sparse
+
+        ones = np.ones(len(rows), np.float32), labels, np.arange(len(rows) + 1)
+        return scipy.sparse.csc_array(ones, shape=(count, len(rows))) @ rows
+    # A dense product, since a GPU's scattered additions come in no fixed order.
+    xp = backend.xp
+    sums = xp.zeros((count, rows.shape[1]), np.float32)
+    numbers = xp.arange(count, dtype=np.int64)[:, None]
+    for span in slices(len(rows), kernels.costs_at_once(backend) // (8 * count)):
+        sums += backend.inner(astype(xp, numbers == labels[span], np.float32), rows[span].T)
+    return sums

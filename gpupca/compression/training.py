@@ -6,6 +6,8 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
+from gpupca.backends import dispatch
+from gpupca.backends.cpu.backend import CPU
 from gpupca.base import forks
 from gpupca.base.dtypes import HostArray
 from gpupca.compression import kmeans, layouts, sample
@@ -104,7 +106,12 @@ class Training:
             raise ValueError(
                 f"{count:,} clusters are more than the {len(rows):,} rows that they are fitted on"
             )
-        clusters = kmeans.fit(rows, int(count), self._spectrum.eigenpairs(False)[1], self._device)
+        # The sample is on the host, so only the sums know that the rows came from a GPU.
+        backend, components = self.gathered.backend, self._spectrum.eigenpairs(False)[1]
+        if backend is CPU:
+            backend = dispatch.for_applying(self._device, Matrix(rows), rows.size * int(count))
+        with self.gathered.scope():
+            clusters = kmeans.fit(rows, int(count), components, backend)
         return clusters, self._spectrum_of(kmeans.directions(rows, clusters))
 
     def _spectrum_of(self, rows: Any) -> Spectrum:

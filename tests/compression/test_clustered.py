@@ -4,13 +4,18 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 import gpupca
 from gpupca import Codec, Index
+from gpupca.backends import dispatch
+from gpupca.backends.cpu.backend import CPU
+from gpupca.compression import kmeans
 from gpupca.native import kernels
 from tests.compression.test_codec import METRICS
 from tests.compression.test_search import assert_nearest, recall
 from tests.support.reference import clumped, correlated
+from tests.support.simulator.machine import state
 
 
 def costs(queries, rows, metric):
@@ -56,6 +61,36 @@ def test_clustered_scan_against_its_model(rng, monkeypatch, kernel, metric, size
     for dtype in (np.float32, np.float64):
         order = codec.search(queries[:1].astype(dtype), twice, 200)[1][0]
         assert all((np.diff(order[order % 50 == row]) > 0).all() for row in range(50))
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_rows_on_a_card_are_clustered_there(card, rng, monkeypatch, as_tensor):
+    monkeypatch.delenv("GPUPCA_DEVICE")
+    X, used, labels = np.float32(clumped(rng, 700, 32)), [], kmeans._labels
+    monkeypatch.setattr(kmeans, "_labels", lambda *a: used.append(a[0].name) or labels(*a))
+    rows = card.put_tensor(torch.from_numpy(X)) if as_tensor else card.put(X)
+    for device in ("auto", "cpu"):
+        Index.fit(rows, 8, clusters=40, device=device)
+    assert used == ["cuda:0"] * 9 + ["cpu"] * 9
+
+
+def test_each_backend_finds_the_cpus_clusters(backend, rng, monkeypatch):
+    """On whole numbers, in several blocks, with narrowed stages and with clusters that are lost."""
+    monkeypatch.setattr(kmeans, "STAGES", ((2, 4, 2), (2, None, 1)))
+    monkeypatch.setattr(kmeans.kernels, "costs_at_once", lambda _: 8 * 24 * 150)
+    X = np.float32(rng.integers(-8, 9, (30, 12))[rng.integers(0, 30, 500)])
+    components, chosen = np.eye(12)[::-1], dispatch.for_fitting("auto", None, 0)
+    found, expected = (kmeans._lloyd(own, X, 24, components) for own in (chosen, CPU))
+    np.testing.assert_allclose(found[0], expected[0], atol=1e-5)
+    np.testing.assert_array_equal(found[1], expected[1])
+
+
+def test_a_card_without_room_leaves_clustering_to_the_cpu(simulated, rng):
+    X = np.float32(clumped(rng, 700, 32))
+    state.limit = X.nbytes // 2
+    with pytest.warns(RuntimeWarning, match="no room for k-means"):
+        found = kmeans.fit(X, 9, np.eye(32), simulated.gpu)
+    np.testing.assert_array_equal(found.labels, kmeans.fit(X, 9, np.eye(32), CPU).labels)
 
 
 def test_auto_keeps_clusters_only_where_they_find_more(rng):
