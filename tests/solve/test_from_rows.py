@@ -1,8 +1,10 @@
 """Fits that form no covariance."""
 
+import importlib.util
 import pickle
 import runpy
 import tracemalloc
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -19,9 +21,6 @@ from gpupca.solve.from_rows import FromRows
 from tests.support import ROOT
 from tests.support.reference import assert_same_fit
 
-dask = pytest.importorskip("dask")
-da = pytest.importorskip("dask.array")
-
 N, D, K = 900, 800, 4
 ATTRIBUTES = ["explained_variance_ratio_", "mean_", "scale_", "noise_variance_", "n_samples_"]
 
@@ -36,7 +35,8 @@ def passes(monkeypatch):
     monkeypatch.setattr("gpupca.backends.cpu.sparse.MIN_WORKER_ENTRIES", 9000)
     calls, solve = [], FromRows.solve
     monkeypatch.setattr(FromRows, "solve", lambda *given: calls.append(1) or solve(*given))
-    with dask.config.set(scheduler="synchronous"):
+    dask = importlib.util.find_spec("dask") and importlib.import_module("dask")
+    with dask.config.set(scheduler="synchronous") if dask else nullcontext():
         yield calls
 
 
@@ -63,7 +63,7 @@ FORMS = {
     "csr": scipy.sparse.csr_array,
     "coo": scipy.sparse.coo_matrix,
     "batches": lambda X: [X[:0], scipy.sparse.csr_array(X[:500]), X[500:]],
-    "dask": lambda X: da.from_array(X, (400, 500)),
+    "dask": lambda X: pytest.importorskip("dask.array").from_array(X, (400, 500)),
 }
 
 
@@ -182,6 +182,7 @@ def test_few_wide_rows_from_csv_or_dask_as_from_npy(passes, rng, tmp_path, monke
     np.save(tmp_path / "X.npy", X)
     np.savetxt(tmp_path / "X.csv", X, "%d", ",")
     expected = PCA(5).fit(X)
+    da = pytest.importorskip("dask.array")
     unknown = da.from_array(X, (7, d))[da.from_array(X[:, 0], 7) >= 0]
     for rows in (*map(gpupca.open, tmp_path.iterdir()), unknown, [X[:3].astype("f4"), X[3:]]):
         assert_equal_fits(PCA(5).fit(rows), expected)

@@ -2,7 +2,6 @@
 
 import logging
 
-import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
@@ -22,7 +21,9 @@ def names(plan):
 def stand_in(kind, n, d):
     if kind == "sparse":
         return inputs.as_rows(scipy.sparse.csr_array((n, d)))
-    return da.zeros((n, d)) if kind == "dask" else inputs.as_rows(np.broadcast_to(0.0, (n, d)))
+    if kind == "dask":
+        return pytest.importorskip("dask.array").zeros((n, d))
+    return inputs.as_rows(np.broadcast_to(0.0, (n, d)))
 
 
 @pytest.mark.parametrize(
