@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU, from a checkout, installing nothing. Each form stops within 6 minutes.
+# Everything that needs a GPU, from a checkout, installing nothing. Each form stops within 8 minutes.
 #
-#   benchmarks/gpu.sh FOLDER             the tests of both GPU backends, then the benchmarks: tests.log, doctor.log, gpu.json, bench.json
+#   benchmarks/gpu.sh FOLDER             the headline, the tests of both GPU backends, then the other benchmarks:
+#                                        gpu.json, tests.log, doctor.log, bench.json
+#   benchmarks/gpu.sh FOLDER --tiny      the same at the smallest sizes, to rehearse
 #   benchmarks/gpu.sh FOLDER --sweep     tile and block sizes: sweep.json
 #   benchmarks/gpu.sh FOLDER --sanitize  compute-sanitizer on the kernels: memcheck.log, racecheck.log
 #
 # The C extension need not be built. An interrupt, unlike a kill, lets pytest print its failures.
 set -uo pipefail
-out=$(realpath -m "${1:?usage: benchmarks/gpu.sh FOLDER [--sweep | --sanitize]}")
+out=$(realpath -m "${1:?usage: benchmarks/gpu.sh FOLDER [--tiny | --sweep | --sanitize]}")
 python=${PYTHON:-python3}
 cd "$(dirname "$0")/.." && mkdir -p "$out" || exit 1
 export GPUPCA_REQUIRE_CUDA=1 PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
@@ -15,9 +17,26 @@ unset OPENBLAS_CORETYPE OPENBLAS_L2_SIZE
 pytest=("$python" -m pytest -q -m cuda --tb=short -p no:cacheprovider -p no:benchmark)
 status=0
 
+# Runs a command until the script is $1 seconds old.
+until_second() {
+  local left=$(($1 - SECONDS))
+  ((left > 0)) && timeout -s INT -k 3 $left "${@:2}"
+}
+
+# Starts jobs until the script is $1 seconds old. After a crash, or on losing the card, a new process goes on.
+benchmark() {
+  while :; do
+    until_second $(($1 + 25)) "$python" -m benchmarks.gpu "$out" --resume --seconds $(($1 - SECONDS)) "${@:2}" && return
+    local code=$?
+    status=1
+    (((code == 3 || code > 128) && SECONDS < $1)) || return
+  done
+}
+
 case ${2:-} in
   --sweep)
-    timeout -s INT -k 5 350 "$python" -m benchmarks.gpu "$out" --sweep --seconds 280 || status=1
+    rm -f "$out/sweep.json"
+    benchmark 320 --sweep
     ;;
   --sanitize)
     for tool in memcheck racecheck; do
@@ -27,16 +46,19 @@ case ${2:-} in
       tail -n 5 "$out/$tool.log"
     done
     ;;
-  "")
+  "" | --tiny)
+    rm -f "$out/gpu.json"
+    benchmark 40 --jobs 2 "${@:2}"
     # Most of the tests' time is first-use compilation, which spreads well over cores.
     "$python" -c "import xdist" 2>/dev/null && pytest+=(-n 6)
     OPENBLAS_NUM_THREADS=2 OMP_NUM_THREADS=2 timeout -s INT -k 10 180 "${pytest[@]}" --maxfail 40 \
-      >"$out/tests.log" 2>&1 || status=1
+      --continue-on-collection-errors >"$out/tests.log" 2>&1 || status=1
     tail -n 25 "$out/tests.log"
-    timeout -s INT -k 3 40 "$python" -m gpupca doctor --device cuda >"$out/doctor.log" 2>&1 || status=1
-    timeout -s INT -k 3 $((305 - SECONDS)) "$python" -m benchmarks.gpu "$out" --seconds $((280 - SECONDS)) || status=1
-    timeout -s INT -k 3 $((355 - SECONDS)) "$python" -m gpupca bench --device cuda --rows 100000,1000000 --seconds 10 --json \
-      >"$out/bench.json" || status=1
+    until_second $((SECONDS + 40)) "$python" -m gpupca doctor --device cuda >"$out/doctor.log" 2>&1 || status=1
+    benchmark 400 "${@:2}"
+    rows=100000,1000000
+    [ $# = 1 ] || rows=300
+    until_second 475 "$python" -m gpupca bench --device cuda --rows $rows --seconds 10 --json >"$out/bench.json" || status=1
     ;;
   *)
     echo "unknown option $2" >&2
