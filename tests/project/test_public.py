@@ -16,6 +16,8 @@ import gpupca
 from gpupca import cli
 from gpupca.io.dataset import Dataset
 
+pytest.importorskip("dask")
+
 MODULES = ["gpupca", "gpupca.dask", "gpupca.diagnostics", "gpupca.plot", "gpupca.torch"]
 
 

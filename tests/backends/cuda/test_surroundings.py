@@ -170,7 +170,7 @@ def sparse_on_card(card, matrix, kind, converts=True):
     if card.kind == "cuda":
         import cupyx.scipy.sparse
 
-        if converts and not has_cusparse():
+        if not has_cusparse():
             pytest.skip("cupyx's sparse matrices need cuSPARSE, which the test extra lacks")
         return getattr(cupyx.scipy.sparse, f"{kind}_matrix")(matrix.asformat(kind))
 
