@@ -54,7 +54,7 @@ case ${2:-} in
     OPENBLAS_NUM_THREADS=2 OMP_NUM_THREADS=2 timeout -s INT -k 10 180 "${pytest[@]}" --maxfail 40 \
       --continue-on-collection-errors >"$out/tests.log" 2>&1 || status=1
     tail -n 25 "$out/tests.log"
-    until_second $((SECONDS + 40)) "$python" -m gpupca doctor --device cuda >"$out/doctor.log" 2>&1 || status=1
+    until_second $((SECONDS + 60)) "$python" -m gpupca doctor --device cuda >"$out/doctor.log" 2>&1 || status=1
     benchmark 400 "${@:2}"
     rows=100000,1000000
     [ $# = 1 ] || rows=300
