@@ -55,7 +55,12 @@ class State:
             copy.finish()
 
     def copies(self, stream, until):
-        return [c for c in self.in_flight if stream in (None, c.stream) and c.time <= until]
+        """Those that the stream has queued or waited for by then."""
+        return [
+            copy
+            for copy in self.in_flight
+            if any(stream in (None, own) and time <= until for own, time in copy.precedes)
+        ]
 
 
 state = State()
@@ -92,8 +97,9 @@ class Copy:
         host = source if to_device else target
         for other in state.in_flight:
             assert not np.may_share_memory(host, other.host), "a host buffer is reused in flight"
-        self.host, self.target, self.stream, self.to_device = host, target, stream, to_device
-        self.values, self.time, self.landed = source.copy(), next(state.clock), False
+        self.host, self.target, self.to_device = host, target, to_device
+        self.values, self.landed = source.copy(), False
+        self.precedes = [(stream, next(state.clock))]  # each stream's work from that time on
         target.view(np.uint8)[...] = POISON
         state.in_flight.append(self)
 
@@ -150,6 +156,7 @@ class Stream:
         for copy in state.copies(event._stream, event._time):
             if copy.to_device:
                 copy.land()
+                copy.precedes.append((self, next(state.clock)))
 
     def synchronize(self):
         state.wait(self)
