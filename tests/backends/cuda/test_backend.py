@@ -1,6 +1,7 @@
 """What is particular to the CUDA backend: waits, streams, memory, and its fallbacks."""
 
 import sys
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from gpupca import PCA, Moments
 from gpupca.backends.cuda import blas, double, paths, sliced
+from gpupca.backends.torch import products
 from tests.support import reference
 from tests.support.reference import assert_same_fit, correlated, error
 from tests.support.simulator import cublas, machine, tensors
@@ -51,6 +53,53 @@ def test_longest_tile_at_the_ends_of_the_range(card, dtype):
     X[::65_536] = high, low, low + 1, high - 1
     # Bytes are exact. Floats at the ends of their range carry only the rounding of the scale.
     assert contract_error(card, X) <= (1e-12 if X.itemsize == 1 else 2**-23)
+
+
+def two_rows_a_column(d):
+    """All other values lie 0.15 of a step from 0, so that four roundings may each be 0.85 out."""
+    X = np.where(np.eye(d), 1, 0.15 / 32_639)
+    return np.float32(np.vstack([X, -X]))
+
+
+def test_columns_that_two_rows_hold_are_not_rounded(card):
+    card.always_slice(round_all=False)
+    assert contract_error(card, two_rows_a_column(160)) <= 1e-12
+    card.always_slice(round_all=True)
+    assert contract_error(card, two_rows_a_column(160)) > reference.LIMITS["auto"]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("precision", ["auto", "fast"])
+def test_only_the_coarse_column_of_a_tile_is_taken_in_float64(card, rng, precision, masked):
+    card.always_slice(round_all=False)
+    card.tune(**SMALL)
+    X, mask = np.float32(rng.random((1000, 6)) + 50), np.arange(1000) % 5 >= masked
+    X[601, 2], X[~mask] = 1000, 1e30
+    weights = card.put(mask) if masked else None
+    found = Moments(precision=precision).update(card.put(X), weights).covariance()
+    expected = reference.covariance(X[mask])
+    errors = np.abs(found - expected) / np.sqrt(np.outer(*[expected.diagonal()] * 2))
+    assert errors.max() <= reference.LIMITS[precision]
+    # The other tiles of that column are rounded by their own small ranges.
+    assert errors[2].max() < 0.1 * errors[3:, :2].max()
+
+
+@pytest.mark.parametrize("precision", ["auto", "fast"])
+def test_hard_rows_with_some_columns_rounded_and_some_not(card, rng, precision):
+    card.always_slice(round_all=False)
+    card.tune(sliced_tile_rows=1024)
+    for name, X in reference.hard_sets(rng).items():
+        assert contract_error(card, X, precision) <= reference.LIMITS[precision], name
+
+
+@pytest.mark.parametrize("in_batches", [False, True])
+def test_earlier_rows_let_a_tile_be_rounded_and_have_other_dither(card, in_batches):
+    """With the same dither, each copy of the rows would add the same error."""
+    card.always_slice(round_all=False)
+    X = np.pad(two_rows_a_column(16), [(0, 224), (0, 0)])
+    card.tune(transfer_bytes=X.nbytes)
+    m = Moments().update([card.put(X)] * 200 if in_batches else np.tile(X, (200, 1)))
+    assert 1e-9 < error(m.covariance(), reference.covariance(X)) <= 5e-6
 
 
 def test_host_rows_cross_in_blocks_of_their_own_dtype(card, rng):
@@ -148,23 +197,49 @@ def test_eigensolve_falls_back_to_the_host(card, rng, monkeypatch):
 
 
 def corrupt_products(monkeypatch, change, only_type=None):
-    def broken(*args):
-        names = cublas.gemmStridedBatchedEx.__code__.co_varnames
-        named = dict(zip(names, args, strict=False))
-        if only_type in (None, named["Atype"]):
-            change(named)
-        cublas.gemmStridedBatchedEx(**named)
+    def corrupt(product):
+        def broken(*args):
+            named = dict(zip(product.__code__.co_varnames, args, strict=False))
+            if only_type in (None, named["Atype"]):
+                change(named)
+            product(**named)
 
-    monkeypatch.setattr(sys.modules["cupy"].cuda.cublas, "gemmStridedBatchedEx", broken)
+        monkeypatch.setattr(sys.modules["cupy"].cuda.cublas, product.__name__, broken)
+
+    corrupt(cublas.gemmStridedBatchedEx)
+    corrupt(cublas.gemmEx)
+
+
+def test_a_refused_batch_is_multiplied_a_tile_at_a_time(card, rng, monkeypatch):
+    binding, refused = card.gpu.xp.cuda.cublas, []
+    batched = binding.gemmStridedBatchedEx
+
+    def refuse_int8(*args):
+        if args[8] != 3:
+            return batched(*args)
+        refused.append(args[20])
+        raise binding.CUBLASError(cublas.NOT_SUPPORTED)
+
+    card.always_slice()
+    card.tune(**SMALL)
+    rows = card.put(correlated(rng, 1000, 37, np.float32))
+    expected = Moments().update(rows).covariance()
+    monkeypatch.setattr(card.gpu, "paths", paths.Paths(card.gpu.card))  # which checks afresh
+    monkeypatch.setattr(binding, "gemmStridedBatchedEx", refuse_int8)
+    np.testing.assert_array_equal(Moments().update(rows).covariance(), expected)
+    assert (card.gpu.paths.fault, refused[-1]) == (None, 4)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda a: a.update(k=a["k"] - 64), "was off by"),
+        (lambda a: a.update(k=a["k"] - 64), "were wrong"),
+        (lambda a: a.update(strideB=0), "were wrong"),
+        (lambda a: a.update(m=a["n"]), "were wrong"),
+        (lambda a: a.update(strideB=a["strideB"] * (a["k"] > 128)), "was off by"),
         (lambda a: a.update(computeType=0), "refused"),
     ],
-    ids=["wrong product", "refusal"],
+    ids=["short sums", "later tiles", "later panels", "short tiles", "refusal"],
 )
 def test_guard_warns_once_and_uses_double(simulated, rng, monkeypatch, change, message):
     simulated.always_slice()
@@ -174,6 +249,31 @@ def test_guard_warns_once_and_uses_double(simulated, rng, monkeypatch, change, m
         errors = [contract_error(simulated, X) for _ in range(2)]
     assert len(caught) == 1
     assert max(errors) <= 1e-12
+
+
+def test_guard_notices_sums_that_are_rounded_as_floats(simulated, monkeypatch):
+    def rounded(xp, a, b, out, **flips):
+        multiply(xp, a, b, out, **flips)
+        out[...] = out.astype(np.float32).astype(out.dtype)
+
+    multiply = blas.multiply
+    monkeypatch.setattr(blas, "multiply", rounded)
+    with pytest.warns(RuntimeWarning, match="integer sums of a test product were wrong"):
+        assert not simulated.gpu.paths._trusted()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("card", ["cuda"], indirect=True)
+def test_products_of_the_usual_size_are_exact(card, rng):
+    """cuBLAS picks its kernel by shape, and the guard's shapes are small."""
+    tuning, xp = card.gpu.card.tuning, card.gpu.xp
+    tiles = rng.integers(
+        -128, 100, (2, 2 * tuning.panel_columns + 16, tuning.sliced_tile_rows), "i1"
+    )
+    found = xp.empty((2, tiles.shape[1], tiles.shape[1]), np.int32)
+    blas.lower_products(xp, card.put(tiles), found, tuning.panel_columns, by_column=True)
+    wide = tiles.astype(np.float64)
+    np.testing.assert_array_equal(np.tril(found.get()), np.tril(wide @ wide.mT))
 
 
 def test_cublas_short_of_memory_does_not_turn_slicing_off(simulated, rng, monkeypatch):
@@ -247,3 +347,21 @@ def test_choice_of_path(simulated, capability, n, d, dtype, precision, planes):
     simulated.gpu.card.capability = capability
     with simulated.gpu.scope():
         assert paths.Paths(simulated.gpu.card).choose(n, d, np.dtype(dtype), precision) == planes
+
+
+@pytest.mark.parametrize(
+    ("model", "is_fast"),
+    [
+        *((name, False) for name in ("H20", "H20-3e", "H800", "H800 PCIe")),
+        *((name, True) for name in ("H200", "GH200 480GB", "H100 80GB HBM3")),
+    ],
+)
+def test_fast_float64_is_not_taken_from_the_capability_alone(
+    simulated, monkeypatch, model, is_fast
+):
+    card = simulated.gpu.card
+    card.model = f"NVIDIA {model}"
+    assert (simulated.gpu.paths.choose(4_000_000, 32, np.dtype("f4"), "auto") == 0) == is_fast
+    properties = SimpleNamespace(name=card.model, major=9, minor=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    assert products._has_fast_float64.__wrapped__(torch.device("cuda:0")) == is_fast
