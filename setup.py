@@ -16,8 +16,8 @@ setup(
         # Earlier ones have no free-threaded wheel, and no marker tells such a Python apart.
         "safetensors>=0.6.2" if is_abi3 else "safetensors>=0.9.0rc1",
         "ml_dtypes>=0.5",
-        "typer>=0.19",
-        "rich>=13.8",
+        "typer>=0.29",
+        "rich>=14.3",
         "filelock>=3.16",
     ],
     ext_modules=[

@@ -233,7 +233,7 @@ class Benchmark:
 
     def codes(self, d):
         X = self.rows(d, share=4)
-        codec = gpupca.Codec.fit(X, d // 8, device=self.gpu.name)
+        codec = gpupca.Codec.fit(X, d // 8, device=self.gpu.name, clusters=None)
         codes, queries = codec.encode(X), X[: min(1000, len(X) // 100)]
         ms, results = self.timer.race(
             {

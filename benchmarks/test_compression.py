@@ -52,7 +52,7 @@ def recall(found, truth):
 @pytest.mark.parametrize("name", SETS)
 def test_recall(report, name, size):
     queries, rows, truth = split(name)
-    codec = gpupca.Codec.fit(rows, size, device="cpu")
+    codec = gpupca.Codec.fit(rows, size, device="cpu", clusters=None)
     row = {"data": name, "bytes": size}
     found = codec.search(queries, codec.encode(rows), 100)[1]
     row["gpupca"], row["gpupca, re-ranked"] = recall(found, truth)
@@ -69,11 +69,11 @@ def test_recall(report, name, size):
 @pytest.mark.parametrize("name", SETS)
 def test_speed_of_the_codec(race, report, name, size):
     rows = datasets.real(name, 250_000)
-    codec = gpupca.Codec.fit(rows, size, device="cpu")
+    codec = gpupca.Codec.fit(rows, size, device="cpu", clusters=None)
     pca = gpupca.PCA(k := len(codec._layout.bits), device="cpu").fit(rows)
     seconds, _ = race(
         {
-            "codec": lambda: gpupca.Codec.fit(rows, size, device="cpu"),
+            "codec": lambda: gpupca.Codec.fit(rows, size, device="cpu", clusters=None),
             "pca": lambda: gpupca.PCA(k, device="cpu").fit(rows),
             "encode": lambda: codec.encode(rows),
             "transform": lambda: pca.transform(rows),
@@ -125,7 +125,7 @@ def test_recall_of_the_strongest(report, factory):
     size, searched, index = by_faiss(factory, queries, rows)
     decoded = unit(index.sa_decode(index.sa_encode(rows)))
     theirs = max(recall(found, truth) for found in (searched, nearest_by_product(queries, decoded)))
-    codec = gpupca.Codec.fit(rows, size, device="cpu")
+    codec = gpupca.Codec.fit(rows, size, device="cpu", clusters=None)
     ours = recall(codec.search(queries, codec.encode(rows), 100)[1], truth)
     row = {"peer": factory, "bytes": size, "gpupca": ours[0], "peer's recall": theirs[0]}
     report("Recall@10 in % on the glosses, at equal bytes", row)
@@ -144,7 +144,7 @@ def test_uneven_lengths(report, monkeypatch, metric, sigma, size):
         return np.concatenate([top(q @ stored.T - offsets, 10) for q in np.array_split(queries, 8)])
 
     def ours():
-        codec = gpupca.Codec.fit(rows, size, metric, device="cpu")
+        codec = gpupca.Codec.fit(rows, size, metric, device="cpu", clusters=None)
         return recall(codec.search(queries, codec.encode(rows), 100)[1], truth)[0]
 
     truth = nearest(rows)
@@ -163,7 +163,7 @@ def searchers():
     queries, glosses, _ = split("glosses")
     rows = repeated(glosses, 500_000)
     rows = unit(rows + 0.01 * np.random.default_rng(0).standard_normal(rows.shape, np.float32))
-    codec = gpupca.Codec.fit(rows, 96, device="cpu")
+    codec = gpupca.Codec.fit(rows, 96, device="cpu", clusters=None)
     found = {"gpupca": functools.partial(codec.search, codes=codec.encode(rows))}
     found["gpupca's `Index`, no clusters"] = gpupca.Index(codec).add(rows).search
     for factory in ("Flat", "PQ192x4fs"):
@@ -204,11 +204,11 @@ def test_memory_of_the_commands(report, tmp_path):
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     for line in [
-        "compress corpus --bytes 96 --keep id -o week1",
+        "compress corpus --bytes 96 --keep id --clusters none -o week1",
         "compress corpus/0.parquet --codec week1 --keep id -o week2",
         "search week1 week2 --queries q.npy --rerank corpus corpus/0.parquet -o hits.parquet",
         "transform model corpus --keep id,text -o reduced.parquet",
-        "evaluate corpus/0.parquet --bytes 96",  # its blocks are the fullest
+        "evaluate corpus/0.parquet --bytes 96 --clusters none",  # its blocks are the fullest
     ]:
         command = [sys.executable, "-c", measure, sys.executable, "-m", "gpupca", *line.split()]
         peak = int(subprocess.check_output(command, cwd=tmp_path).split()[-1])

@@ -166,7 +166,7 @@ def test_one_row(race, report, name, k):
     calls = {
         "`transform`": pca.transform,
         "`quantize`": pca.quantize,
-        "`Codec.encode`": gpupca.Codec(ours(None).fit(X), 48).encode,
+        "`Codec.encode`": gpupca.Codec.fit(X, 48, device="cpu", clusters=None).encode,
         "scikit-learn's `transform`": sk.PCA(k).fit(X).transform,
     }
     seconds, results = race({way: lambda f=f: list(map(f, rows)) for way, f in calls.items()}, 9)

@@ -56,7 +56,7 @@ def by_turbovec(size):
 @pytest.mark.parametrize("name", ["glosses", "tokens"])
 def test_recall_with_clusters(report, name, size):
     (queries, rows, truth), (index, seconds) = split(name), ours(name, size)
-    flat = gpupca.Codec.fit(rows, size, device="cpu")
+    flat = gpupca.Codec.fit(rows, size, device="cpu", clusters=None)
     row = {"data": name, "bytes": size, "clusters": index.codec.clusters}
     row["all probed"] = recall(index.search(queries, probes=1 << 14)[1], truth)[0]
     row["default probes"] = recall(index.search(queries)[1], truth)[0]

@@ -6,21 +6,33 @@ The public names are those in `__all__` here and in the modules diagnostics, plo
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpupca import diagnostics, moved
+from gpupca import diagnostics, migrations
 from gpupca.base import forks as _forks
 from gpupca.compression.codec import Codec
 from gpupca.compression.index.index import Index
+from gpupca.compression.recall import evaluate
+from gpupca.dataset import Dataset as Dataset
+from gpupca.dataset import open_dataset as open
 from gpupca.gather.moments import Moments, covariance
-from gpupca.io.dataset import open_dataset as open
 from gpupca.loading import load
 
 if TYPE_CHECKING:
     from gpupca.model.estimator import PCA
 
 __version__ = "0.3.0"
-__all__ = ["PCA", "Codec", "Index", "Moments", "covariance", "diagnostics", "load", "open"]
+__all__ = [
+    "PCA",
+    "Codec",
+    "Index",
+    "Moments",
+    "covariance",
+    "diagnostics",
+    "evaluate",
+    "load",
+    "open",
+]
 
-moved.install()
+migrations.install()
 
 
 @_forks.held_off()

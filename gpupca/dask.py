@@ -1,14 +1,19 @@
 """Moments of rows that are spread over a Dask cluster."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gpupca import inputs
 from gpupca.backends import dispatch
 from gpupca.base.dtypes import Precision, check_precision
 from gpupca.base.extras import require
+from gpupca.dataset import Dataset, files_of
 from gpupca.gather import cluster
 from gpupca.gather.moments import Moments
-from gpupca.io.dataset import Dataset
+from gpupca.inputs import Rows, chunks
+from gpupca.io.files import Files
 
 __all__ = ["moments"]
 
@@ -35,8 +40,21 @@ def moments(data: Any, *, device: str = "auto", precision: Precision = "auto") -
     """
     check_precision(precision)
     dispatch.check_device(device)
-    if inputs.is_dask(data):
-        return cluster.of_array(data, None, device, precision)
-    if not isinstance(data, Dataset):
+    if not (inputs.is_dask(data) or isinstance(data, Dataset)):
         raise TypeError(f"expected a Dask array or gpupca.open(...), not {type(data).__name__}")
-    return cluster.of_files(data.__gpupca_source__(), device, precision)
+    rows = inputs.as_rows(data)
+    if isinstance(data, Dataset) and rows.shape[1]:
+        rows = replace(rows, on_workers=partial(_by_file, files_of(data)))
+    return cluster.moments(rows, device, precision)
+
+
+def _by_file(files: Files, job: Callable[[Rows], Any], join: Callable[..., Any]) -> Any:
+    def of_file(opened: Callable[[], Files]) -> Any:
+        return job(inputs.as_rows(opened()))
+
+    # Partials, so that Dask does not look inside the arguments for tasks.
+    entries = (entry._replace(path=entry.path.absolute()) for entry in files.entries)
+    openers = (partial(Files, [entry], files.key, files.request) for entry in entries)
+    total = chunks.joined(list(map(chunks.delayed(of_file), openers)), join)
+    files.check_unchanged()
+    return total

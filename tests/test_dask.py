@@ -169,7 +169,7 @@ def test_what_all_chunks_need_is_computed_once(rng, use):
         np.testing.assert_allclose(use(A - A.mean(0)), use(X - X.mean(0)), atol=1e-12)
         assert len(reads) == 80
         reads.clear()
-        next(gpupca.inputs.batches(A + 1))
+        next(gpupca.inputs.as_rows(A + 1).batches())
         assert len(reads) == 1
 
 

@@ -11,7 +11,6 @@ import scipy.sparse
 
 import gpupca
 from gpupca import PCA, cli
-from gpupca.torch import PCALayer
 from tests.compression.test_search import recall
 from tests.support import ROOT
 from tests.support.reference import assert_same_fit, correlated
@@ -56,10 +55,11 @@ def test_normalizing_sparse_rows():
     np.testing.assert_allclose(pca.transform(S), pca.transform(S.toarray()), atol=1e-12)
 
 
-def test_what_cannot_normalise_says_so(X):
-    for call in (PCA.to_faiss, PCALayer.from_pca):
-        with pytest.warns(UserWarning, match="must be of length 1"):
-            call(PCA(3, normalize=True).fit(X))
+def test_what_cannot_prepare_its_rows_is_refused(X):
+    with pytest.raises(ValueError, match=r"normalizes .*to_faiss\(index\)"):
+        PCA(3, normalize=True).fit(X).to_faiss()
+    with pytest.raises(ValueError, match="cannot fill missing values"):
+        PCA(3, missing="mean").fit(X).to_sentence_transformers()
     run("fit rows.npy -o plain")
     run("fit rows.npy --normalize -o unit")
     PCA().fit(unit(X)).save("earlier")

@@ -13,7 +13,7 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Affine, Backend, Step
 from gpupca.base.dtypes import Array, DType, Precision, result_dtype, working_dtype
 from gpupca.base.ranges import slices
-from gpupca.inputs import Columns, Matrix, result_like
+from gpupca.inputs import Columns, Matrix, Needs, Rows, result_like
 
 PIECE_VALUES = 1 << 25
 FEW_ROWS = 256
@@ -29,6 +29,7 @@ class RowMap(ABC):
     device: str
     _steps: dict[DType, tuple[Step, DType, DType]] = field(default_factory=dict, init=False)
     takes_sparse = False
+    fills = needs_length = False  # as in `Needs`
 
     @abstractmethod
     def step(self, backend: Backend, source: DType) -> Step:
@@ -56,15 +57,18 @@ class RowMap(ABC):
             return self.of_batch(inputs.as_matrix(X)).result()
         return self._joined(list(self.of_batches(X))).result()
 
+    def rows_of(self, X: Any) -> Rows:
+        return inputs.as_rows(X).suited(Needs(self.columns.names, self.fills, self.needs_length))
+
     def of_batches(self, X: Any, see: Callable[[Matrix], None] | None = None) -> Iterator[Matrix]:
         """The results, in pieces of bounded size even if they are far wider than the rows.
 
         `see` is shown each batch that has been mapped.
         """
-        expected = inputs.known_rows(X)
-        for batch in inputs.batches(X):
-            for rows in slices(batch.shape[0] or 1, PIECE_VALUES // max(self.width, 1)):
-                yield self.of_batch(batch.section(rows), expected_rows=expected)
+        rows = self.rows_of(X)
+        for batch in rows.batches():
+            for span in slices(batch.shape[0] or 1, PIECE_VALUES // max(self.width, 1)):
+                yield self.of_batch(batch.section(span), expected_rows=rows.shape[0] or 0)
             if see:
                 see(batch)
 
@@ -93,15 +97,15 @@ class RowMap(ABC):
         return kept[source]
 
     def _fill(self, X: Any, out: Matrix) -> None:
-        done, expected = 0, inputs.known_rows(X)
-        for batch in inputs.batches(X):
+        done, rows = 0, self.rows_of(X)
+        for batch in rows.batches():
             span = slice(done, done + batch.shape[0])
             done = span.stop
             if done > out.shape[0] or (done < out.shape[0] and not inputs.is_stream(X)):
                 break
             if batch.shares_memory(out):
                 raise ValueError("out overlaps X, which must not be changed; pass another array")
-            self.of_batch(batch, out.section(span), expected)
+            self.of_batch(batch, out.section(span), rows.shape[0] or 0)
         if done != out.shape[0]:
             raise ValueError(f"out has {out.shape[0]:,} rows, which is not one for each row of X")
 

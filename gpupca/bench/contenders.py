@@ -17,8 +17,8 @@ import gpupca
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import Array, is_bfloat16, is_float
-from gpupca.bench.rows import FirstRows
-from gpupca.inputs import Source
+from gpupca.bench.rows import head
+from gpupca.inputs import Rows
 
 BASELINE = "scikit-learn"
 
@@ -59,13 +59,13 @@ def installed(backends: list[Backend]) -> Iterator[Contender]:
         yield Contender(f"cuML {cards[0].name}", _only(by_cuml), partial(_for_cuml, cards[0]))
 
 
-def from_files(backends: list[Backend], files: Source, most_rows: int) -> Iterator[Contender]:
+def from_files(backends: list[Backend], files: Rows, most_rows: int) -> Iterator[Contender]:
     """gpupca again, reading as many rows as the others are given in memory."""
     for backend in backends:
         yield Contender(
             f"gpupca {backend.name} from files",
             _only(partial(by_gpupca, device=backend.name)),
-            lambda X: FirstRows(files, len(X)),
+            lambda X: head(files, len(X)),
             most_rows=most_rows,
         )
 

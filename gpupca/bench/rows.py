@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -9,6 +10,7 @@ from numpy.typing import DTypeLike
 from gpupca import inputs
 from gpupca.base.dtypes import DType, Floats, HostArray, is_float
 from gpupca.base.ranges import slices
+from gpupca.inputs import faults
 
 BLOCK_VALUES = 1 << 22
 
@@ -30,29 +32,22 @@ def made_up(n: int, d: int, offset: float = 0.0, dtype: DTypeLike = np.float32) 
     return rows
 
 
-class FirstRows(inputs.Source):
-    def __init__(self, source: inputs.Source, most: int) -> None:
-        self._source, self._most = source, most
-
-    @property
-    def shape(self) -> tuple[int | None, int]:
-        n, d = self._source.shape
-        return n and min(n, self._most), d
-
-    def batches(self) -> Iterator[inputs.Matrix]:
-        wanted = self._most
-        for batch in self._source.batches():
+def head(rows: inputs.Rows, most: int) -> inputs.Rows:
+    def first(batches: Iterator[inputs.Matrix]) -> Iterator[inputs.Matrix]:
+        wanted = most
+        for batch in batches:
             yield batch.section(slice(0, wanted))
             if (wanted := wanted - batch.shape[0]) <= 0:
                 return
 
+    n, d = rows.shape
+    return replace(rows.map(first), shape=(n and min(n, most), d), reopen=None)
 
-def first_rows(source: inputs.Source, most: int, dtype: DType | None) -> HostArray:
+
+def first_rows(source: inputs.Rows, most: int, dtype: DType | None) -> HostArray:
     """Up to `most` rows of some files, in memory."""
     blocks = []
-    for batch in inputs.dense_batches(FirstRows(source, most)):
-        if fault := inputs.find_fault(batch):
-            raise fault
+    for batch in faults.checked(head(source, most).dense_batches()):
         blocks.append(batch.data if dtype is None else _converted(batch.data, dtype))
     if (count := sum(map(len, blocks))) < 2:
         raise ValueError(f"timing a fit takes at least 2 rows, not {count}")

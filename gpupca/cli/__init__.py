@@ -38,7 +38,7 @@ for command in (
 ):
     examples, takes_inputs = help.EXAMPLES[command.__name__], "inputs" in command.__annotations__
     app.command(cls=help.Command, epilog=help.epilog(examples, takes_inputs))(
-        with_file_options(command) if "key" in command.__annotations__ else command
+        with_file_options(command) if "request" in command.__annotations__ else command
     )
 
 USER_ERRORS = (ValueError, OSError, MemoryError, ImportError, RuntimeError)

@@ -17,7 +17,9 @@ from gpupca.bench import contenders, growth, machine
 from gpupca.bench.rows import first_rows, made_up, repeated
 from gpupca.cli import sheet
 from gpupca.cli.common import Device, Json, Key, Plot, open_inputs, readable_size, whole_numbers
+from gpupca.inputs import as_rows
 from gpupca.io.files import Files
+from gpupca.io.readers.choice import Request
 
 USUAL_COLUMNS = 384
 USUAL_ROWS = 10**7
@@ -52,6 +54,8 @@ def bench(
     plot: Plot = None,
     key: Key = None,
     device: Device = "auto",
+    *,
+    request: Request,
 ) -> None:
     """Time a fit on each device, beside the other libraries that are installed."""
     start = time.monotonic()
@@ -60,7 +64,7 @@ def bench(
         raise ValueError("--columns is for made-up rows; an input has its own")
     sizes = None if rows is None else _parse_rows(rows)
     backends = dispatch.working(device)
-    data = open_inputs(inputs, key) if inputs else None
+    data = open_inputs(inputs, key, request) if inputs else None
     X, origin, distinct = _rows(data, sizes, columns, dtypes.named(dtype) if dtype else None)
     sizes = sizes or growth.usual_sizes(len(X))
     k = min(components, X.shape[1], sizes[0])
@@ -68,7 +72,7 @@ def bench(
 
     entrants, pinned = list(contenders.installed(backends)), machine.pinned_blas()
     if data and not dtype:
-        entrants += contenders.from_files(backends, data, distinct)
+        entrants += contenders.from_files(backends, as_rows(data), distinct)
 
     results: list[growth.Result] = []
     if not as_json:
@@ -121,7 +125,7 @@ def _rows(
         )
     if data is None:
         return made_up(n, d, 1, dtypes.FLOAT32 if dtype is None else dtype), "made-up rows", n
-    X = first_rows(data, n, dtype)
+    X = first_rows(as_rows(data), n, dtype)
     if sizes and n > len(X):
         return repeated(X, n), f"the input's {len(X):,} rows, repeated", len(X)
     return X, "the input's first rows", len(X)

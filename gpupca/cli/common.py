@@ -4,9 +4,8 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -24,32 +23,30 @@ MOST_CHARACTERS = 60  # of a cell on the terminal
 Inputs = Annotated[
     list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs or URLs.")
 ]
-if TYPE_CHECKING:
-    PathOrUrl = Path
-else:
-    PathOrUrl = object  # typer before 0.29 would call Path() on a URL, which downloads it
 AS_PATH: dict[str, Any] = {"parser": located, "metavar": "PATH"}
 Model = Annotated[
-    PathOrUrl,
+    Path,
     typer.Argument(parser=located, metavar="MODEL", help="A file that `gpupca fit` wrote."),
 ]
-Output = Annotated[PathOrUrl, typer.Option("--output", "-o", help="Where to write.", **AS_PATH)]
+Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write.", **AS_PATH)]
 Key = Annotated[
     str | None,
     typer.Option(help="The column, tensor or data set to read; or columns, as a,b,c."),
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 MetricOption = Annotated[
-    Literal["cosine", "ip", "l2"],
-    typer.Option(case_sensitive=False, help="How the vectors will be searched."),
+    Literal["cosine", "ip", "l2"] | None,
+    typer.Option(
+        case_sensitive=False, help="How the vectors will be searched; by default, cosine."
+    ),
 ]
 Keep = Annotated[str | None, typer.Option(help="Columns that travel with their rows, as id,text.")]
 CodesFolder = Annotated[
-    PathOrUrl,
+    Path,
     typer.Argument(parser=located, metavar="FOLDER", help="What `gpupca compress` wrote."),
 ]
 Clusters = Annotated[
-    str | None, typer.Option(help="Code residuals from this many centroids; or auto, to try it.")
+    str, typer.Option(help="Code residuals from this many centroids; none; or auto, if that helps.")
 ]
 Where = Annotated[
     list[str] | None,
@@ -59,7 +56,7 @@ Where = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Plot = Annotated[
-    PathOrUrl | None,
+    Path | None,
     typer.Option(help="Draw the pictures to this PNG, SVG or PDF file.", **AS_PATH),
 ]
 
@@ -76,38 +73,42 @@ FILE_OPTIONS = {
         int | None, typer.Option(min=0, help="Of text: lines above the data.")
     ],
 }
-_described: ContextVar[Request] = ContextVar("described")
 
 
 def with_file_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The command with FILE_OPTIONS at its end, which `open_inputs` then follows."""
+    """The command with FILE_OPTIONS in the place of its last argument, `request`."""
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        _described.set(described(*map(given.pop, FILE_OPTIONS)))
-        command(**given)
+        request = described(*map(given.pop, FILE_OPTIONS))
+        command(**given, request=request)
 
     own, kind = inspect.signature(command), inspect.Parameter.KEYWORD_ONLY
     more = (inspect.Parameter(n, kind, default=None, annotation=a) for n, a in FILE_OPTIONS.items())
-    vars(run)["__signature__"] = own.replace(parameters=[*own.parameters.values(), *more])
+    vars(run)["__signature__"] = own.replace(parameters=[*[*own.parameters.values()][:-1], *more])
     run.__annotations__ = command.__annotations__ | FILE_OPTIONS
     return run
 
 
 def open_inputs(
-    paths: Sequence[str], key: str | None, *, is_main: bool = True, **asked: Any
+    paths: Sequence[str], key: str | None, request: Request, *, is_main: bool = True, **asked: Any
 ) -> Files:
-    """`asked` is fields of a `Request`. Also says which key or columns will be read.
+    """`asked` is more fields of the request. Also says which key or columns will be read.
 
     Beside the main input, a file with a known ending is taken to be in that format.
     """
-    request = _described.get()._replace(**asked)
     if not is_main and ending(located(paths[0])) in ENDINGS:
         request = request._replace(format=None)
-    data = open_files(paths, key, request)
+    data = open_files(paths, key, request._replace(**asked))
     for line in data.choices():
         say("note", line)
     return data
+
+
+def suiting(pca: "gpupca.PCA") -> dict[str, Any]:
+    """The fields of a request for rows that this model is to be applied to."""
+    features = tuple(getattr(pca, "feature_names_in_", ()))
+    return {"fills": pca.missing == "mean", "features": features}
 
 
 def load_model(path: Path, device: str = "auto") -> "gpupca.PCA":
@@ -127,8 +128,8 @@ def conditions_of(where: Sequence[str]) -> list[tuple[str, str]]:
     return [(name.strip(), value) for name, value in (text.split("=", 1) for text in where)]
 
 
-def clusters_of(text: str | None) -> ClusterCount:
-    if text is None or text.lower() in ("none", "0"):
+def clusters_of(text: str) -> ClusterCount:
+    if text.lower() in ("none", "0"):
         return None
     if not (text.isdecimal() or text.lower() == "auto"):
         raise ValueError(f"--clusters takes a number, auto or none; not {text!r}")

@@ -23,8 +23,9 @@ from gpupca.cli.common import (
     share_of,
     whole_numbers,
 )
-from gpupca.cli.reading import progress
+from gpupca.cli.reading import reading
 from gpupca.compression import recall
+from gpupca.io.readers.choice import Request
 
 
 def evaluate(
@@ -33,7 +34,7 @@ def evaluate(
         str | None,
         typer.Option("--bytes", help="The sizes to try: 32,64,96, or less for narrow rows."),
     ] = None,
-    metric: MetricOption = "cosine",
+    metric: MetricOption = None,
     queries: Annotated[
         str,
         typer.Option(help="How many rows to hold out, at most a tenth; or a file of real queries."),
@@ -51,43 +52,43 @@ def evaluate(
     dims: Annotated[
         str | None, typer.Option(help="Also try plain float32 vectors of these widths, as 64,128.")
     ] = None,
-    clusters: Clusters = None,
+    clusters: Clusters = "auto",
     dtype: Annotated[
         str | None, typer.Option(help="Also try plain vectors of these: float16,int8,bits.")
     ] = None,
     reranked: Annotated[
         bool, typer.Option("--reranked", help="Aim --recall at the recall after re-ranking.")
     ] = False,
+    *,
+    request: Request,
 ) -> None:
     """Measure what each size costs in search quality."""
     sheet.check(plot)
     target = None if wanted is None else share_of(wanted)
     if target is not None and not 0 < target <= 1:
         raise ValueError(f"--recall takes a share such as 0.95 or 95%; not {wanted!r}")
-    widths = [] if dims is None else whole_numbers(dims, "--dims", "64,128,256")
-    dtypes = [name for name in names_of(dtype and dtype.lower()) or () if name != "float32"]
-    if unknown := [name for name in dtypes if name not in recall.BITS]:
-        raise ValueError(f"--dtype takes some of float16,int8,bits; not {unknown[0]!r}")
-    if reranked and target is None:
-        raise ValueError("--reranked says which recall --recall aims at; give that too")
     is_count = queries.strip().lstrip("+-").isdecimal()
     if is_count and not 1 <= int(queries) <= recall.MOST_QUERIES:
         raise typer.BadParameter(f"--queries holds out 1 to {recall.MOST_QUERIES:,} rows")
-    asked = int(queries) if is_count else open_inputs([queries], key, is_main=False)
-    with progress(open_inputs(inputs, key), "evaluating") as rows:
-        budgets = [] if widths or (target and not dtypes) else _usual_sizes(rows.shape[1])
-        budgets = budgets if sizes is None else whole_numbers(sizes, "--bytes", "32,64,96")
-        trial = recall.Trial(
-            rows, metric, device, asked, max_rows, budgets, widths, clusters_of(clusters)
+    asked = int(queries) if is_count else open_inputs([queries], key, request, is_main=False)
+    with reading(open_inputs(inputs, key, request), "evaluating") as rows:
+        report = gpupca.evaluate(
+            rows,
+            None if sizes is None else whole_numbers(sizes, "--bytes", "32,64,96"),
+            metric or "cosine",
+            queries=asked,
+            recall=target,
+            reranked=reranked,
+            dims=() if dims is None else whole_numbers(dims, "--dims", "64,128,256"),
+            dtypes=names_of(dtype and dtype.lower()) or (),
+            clusters=clusters_of(clusters),
+            max_rows=max_rows,
+            device=device,
         )
-        report = trial.evaluate(target, reranked, dtypes)
     if plot:
-        sheet.of_compression(plot, gpupca.PCA(ddof=0).fit_moments(trial.moments), report)
-    print(json.dumps(asdict(report), indent=2) if as_json else _table(report, is_count))
-
-
-def _usual_sizes(width: int) -> list[int]:
-    return [32, 64, 96] if width >= 96 else sorted({max(1, width // part) for part in (4, 2, 1)})
+        sheet.of_compression(plot, gpupca.PCA(ddof=0).fit_moments(report.moments), report)
+    table = {name: value for name, value in vars(report).items() if name != "moments"}
+    print(json.dumps(table, indent=2, default=asdict) if as_json else _table(report, is_count))
 
 
 def _table(report: recall.Evaluation, held_out: bool) -> str:

@@ -61,7 +61,6 @@ class Command(TyperCommand):
             p.get_help_record(context) for p in self.get_params(context) if p not in arguments
         )
         sections = {
-            # An old typer beside a new click loses an argument's help.
             "Arguments": [(argument.metavar, argument.help or "") for argument in arguments],
             "Options": list(filter(None, options)),
         }

@@ -12,7 +12,7 @@ import typer
 
 import gpupca
 from gpupca.cli import sheet
-from gpupca.cli.common import Json, PathOrUrl, Plot, printable, readable_size
+from gpupca.cli.common import Json, Plot, printable, readable_size
 from gpupca.compression.codec import layout_of
 from gpupca.compression.index import stored
 from gpupca.compression.index.catalogue import Catalogue
@@ -28,7 +28,7 @@ LEADING_COMPONENTS, HEAVIEST_COLUMNS = 5, 4
 
 def info(
     model: Annotated[
-        PathOrUrl,
+        Path,
         typer.Argument(
             parser=located, metavar="MODEL", help="A model, a codec, or a compressed folder."
         ),

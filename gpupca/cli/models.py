@@ -15,22 +15,22 @@ from gpupca.cli.common import (
     Key,
     Model,
     Output,
-    PathOrUrl,
     SkipBadRows,
     kept_names,
     load_model,
     open_inputs,
     say,
     share_of,
+    suiting,
 )
 from gpupca.cli.reading import reading
-from gpupca.gather.unit_rows import are_unit
-from gpupca.io.atomic import check_output, new_file
+from gpupca.gather.moments import are_unit
+from gpupca.io.atomic import check_output
 from gpupca.io.paths import located
+from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import ending
 from gpupca.io.writers import PARQUET_ENDINGS, write_rows
-from gpupca.model.export import to_onnx
-from gpupca.model.quantize import KINDS, Quantizer
+from gpupca.model.quantize import KINDS
 
 Components = Annotated[
     str | None,
@@ -65,6 +65,8 @@ def fit(
         Literal["raise", "mean"],
         typer.Option(case_sensitive=False, help="Refuse missing cells, or fill in column means."),
     ] = "raise",
+    *,
+    request: Request,
 ) -> None:
     """Fit a model to the rows."""
     pca = gpupca.PCA(
@@ -78,9 +80,9 @@ def fit(
         normalize=normalize,
         missing=missing,
     )
-    data = open_inputs(inputs, key, bad_as_nan=skip_bad_rows, fills=missing == "mean")
+    data = open_inputs(inputs, key, request, bad_as_nan=skip_bad_rows, fills=missing == "mean")
     outputs.check_model(output, inputs, data.paths)
-    with reading(data, "fitting", needs_length=normalize) as (rows, _):
+    with reading(data, "fitting") as rows:
         pca.fit(rows)
     if missing == "mean":
         share = pca.n_filled_ / (pca.n_samples_ * pca.n_features_in_)
@@ -107,19 +109,21 @@ def transform(
     columns: Annotated[
         bool, typer.Option("--columns", help="Give Parquet the columns PC1, PC2, as CSV has.")
     ] = False,
+    *,
+    request: Request,
 ) -> None:
     """Project rows to an .npy, Parquet or CSV file of scores, in the same order."""
-    from gpupca.model.estimator import fitted_of, projection_of
+    from gpupca.model.estimator import projection_of, quantizer_of
 
     pca, is_csv = load_model(model, device), ending(output) == ".csv"
-    asked = {"bad_as_nan": skip_bad_rows, "fills": pca.missing == "mean"}
-    data = open_inputs(inputs, key, is_main=True, keep=kept_names(keep), **asked)
+    request = request._replace(bad_as_nan=skip_bad_rows, keep=kept_names(keep))
+    data = open_inputs(inputs, key, request, **suiting(pca))
     outputs.check_rows(output, inputs, [*data.paths, model])
     if columns and not (is_csv or ending(output) in PARQUET_ENDINGS):
         raise ValueError(f"--columns is for a Parquet file, which {output} is not")
-    with reading(data, "projecting") as (rows, kept):
+    with reading(data, "projecting") as rows:
         if dtype in KINDS:
-            quantizer = Quantizer(fitted_of(pca), dtype, normalize, device, pca.precision)
+            quantizer = quantizer_of(pca, dtype, normalize)
             blocks = quantizer.of_batches(rows)
             width, result, prefix = quantizer.width, quantizer.dtype, "x"  # they are rotated
         else:
@@ -127,7 +131,7 @@ def transform(
             projection = projection_of(pca, dtype=result, normalize=normalize)
             blocks, width = (batch.data for batch in projection.of_batches(rows)), projection.width
         names = [f"{prefix}{j + 1}" for j in range(width)] if columns or is_csv else None
-        count = write_rows(output, blocks, width, result, kept, names)
+        count = write_rows(output, blocks, width, result, rows.kept, names)
     shown = f"{pca.n_components_:,} bits" if dtype == "bits" else f"{width:,} {result}"
     print(f"wrote {count:,} × {shown} to {output}")
 
@@ -140,20 +144,17 @@ def export(
     ] = False,
 ) -> None:
     """Write a model's transform as an ONNX file, for any runtime."""
-    from gpupca.model.estimator import fitted_of
-
     if ending(output) != ".onnx":
         raise ValueError(f"export writes ONNX, so {output} should end in .onnx")
     pca = load_model(model)
     check_output(output, [model])
-    with new_file(output) as file:
-        file.write(to_onnx(fitted_of(pca), normalize))
+    pca.to_onnx(output, normalize=normalize)
     print(f"wrote {output}, from {pca.n_features_in_:,} 'rows' to {pca.n_components_:,} 'scores'")
 
 
 def merge(
     models: Annotated[
-        list[PathOrUrl],
+        list[Path],
         typer.Argument(parser=located, metavar="MODEL...", help="Fitted on other rows."),
     ],
     output: Output,

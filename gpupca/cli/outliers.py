@@ -22,11 +22,13 @@ from gpupca.cli.common import (
     load_model,
     open_inputs,
     share_of,
+    suiting,
 )
-from gpupca.cli.reading import progress
+from gpupca.cli.reading import reading
+from gpupca.inputs import Kept, as_rows
 from gpupca.io.kept import check_names
 from gpupca.io.readers.arrow_types import taken
-from gpupca.io.readers.shard import Kept
+from gpupca.io.readers.choice import Request
 from gpupca.model.outliers import Survey
 
 OWN_COLUMNS = "row", "t2", "error", "beyond"
@@ -42,6 +44,8 @@ def outliers(
     as_json: Json = False,
     plot: Plot = None,
     device: Device = "auto",
+    *,
+    request: Request,
 ) -> None:
     """List the rows that lie furthest out: along the components (T2), or away from them."""
     from gpupca.model.estimator import fitted_of
@@ -50,10 +54,10 @@ def outliers(
     if not 0 < (level := share_of(confidence)) < 1:
         raise ValueError(f"--confidence takes a share such as 0.99 or 99%; not {confidence!r}")
     pca = load_model(model, device)
-    data = open_inputs(inputs, key, keep=kept_names(keep), fills=pca.missing == "mean")
-    if kept := data.kept():
+    data = open_inputs(inputs, key, request, keep=kept_names(keep), **suiting(pca))
+    if kept := as_rows(data).kept:
         check_names(kept.schema, OWN_COLUMNS)
-    with progress(data, "measuring") as rows:
+    with reading(data, "measuring") as rows:
         survey = Survey.of(fitted_of(pca), rows, device, level)
     if plot:
         from gpupca.plot.components import draw_outliers

@@ -14,7 +14,6 @@ from gpupca.cli.common import (
     Device,
     Keep,
     Key,
-    PathOrUrl,
     Where,
     aligned,
     conditions_of,
@@ -26,18 +25,19 @@ from gpupca.compression.index.folder import Folder
 from gpupca.compression.index.hits import OWN_COLUMNS
 from gpupca.io import kept
 from gpupca.io.paths import located
+from gpupca.io.readers.choice import Request
 from gpupca.io.writers import PARQUET_ENDINGS
 
 
 def search(
     folders: Annotated[
-        list[PathOrUrl],
+        list[Path],
         typer.Argument(parser=located, metavar="FOLDER...", help="What `gpupca compress` wrote."),
     ],
     queries: Annotated[str, typer.Option(help="A file, folder or glob of query vectors.")],
     k: Annotated[int, typer.Option("-k", min=1, max=100_000, help="Hits for each query.")] = 10,
     output: Annotated[
-        PathOrUrl | None,
+        Path | None,
         typer.Option("--output", "-o", help="A Parquet file; else they are printed.", **AS_PATH),
     ] = None,
     rerank: Annotated[
@@ -48,6 +48,8 @@ def search(
     key: Key = None,
     device: Device = "auto",
     where: Where = None,
+    *,
+    request: Request,
 ) -> None:
     """Find the nearest compressed rows to each query."""
     if output and output.suffix.lower() not in PARQUET_ENDINGS:
@@ -58,8 +60,8 @@ def search(
         kept.check_names(schema, OWN_COLUMNS)
     if where:
         allowed = stored.read_joined(folders, None, device).catalogue.where(conditions_of(where))
-    asked, names = _open_queries(queries, key), schema.names if schema else ()
-    originals = open_inputs(rerank, key, is_main=False, ignore=names) if rerank else None
+    asked, names = _open_queries(queries, key, request), schema.names if schema else ()
+    originals = open_inputs(rerank, key, request, is_main=False, ignore=names) if rerank else None
     results = hits.search(found, asked, k, allowed, originals)
     if output is None:
         _print(results, names)
@@ -71,13 +73,13 @@ def search(
     print(f"wrote {hits.write(output, results, schema):,} hits to {output}")
 
 
-def _open_queries(path: str, key: str | None) -> Any:
+def _open_queries(path: str, key: str | None, request: Request) -> Any:
     """One vector saved alone is one query."""
     if Path(path).suffix.lower() == ".npy" and Path(path).is_file():
         with suppress(ValueError, EOFError):  # opening it says what is wrong
             if (vector := np.load(path, mmap_mode="r")).ndim == 1:
                 return _OneQuery(Path(path), vector)
-    return open_inputs([path], key)
+    return open_inputs([path], key, request)
 
 
 class _OneQuery(list[Any]):

@@ -1,22 +1,21 @@
 """The public wrapper of compression."""
 
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
-from gpupca import inputs
+from gpupca import inputs, migrations
 from gpupca.base.memo import remembered
 from gpupca.compression import layouts
 from gpupca.compression.layouts import Layout, Metric, Spectrum
 from gpupca.compression.maps import Decoding, Encoding, check_bytes
-from gpupca.compression.rerank import check as check_originals
+from gpupca.compression.rerank import checked as checked_originals
 from gpupca.compression.search import search
-from gpupca.compression.training import ClusterCount, Training, check_options
-from gpupca.gather import unit_rows
+from gpupca.compression.training import ClusterCount, Training, check_options, usual_size
 from gpupca.gather.accumulate import Accumulator
-from gpupca.gather.moments import Moments, accumulator_of, no_moments_to
+from gpupca.gather.moments import Moments, accumulator_of, are_unit, no_moments_to, typical_length
 from gpupca.inputs import Columns, Matrix
+from gpupca.io.container import Contents
 from gpupca.io.paths import PathLike
 from gpupca.native import kernels
 
@@ -35,7 +34,7 @@ class Codec:
     pca : PCA
         Fitted, with moments; for cosine, on rows of length 1. `Codec.fit` starts from rows instead.
     bytes_per_vector : int
-        At most one for each column.
+        At most one for each column; by default 96, or as many as the columns if that is fewer.
     metric : "cosine", "ip" or "l2"
         How the rows will be searched.
 
@@ -58,7 +57,11 @@ class Codec:
     array([[7]])
     """
 
-    def __init__(self, pca: "PCA", bytes_per_vector: int = 96, metric: Metric = "cosine") -> None:
+    __module__ = "gpupca"
+
+    def __init__(
+        self, pca: "PCA", bytes_per_vector: int | None = None, metric: Metric = "cosine"
+    ) -> None:
         if not hasattr(type(pca), "moments_"):
             raise TypeError(f"expected a fitted PCA, not {type(pca).__name__}; see Codec.fit")
         if (moments := pca.moments_) is None:
@@ -67,27 +70,32 @@ class Codec:
         if metric == "cosine":
             _check_unit_rows(moments)
         gathered = accumulator_of(moments)
-        layout = layouts.design(Spectrum(gathered), metric, int(bytes_per_vector))
+        layout = layouts.design(
+            Spectrum(gathered), metric, usual_size(pca.n_features_in_, bytes_per_vector)
+        )
         self._hold(layout, gathered, pca.device)
 
     @classmethod
     def fit(
         cls,
         X: Any,
-        bytes_per_vector: int = 96,
+        bytes_per_vector: int | None = None,
         metric: Metric = "cosine",
         *,
         device: str = "auto",
-        clusters: ClusterCount = None,
+        clusters: ClusterCount = "auto",
     ) -> Self:
         """Build a codec in one pass over an array, an iterable of batches or `gpupca.open`.
 
         With `clusters`, a code is the number of a k-means centroid and the row's residual from it.
         "auto" tries that on held-out rows, and keeps it only if it finds more neighbours.
+        None is quicker.
         """
         training = Training(X, bytes_per_vector, metric, clusters, device)
         codec: Codec = object.__new__(cls)
-        codec._hold(training.design(int(bytes_per_vector)), training.gathered, device)
+        assert training.gathered.columns is not None
+        size = usual_size(training.gathered.columns.width, bytes_per_vector)
+        codec._hold(training.design(size), training.gathered, device)
         return codec  # type: ignore[return-value]
 
     @property
@@ -121,16 +129,18 @@ class Codec:
         found. With fewer than k to choose from, there are that many columns.
         """
         check_k(k)
-        queries, codes = inputs.as_matrix(queries), inputs.as_rows(codes)
-        if isinstance(codes, inputs.Source) and codes.shape[0] != 0:
+        queries, codes = inputs.as_matrix(queries), inputs.as_input(codes)
+        if isinstance(codes, Matrix):
+            self._as_codes(codes)
+        elif not codes.is_steady:
+            raise TypeError(
+                "codes are read more than once, so must be an array or gpupca.open(...)"
+            )
+        elif (codes := codes.counted()).shape[0]:
             self._as_codes(next(codes.batches()))
-        elif not isinstance(codes, inputs.Source):
-            codes = self._as_codes(codes)
         check_queries(self, queries)
         if rerank is not None:
-            check_originals(
-                rerank := inputs.as_rows(rerank), self._columns.width, codes.shape[0] or 0
-            )
+            rerank = checked_originals(rerank, self._layout, codes.shape[0] or 0)
         return search(self._layout, queries, codes, int(k), self._device, rerank, allowed)
 
     def save(self, path: PathLike) -> None:
@@ -142,10 +152,17 @@ class Codec:
             f"<Codec of {self._columns.width:,} values in {self._layout.size} bytes, {self.metric}>"
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What its file holds."""
+        settings, tensors = self._layout.contents()
+        file = {"version": self._layout.VERSION, "settings": settings, "tensors": tensors}
+        return migrations.stamped(file | {"names": self._columns.names, "device": self._device})
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_design" in state:
-            state["_layout"] = state.pop("_design").layout()
-        self.__dict__.update(state)
+        state = migrations.current("Codec", state)
+        names, self._device = state.pop("names"), state.pop("device")
+        self._layout, columns = layouts.read(Contents(Path("the pickle"), layouts.KIND, **state))
+        self._columns = Columns(columns.width, names)
 
     def _hold(self, layout: Layout, gathered: Accumulator, device: str) -> None:
         assert gathered.columns is not None
@@ -191,9 +208,8 @@ def check_k(k: object) -> None:
 
 
 def _check_unit_rows(moments: Moments) -> None:
-    if not unit_rows.are_unit(moments):
-        length = np.sqrt(unit_rows.mean_square(moments))
+    if not are_unit(moments):
         raise ValueError(
             f"cosine needs a model fitted on unit rows, but this one's have a typical length of "
-            f"{length:.4g}; fit the codec on the rows, or use the metric ip or l2"
+            f"{typical_length(moments):.4g}; fit the codec on the rows, or use the metric ip or l2"
         )

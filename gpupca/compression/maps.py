@@ -7,7 +7,7 @@ from gpupca.backends.protocol import Backend, Step
 from gpupca.backends.row_map import RowMap
 from gpupca.base.dtypes import FLOAT32, FLOAT64, DType, Floats, HostArray, result_dtype
 from gpupca.compression.layouts import Layout
-from gpupca.gather import unit_rows
+from gpupca.gather.preparation import for_metric
 from gpupca.inputs import Columns, Matrix
 
 BYTES: DType = np.dtype(np.uint8)
@@ -16,7 +16,7 @@ BYTES: DType = np.dtype(np.uint8)
 class Encoding(RowMap):
     def __init__(self, layout: Layout, columns: Columns, device: str) -> None:
         super().__init__(columns, layout.size, "the codec", device)
-        self._layout = layout
+        self._layout, self.needs_length = layout, layout.metric == "cosine"
 
     def result_dtype(self, source: DType) -> DType:
         return BYTES
@@ -30,8 +30,7 @@ class Encoding(RowMap):
         return super().products(rows) + (rows * centroids.steps.size if centroids else 0)
 
     def find_fault(self, rows: Matrix) -> ValueError | None:
-        needs_length = self._layout.metric == "cosine"
-        return unit_rows.find_fault(rows) if needs_length else super().find_fault(rows)
+        return for_metric(self._layout.metric).find_fault(rows)
 
 
 class Decoding(RowMap):

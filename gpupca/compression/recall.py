@@ -1,27 +1,31 @@
 """What each size of code costs in search quality, measured on held-out rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpupca import inputs
 from gpupca.backends import dispatch
+from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
+from gpupca.backends.row_map import scale_to_length_one
 from gpupca.base.dtypes import FLOAT64, Array, Floats
 from gpupca.base.ranges import ceil_div, slices
 from gpupca.compression import scan
 from gpupca.compression.layouts import Metric, clustered
 from gpupca.compression.maps import Decoding, Encoding
 from gpupca.compression.training import ClusterCount, Training, check_options
-from gpupca.gather import unit_rows
-from gpupca.gather.moments import accumulator_of
-from gpupca.inputs import Columns, Matrix
+from gpupca.gather.moments import Moments, accumulator_of
+from gpupca.gather.preparation import for_metric
+from gpupca.inputs import Columns, Matrix, Needs, Rows
+from gpupca.inputs.spool import repeatable
 from gpupca.model.fitted import Fitted
 from gpupca.model.quantize import KINDS, Quantizer
-from gpupca.solve.options import Options
+from gpupca.solve.options import Options, is_count
 from gpupca.solve.run import solve_sums
 
 NEIGHBOURS = 10
@@ -55,6 +59,9 @@ class Evaluation:
     fewest_bytes: int | None  # that reach it
     is_reranked: bool  # whether the wanted recall is that after re-ranking
     dtypes: dict[str, list[Quality]]  # of plain vectors in narrower dtypes
+    moments: Moments = field(
+        repr=False, compare=False
+    )  # of the rows, or for cosine their directions
 
 
 class Candidate(NamedTuple):
@@ -67,28 +74,94 @@ class Candidate(NamedTuple):
     clusters: int = 0
 
 
+def evaluate(
+    X: Any,
+    bytes_per_vector: int | Sequence[int] | None = None,
+    metric: Metric = "cosine",
+    *,
+    queries: Any = 1000,
+    recall: float | None = None,
+    reranked: bool = False,
+    dims: Sequence[int] = (),
+    dtypes: Sequence[str] = (),
+    clusters: ClusterCount = "auto",
+    max_rows: int = 1_000_000,
+    device: str = "auto",
+) -> Evaluation:
+    """Measure what each size of code costs in recall@10, as `gpupca evaluate` does.
+
+    Each of the result's `results`, `dims` and `dtypes[name]` has `bytes_per_vector`, `total_bytes`,
+    `variance_kept`, `recall`, `reranked_recall` and `clusters`. pandas takes such a list.
+
+    Parameters
+    ----------
+    X : array of shape (n, d), an iterable of batches, or `gpupca.open(...)`
+    bytes_per_vector : int, or several
+        The sizes to try; by default 32, 64 and 96, or fewer for narrow rows.
+    metric, clusters, device
+        As for `Index.fit`.
+    queries : int, or rows
+        How many rows to hold out, up to a tenth of them; or real queries.
+    recall : float, optional
+        Find the `fewest_bytes` that reach this; after re-ranking, if `reranked`.
+    dims : several int
+        Also try plain float32 scores of these widths.
+    dtypes : some of "float16", "int8" and "bits"
+        Also try plain scores of these.
+    max_rows : int
+        Search a random sample of at most so many rows.
+
+    Examples
+    --------
+    >>> X = np.random.default_rng(0).standard_normal((1000, 32))
+    >>> found = gpupca.evaluate(X, [8, 32]).results
+    >>> [(size.bytes_per_vector, size.recall > 0.9) for size in found]
+    [(8, False), (32, True)]
+    """
+    dtypes = [name for name in dtypes if name != "float32"]
+    if unknown := [name for name in dtypes if name not in BITS]:
+        raise ValueError(f"dtypes (--dtype) takes some of float16,int8,bits; not {unknown[0]!r}")
+    if recall is not None and not 0 < recall <= 1:
+        raise ValueError(f"recall (--recall) takes a share such as 0.95; not {recall!r}")
+    if reranked and recall is None:
+        raise ValueError("reranked (--reranked) says which recall is aimed at; give --recall too")
+    if isinstance(queries, Integral) and not 1 <= int(queries) <= MOST_QUERIES:
+        raise ValueError(f"queries (--queries) holds out 1 to {MOST_QUERIES:,} rows")
+    if not is_count(max_rows, NEIGHBOURS):
+        raise ValueError(f"max_rows must be a whole number from {NEIGHBOURS}, not {max_rows!r}")
+    queries = int(queries) if isinstance(queries, Integral) else inputs.as_rows(queries)
+    with repeatable(inputs.as_rows(X).suited(Needs(needs_length=metric == "cosine"))) as given:
+        rows = inputs.as_rows(given).counted()
+        d, sizes = (
+            rows.shape[1],
+            [] if bytes_per_vector is None else np.unique(bytes_per_vector).tolist(),
+        )
+        if bytes_per_vector is None and not (len(dims) or (recall and not dtypes)):
+            sizes = [32, 64, 96] if d >= 96 else sorted({max(1, d // part) for part in (4, 2, 1)})
+        trial = Trial(rows, metric, device, queries, max_rows, sizes, list(dims), clusters)
+        return trial.evaluate(recall, reranked, dtypes)
+
+
 class Trial:
     """One pass fits on all but the queries. Each measurement takes one more."""
 
     def __init__(
         self,
-        source: inputs.Source,
+        source: Rows,
         metric: Metric,
         device: str,
-        queries: int | inputs.Source,
+        queries: int | Rows,
         most_rows: int,
         sizes: Sequence[int],
         widths: Sequence[int],
         clusters: ClusterCount = None,
     ) -> None:
-        """`queries` is how many rows to hold out, or real ones."""
-        n, d = source.shape
+        """`source` has been counted. `queries` is how many rows to hold out, or real ones."""
+        n, d = source.shape[0] or 0, source.shape[1]
         for size in sizes:
             check_options(size, metric, d or None, clusters)
-        if d and not all(0 < width <= d for width in widths):
-            raise ValueError(f"--dims must be from 1 to the {d:,} columns, not {list(widths)}")
-        if n is None:
-            n = sum(batch.shape[0] for batch in source.batches())
+        if d and not all(is_count(width, 1) and width <= d for width in widths):
+            raise ValueError(f"dims (--dims) must be from 1 to the {d:,} columns, not {widths}")
         if n < MIN_ROWS:
             raise ValueError(f"measuring recall takes at least {MIN_ROWS} rows, not {n}")
         self._source, self._metric, self._device, self._n = source, metric, device, n
@@ -139,7 +212,9 @@ class Trial:
         results.sort(key=lambda result: result.bytes_per_vector)
         counts = self._n, d, len(self.queries), len(self._searched)
         dims = others.pop("float32")
-        return Evaluation(self._metric, *counts, results, dims, wanted, fewest, is_reranked, others)
+        return Evaluation(
+            self._metric, *counts, results, dims, wanted, fewest, is_reranked, others, self.moments
+        )
 
     def _coded(self, size: int) -> Candidate:
         layout = self._training.design(size)
@@ -174,7 +249,7 @@ class Trial:
                 return 2.0 * np.unpackbits(stored, 1, width) - 1 if is_bits else 1.0 * stored
             scores: Floats = (rows - basis.mean) @ basis.components.T
             if self._metric == "cosine":
-                scores /= np.linalg.norm(scores, axis=1, keepdims=True).clip(1e-300)
+                scale_to_length_one(CPU, scores)
             return scores.astype(dtype).astype(np.float64)
 
         def scorer(backend: Backend) -> Callable[[Array], Callable[[slice], Array]]:
@@ -223,7 +298,7 @@ class Trial:
         ]
 
 
-def _given(queries: inputs.Source, d: int, metric: Metric) -> list[Array]:
+def _given(queries: Rows, d: int, metric: Metric) -> list[Array]:
     blocks, count = [], 0
     for batch, _ in _marked(queries, np.empty(0, int), metric):
         Columns(d).join(Columns(batch.shape[1]), "the input", batch.source)
@@ -236,10 +311,10 @@ def _given(queries: inputs.Source, d: int, metric: Metric) -> list[Array]:
     return blocks
 
 
-def _marked(source: inputs.Source, chosen: Array, metric: Metric) -> Iterator[tuple[Matrix, Array]]:
+def _marked(source: Rows, chosen: Array, metric: Metric) -> Iterator[tuple[Matrix, Array]]:
     """Each block, with a mask of its rows that are in `chosen`."""
     first = 0
-    for batch in inputs.dense_batches(unit_rows.UnitRows(source) if metric == "cosine" else source):
+    for batch in inputs.as_rows(for_metric(metric).of_rows(source)).dense_batches():
         if metric != "cosine" and (fault := inputs.find_fault(batch)):  # while its file is known
             raise fault
         marked = np.zeros(batch.shape[0], bool)

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from gpupca import inputs
+from gpupca.backends.cpu.backend import CPU
 from gpupca.base.dtypes import Floats, HostArray
 from gpupca.base.ranges import first_true, slices
 from gpupca.compression.layouts import Layout, Metric
 from gpupca.compression.maps import squared_errors
-from gpupca.inputs import Columns
+from gpupca.gather.preparation import directions
+from gpupca.inputs import Columns, Needs, Rows
 
 PAIR_VALUES = 1 << 21
 QUERY_ROWS = 1 << 14  # whose shortlists are read together
@@ -21,23 +23,24 @@ def shortlist_size(k: int) -> int:
     return max(100, 4 * k)
 
 
-def check(originals: Any, width: int, n: int) -> None:
-    if not isinstance(originals, inputs.Matrix | inputs.Source):
+def checked(given: Any, layout: Layout, n: int) -> Rows:
+    """The originals of n codes."""
+    originals = inputs.as_rows(given).suited(Needs(needs_length=layout.metric == "cosine"))
+    if not originals.is_steady:
         raise TypeError("rerank must be an array or gpupca.open(...), whose rows can be picked")
-    Columns(width).join(Columns(originals.shape[1]), "the codec", "rerank")
-    count = originals.shape[0]
-    if count is None:
-        count = sum(batch.shape[0] for batch in inputs.batches(originals))
+    count, width = originals.counted().shape
+    Columns(len(layout.origin)).join(Columns(width), "the codec", "rerank")
     if count != n:
         raise ValueError(
             f"rerank has {count:,} rows, but there are {n:,} codes; give every row that was "
             "encoded, in that order, with any that were removed or replaced since"
         )
+    return originals
 
 
 @np.errstate(all="ignore")
 def reranked(
-    originals: Any,
+    originals: Rows,
     layout: Layout,
     queries: Floats,
     rough_scores: Floats,
@@ -46,7 +49,7 @@ def reranked(
     codes_at: Callable[[HostArray], HostArray],
 ) -> tuple[Floats, HostArray]:
     """Exact scores and rows. Each row that is needed is read once, and no others are kept."""
-    picked = inputs.picked_rows(originals, np.unique(shortlist))
+    picked = originals.picked(np.unique(shortlist))
     scores = exact_scores(picked, layout.metric, queries, shortlist)
     # A first hit seldom falls to the second half of its list, unless the rows are not the codes'.
     falls = rough_scores[:, shortlist.shape[1] // 2, None] - scores[:, :WATCHED_HITS]
@@ -68,7 +71,7 @@ def exact_scores(
     queries: Floats,
     shortlist: HostArray,
 ) -> Floats:
-    """`picked` is as `inputs.picked_rows` gives the rows of the shortlist."""
+    """`picked` is as `Rows.picked` gives the rows of the shortlist."""
     order = np.argsort(shortlist, axis=None)
     rows, scores = shortlist.ravel()[order], np.empty(shortlist.shape)
     for numbers, block in picked:
@@ -89,16 +92,15 @@ def exact_scores(
 def as_encoded(rows: HostArray, metric: Metric) -> Floats:
     """In float64, and for cosine of length 1."""
     rows = rows.astype(np.float64)
-    if metric == "cosine":
-        rows /= np.abs(rows).max(axis=1, keepdims=True)
-        rows /= np.sqrt(np.vecdot(rows, rows))[:, None]
-    return rows
+    return directions(CPU, rows) if metric == "cosine" else rows
 
 
-def _check_rows_match(originals: Any, layout: Layout, numbers: HostArray, codes: HostArray) -> None:
+def _check_rows_match(
+    originals: Rows, layout: Layout, numbers: HostArray, codes: HostArray
+) -> None:
     """A row is about as near to its stored code as to the one that it would get now, even if it
     has been rounded to float16 since."""
-    blocks = [block for _, block in inputs.picked_rows(originals, numbers)]
+    blocks = [block for _, block in originals.picked(numbers)]
     rows = as_encoded(np.concatenate(blocks), layout.metric)
     bar = 2 * squared_errors(layout, rows) + 1e-4 * np.vecdot(rows, rows)
     if (bad := first_true(squared_errors(layout, rows, codes) > bar)) is not None:

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from gpupca import inputs
 from gpupca.base.dtypes import Floats, HostArray, result_dtype
 from gpupca.base.ranges import slices
-from gpupca.inputs import Matrix
+from gpupca.inputs import Matrix, Rows
 
 WILD = 30  # times the usual distance from the middle
 BLOCK_VALUES = 1 << 22
@@ -32,7 +31,7 @@ class Sample:
         slots, self._seen = np.where(numbers < size, numbers, drawn), self._seen + n
         latest = np.unique(slots[slots < size][::-1], return_index=True)[1]
         wanted = np.sort(np.flatnonzero(slots < size)[::-1][latest])
-        for own, block in inputs.picked_rows(batch, wanted):
+        for own, block in Rows.of(batch).picked(wanted):
             self._rows[slots[own]] = block
 
     def shuffled(self) -> HostArray:

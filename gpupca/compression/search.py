@@ -17,8 +17,8 @@ from gpupca.compression.kernels import segment
 from gpupca.compression.kernels.codebook import Codebook
 from gpupca.compression.layouts import Layout
 from gpupca.compression.maps import check_bytes, decoded_exactly
-from gpupca.gather import unit_rows
-from gpupca.inputs import ALL, Matrix, Source, adapt, result_like
+from gpupca.gather.preparation import COSINE
+from gpupca.inputs import ALL, Matrix, Rows, adapt, result_like
 
 SPARE_HITS = 32  # rows whose scores float32 cannot tell apart
 FEW_QUERIES = 16  # for these, a rough segment is enough
@@ -28,7 +28,7 @@ MANY_QUERIES = 128  # these repay the decoding of every code
 def search(
     layout: Layout,
     queries: Matrix,
-    codes: Matrix | Source,
+    codes: Matrix | Rows,
     k: int,
     device: str,
     originals: Any = None,
@@ -82,10 +82,10 @@ def _mask(allowed: Any, n: int) -> Array:
 
 def points_of(layout: Layout, queries: Matrix) -> Floats:
     if layout.metric == "cosine":
-        queries = unit_rows.unit_rows(queries)
+        queries = COSINE.of_batch(queries)
     points: Floats = queries.host(ALL).astype(np.float64, order="C")
     if not np.isfinite(points).all():
-        raise inputs.explain_sums(queries, None)
+        raise inputs.explain_sums(queries)
     return points
 
 
@@ -94,7 +94,7 @@ def nearest(
     layout: Layout,
     backend: Backend,
     points: Floats,
-    codes: Matrix | Source,
+    codes: Matrix | Rows,
     mask: Array,
     k: int,
     accuracy: DType,
@@ -133,7 +133,7 @@ def suits_tables(layout: Layout, queries: int) -> bool:
     return queries < MANY_QUERIES or bool(np.mean(layout.bits[layout.rest] > 4) < 1 / 4)
 
 
-def _tied(scores: Floats, rows: HostArray, codes: Matrix | Source) -> Floats:
+def _tied(scores: Floats, rows: HostArray, codes: Matrix | Rows) -> Floats:
     """Equal codes get one score. BLAS rounds a row by where it falls in a tile."""
     numbers, places = np.unique(rows, return_inverse=True)
     found = np.ascontiguousarray(_codes_at(codes, numbers))
@@ -143,7 +143,7 @@ def _tied(scores: Floats, rows: HostArray, codes: Matrix | Source) -> Floats:
     return np.asarray(scores.ravel()[first][same].reshape(rows.shape))
 
 
-def _available(codes: Matrix | Source, mask: Array) -> int:
+def _available(codes: Matrix | Rows, mask: Array) -> int:
     return (codes.shape[0] or 0) if mask is None else int(np.count_nonzero(mask))
 
 
@@ -151,7 +151,7 @@ def _by_tables(
     layout: Layout,
     book: Codebook,
     points: Floats,
-    codes: Matrix | Source,
+    codes: Matrix | Rows,
     mask: Array,
     k: int,
     accuracy: DType,
@@ -165,7 +165,7 @@ def _by_tables(
     scores, rows = hits.in_order(layout.metric == "l2")
     if accuracy == FLOAT32:
         return scores, rows
-    picked = inputs.picked_rows(codes, np.unique(rows))
+    picked = inputs.as_rows(codes).picked(np.unique(rows))
     decoded = (
         (numbers[span], decoded_exactly(layout, block[span]))
         for numbers, block in picked
@@ -175,14 +175,14 @@ def _by_tables(
     return rerank.best_of(_tied(scores, rows, codes), rows, layout, k)
 
 
-def _blocks(codes: Matrix | Source, size: int) -> Iterator[tuple[int, Matrix, slice]]:
+def _blocks(codes: Matrix | Rows, size: int) -> Iterator[tuple[int, Matrix, slice]]:
     """Each span of each batch, with the number of its first row."""
     first = 0
-    for batch in inputs.batches(codes):
+    for batch in inputs.as_rows(codes).batches():
         check_bytes(batch.dtype)
         yield from ((first + span.start, batch, span) for span in slices(batch.shape[0], size))
         first += batch.shape[0]
 
 
-def _codes_at(codes: Matrix | Source, numbers: HostArray) -> HostArray:
-    return np.concatenate([block for _, block in inputs.picked_rows(codes, numbers)])
+def _codes_at(codes: Matrix | Rows, numbers: HostArray) -> HostArray:
+    return np.concatenate([block for _, block in inputs.as_rows(codes).picked(numbers)])

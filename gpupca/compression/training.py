@@ -14,9 +14,9 @@ from gpupca.compression import kmeans, layouts, sample
 from gpupca.compression.calibration import HeldOut
 from gpupca.compression.kernels import codebook
 from gpupca.compression.layouts import Clustered, Layout, Metric, Spectrum, clustered
-from gpupca.gather import unit_rows
 from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.moments import Moments, accumulator_of
+from gpupca.gather.preparation import for_metric
 from gpupca.inputs import Matrix
 from gpupca.solve.options import is_count
 
@@ -28,27 +28,26 @@ CLUSTER_SAMPLE = 1 << 18, 256 << 20  # the most rows, and bytes
 WILD_SAMPLE = 1 << 13, 64 << 20
 QUERIES = 1000
 MIN_AUTO_ROWS, ROWS_A_CLUSTER = 4096, 56
-SPOILT = 4  # wild rows have taken over if they multiply the variance by this
+WILD_FACTOR = 4  # wild rows have taken over if they multiply the variance by this
 
 
 class Training:
     def __init__(
-        self, X: Any, largest_size: int, metric: Metric, clusters: ClusterCount, device: str
+        self, X: Any, size: int | None, metric: Metric, clusters: ClusterCount, device: str
     ) -> None:
         """Options that cannot be met are refused at the first batch."""
-        check_options(largest_size, metric, None, clusters)
+        check_options(size, metric, None, clusters)
         self._metric, self._wanted, self._device = metric, clusters, device
         self._sample = sample.Sample(*(CLUSTER_SAMPLE if clusters else WILD_SAMPLE))
 
         def see(batch: Matrix) -> None:
-            check_options(largest_size, metric, batch.shape[1])
+            check_options(size, metric, batch.shape[1])
             if clusters or metric != "cosine":
                 self._sample.add(batch)
 
         self.moments = Moments(device)  # of the rows, or for cosine of their directions
         self.gathered = accumulator_of(self.moments)
-        rows = unit_rows.normalised(X) if metric == "cosine" else X
-        self.gathered.update(rows, check=see, last=True).divisor(0)
+        self.gathered.update(for_metric(metric).of_rows(X), check=see, last=True).divisor(0)
 
     @forks.held_off()
     def design(self, size: int) -> Layout:
@@ -81,7 +80,7 @@ class Training:
     def _spectrum(self) -> Spectrum:
         if self._metric != "cosine":
             total = self.gathered.read(lambda sums: sums.scatter.diagonal().sum() / sums.weight)
-            if total > SPOILT * self._tame[1] > 0:
+            if total > WILD_FACTOR * self._tame[1] > 0:
                 return self._spectrum_of(self._rows)
         return Spectrum(self.gathered)
 
@@ -121,9 +120,9 @@ class Training:
 def check_options(size: Any, metric: object, width: int | None, clusters: Any = None) -> None:
     if metric not in get_args(Metric):
         raise ValueError(f"metric must be 'cosine', 'ip' or 'l2', not {metric!r}")
-    if not is_count(size, 1):
+    if size is not None and not is_count(size, 1):
         raise ValueError(f"bytes_per_vector must be a positive whole number, not {size!r}")
-    if width is not None and size > width:
+    if size and width is not None and size > width:
         raise ValueError(
             f"{size} bytes is more than rows of {width} values can use, at 8 bits each; "
             f"ask for at most {width} bytes"
@@ -134,9 +133,9 @@ def check_options(size: Any, metric: object, width: int | None, clusters: Any = 
         raise ValueError(
             f"clusters must be 'auto', None, or from 2 to {MOST_CLUSTERS:,}; not {clusters!r}"
         )
-    if size < clustered.MIN_SIZE:
+    if size and size < clustered.MIN_SIZE:
         raise ValueError(f"clustered codes need at least {clustered.MIN_SIZE} bytes, not {size}")
 
 
 def usual_size(width: int, asked: int | None) -> int:
-    return min(USUAL_SIZE, width or 1) if asked is None else asked
+    return min(USUAL_SIZE, width) if asked is None else int(asked)

@@ -18,7 +18,7 @@ from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import Array, Floats, Precision, check_precision
 from gpupca.gather.placement import Placement
 from gpupca.gather.pool import Pool, capacity_for
-from gpupca.inputs import ALL, Columns, Matrix
+from gpupca.inputs import ALL, Columns, Matrix, Rows
 from gpupca.native import kernels
 from gpupca.sums import Sums, add, divisor
 
@@ -60,30 +60,28 @@ class Accumulator:
 
         If `last`, no more rows are expected, so all end up in the sums.
         """
-        rows = inputs.as_rows(X)
-        if isinstance(rows, Matrix) and sample_weight is None and not last and self._pooled(rows):
+        given = inputs.as_input(X, sample_weight)
+        if isinstance(given, Matrix) and not last and self._pooled(given):
             return self  # it is like the batch before it, which was checked
         trial: Accumulator = copy.copy(self)
-        known = inputs.rows_in(rows)
-        job = Job(self.count + (known or 0), is_open=not last or known is None)
-        flags = []
-        for number, (batch, weights) in enumerate(inputs.weighted_batches(rows, sample_weight)):
+        rows, flags = inputs.as_rows(given), []
+        job = Job(self.count + (rows.shape[0] or 0), is_open=not last or rows.shape[0] is None)
+        for number, batch in enumerate(rows.batches()):
             if not batch.shape[0]:
                 continue
             if check:
                 check(batch)
             columns = trial._joined(Columns.of(batch), batch.source)
-            good = trial._take(batch, weights, job)
+            good = trial._take(batch, job)
             trial.columns = columns
-            if isinstance(rows, inputs.Source) and trial.backend is not CPU:
+            if rows is given and rows.is_steady and trial.backend is not CPU:
                 # A wait would empty the card's pipeline, and a bad batch can be read again.
                 flags.append((number, good))
                 if len(flags) == UNCHECKED_BATCHES:
-                    trial._check_late(flags, rows, sample_weight)
+                    trial._check_late(flags, rows)
             elif good is not True and not trial._is_good(good):
-                raise inputs.explain_sums(batch, weights)
-        if flags:
-            trial._check_late(flags, rows, sample_weight)
+                raise inputs.explain_sums(batch)
+        trial._check_late(flags, rows)
         if last:
             trial._settle()
         self.__dict__ = trial.__dict__
@@ -188,15 +186,15 @@ class Accumulator:
         """Batches may share a pool and triangles if these are the same."""
         return batch.dtype, self.precision, self.device, batch.gpu, batch.shape[1], batch.names
 
-    def _take(self, batch: Matrix, weights: Matrix | None, job: Job) -> Array:
+    def _take(self, batch: Matrix, job: Job) -> Array:
         """Gives a flag that the batch was finite."""
-        if weights is None and self._pooled(batch):
+        if self._pooled(batch):
             return True
         n, kind = batch.shape[0], self._kind_of(batch)
         rows = max(job.rows, self.count + n)
         backend = self._place.backend_for(self.device, batch, rows, self.columns is None)
         is_all = not job.is_open and n == job.rows
-        if weights is None and backend is self.backend is CPU and n < LONG_ROWS and not is_all:
+        if not batch.weights and backend is self.backend is CPU and n < LONG_ROWS and not is_all:
             if kind != self._kind:
                 self._settle()
             self._decay()
@@ -207,11 +205,11 @@ class Accumulator:
             if not batch.is_sparse and compiled_sums.can_sum(batch, self.precision):
                 return self._multiply(batch, job) or self._skip(batch)
         self._settle()
-        return self._add(batch, weights, backend, job.rows)
+        return self._add(batch, backend, job.rows)
 
     def _pooled(self, batch: Matrix) -> bool:
         """Take it into the pool, if there is one with room for its like."""
-        pool = self._pool
+        pool = None if batch.weights else self._pool
         fits = pool and 0 < batch.shape[0] < pool.room and self._kind_of(batch) == self._kind
         if not (pool and fits and (pool := pool.plus(batch.host(ALL)))):
             return False
@@ -282,11 +280,11 @@ class Accumulator:
                 self.backend.to_host(self._sums.scatter[0, :1])
         self._kept = 1.0
 
-    def _add(self, batch: Matrix, weights: Matrix | None, backend: Backend, rows: int) -> Array:
+    def _add(self, batch: Matrix, backend: Backend, rows: int) -> Array:
         old = self._place
         before = old.moved(self._sums, Placement(backend, batch))
         with backend.handover(old.like, batch), backend.scope(batch):
-            part = backend.sums(batch, weights, self.precision, before, rows)
+            part = backend.sums(batch, batch.weights, self.precision, before, rows)
             part = part.with_noise_of(batch.dtype, self.precision)
             total, good = backend.add_if_finite(before, part, self._skips(backend, batch))
             self._start_from(total, Placement.of(backend, batch))
@@ -305,9 +303,8 @@ class Accumulator:
         with self.scope():
             return bool(flag)  # an update's one wait for the device
 
-    def _check_late(self, flags: list[tuple[int, Array]], rows: Any, sample_weight: Any) -> None:
+    def _check_late(self, flags: list[tuple[int, Array]], rows: Rows) -> None:
         for number, good in flags:
             if not self._is_good(good):
-                again = inputs.weighted_batches(rows, sample_weight)
-                raise inputs.explain_sums(*next(itertools.islice(again, number, None)))
+                raise inputs.explain_sums(next(itertools.islice(rows.batches(), number, None)))
         flags.clear()

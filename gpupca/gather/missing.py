@@ -1,7 +1,8 @@
-"""Missing cells: each column's mean without them, and rows that have it in their place."""
+"""Missing cells: each column's mean without them."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,11 +10,10 @@ from gpupca import inputs
 from gpupca.backends import dispatch
 from gpupca.backends.cpu import threads
 from gpupca.backends.cpu.backend import CPU
-from gpupca.backends.protocol import Backend, Step
-from gpupca.backends.row_map import RowMap
-from gpupca.base.dtypes import Array, DType, Floats, HostArray, is_float, result_dtype
+from gpupca.base.dtypes import Floats, HostArray, result_dtype
 from gpupca.base.ranges import first_true, slices
-from gpupca.inputs import ALL, Columns, Matrix, Source
+from gpupca.gather.passes import reduce_batches
+from gpupca.inputs import Columns, Matrix, Rows
 from gpupca.inputs.matrix import ChangedWhenRead
 
 BLOCK_VALUES = 1 << 17  # on the CPU, so that a block's copies stay in cache
@@ -25,20 +25,32 @@ class Fill(NamedTuple):
     cells: int  # that were missing in the fit
 
 
-def find_fill(X: Any) -> Fill:
+class _Present(NamedTuple):
+    columns: Columns
+    rows: int
+    counts: HostArray  # (d,), of the values that are not missing
+    means: Floats  # (d,), of those
+
+    @classmethod
+    def of(cls, batch: Matrix) -> "_Present":
+        columns = Columns.of(batch)
+        found = reduce(cls.plus, (cls(columns, 0, *part) for part in _present(batch)))
+        if not np.isfinite(found.means).all():
+            raise inputs.explain_sums(ChangedWhenRead(batch, lambda b: np.where(b == b, b, 0)))
+        return found._replace(rows=batch.shape[0])
+
+    @np.errstate(all="ignore")
+    def plus(self, other: "_Present") -> "_Present":
+        columns, counts = self.columns.join(other.columns, "PCA"), self.counts + other.counts
+        means = self.means + (other.means - self.means) * (other.counts / counts.clip(1))
+        return _Present(columns, self.rows + other.rows, counts, means)
+
+
+def find_fill(X: Matrix | Rows) -> Fill:
     """One pass. A column whose values are all alike gets exactly that value."""
-    columns, rows, counts, means = None, 0, np.zeros(1), np.zeros(1)
-    for batch in inputs.batches(X):
-        own = Columns.of(batch)
-        columns = columns.join(own, "PCA", batch.source) if columns else own
-        rows += batch.shape[0]
-        for more, mean in _present(batch):
-            if not np.isfinite(mean).all():
-                raise inputs.explain_sums(filled_on_host(batch, np.zeros(own.width)), None)
-            counts = counts + more
-            means = means + (mean - means) * (more / counts.clip(1))
-    if not (columns and rows):
+    if (found := reduce_batches(X, _Present.of, _Present.plus)) is None:
         raise ValueError("there are no rows (0 samples); at least one is needed")
+    columns, rows, counts, means = found
     if (empty := first_true(counts == 0)) is not None:
         name = repr(columns.names[empty]) if columns.names else f"{empty:,}"
         raise ValueError(f"column {name} has no value at all, so no mean to fill it with; drop it")
@@ -69,77 +81,3 @@ def _present(batch: Matrix) -> Iterator[tuple[HostArray, Floats]]:
         yield from threads.ordered(
             of_span, slices(n, size), threads.available(batch) if backend is CPU else 1
         )
-
-
-def filling(backend: Backend, means: Floats, dtype: DType) -> Any:
-    """A function from a block to its filled copy."""
-    own = backend.to_device(means.astype(dtype))
-
-    def fill(block: Array) -> Array:
-        block = block if block.dtype == own.dtype else backend.widen(block, dtype)
-        return backend.xp.where(block == block, block, own)
-
-    return fill
-
-
-def filled_sparse(rows: Any, means: Floats) -> Any:
-    rows = rows.astype(result_dtype(rows.dtype))
-    gaps = np.isnan(rows.data)
-    rows.data[gaps] = means[rows.indices[gaps]]
-    return rows
-
-
-def filled_on_host(rows: Matrix, means: Floats) -> Matrix:
-    return _FilledWhenRead(rows, means)
-
-
-class _FilledWhenRead(ChangedWhenRead):
-    def __init__(self, rows: Matrix, means: Floats) -> None:
-        super().__init__(rows)
-        self._fill = filling(CPU, means, self.dtype)
-
-    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
-        return np.asarray(self._fill(self._rows.host(rows))[:, columns])
-
-
-class _Filling(RowMap):
-    def __init__(self, rows: Matrix, means: Floats) -> None:
-        super().__init__(Columns.of(rows), len(means), "PCA", "auto")
-        self._means = means
-
-    def step(self, backend: Backend, source: DType) -> Step:
-        fill = filling(backend, self._means, result_dtype(source))
-
-        def step(block: Array, into: Array) -> Array:
-            into[...] = fill(block)
-            return into
-
-        return step
-
-
-class Filled(Source):
-    def __init__(self, rows: Any, means: Floats) -> None:
-        self._rows, self._means = rows, means
-
-    @property
-    def shape(self) -> tuple[int | None, int]:
-        return inputs.rows_in(self._rows), len(self._means)
-
-    @property
-    def is_sparse(self) -> bool:
-        return bool(getattr(self._rows, "is_sparse", False))
-
-    def batches(self) -> Iterator[Matrix]:
-        for batch in inputs.batches(self._rows):
-            n, d = batch.shape
-            if not is_float(batch.dtype):
-                yield batch
-            elif batch.is_sparse:
-                for span in slices(n, COPIED_VALUES * n // (batch.data.nnz + 1)):
-                    part = batch.section(span)
-                    yield inputs.adapt(filled_sparse(part.data, self._means)).labelled_as(part)
-            elif batch.gpu is None:
-                yield filled_on_host(batch, self._means)
-            else:
-                for part in map(batch.section, slices(n, COPIED_VALUES // d)):
-                    yield _Filling(part, self._means).of_batch(part).labelled_as(part)

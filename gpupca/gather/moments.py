@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpupca import migrations
 from gpupca.base.dtypes import Floats, Precision
 from gpupca.base.locks import lock_of, locked
 from gpupca.gather.accumulate import Accumulator
@@ -41,6 +42,8 @@ class Moments:
     array([[ 4., -1.],
            [-1.,  7.]])
     """
+
+    __module__ = "gpupca"
 
     def __init__(self, device: str = "auto", precision: Precision = "auto") -> None:
         self._accumulator = Accumulator(device, precision)
@@ -108,14 +111,17 @@ class Moments:
         """Host arrays and plain values, so that a pickle opens without a GPU."""
         accumulator = self._accumulator
         sums = accumulator.on_host()
-        return {
-            "device": accumulator.device,
-            "precision": accumulator.precision,
-            "names": accumulator.columns and accumulator.columns.names,
-            "sums": sums and {name: getattr(sums, name) for name in STORED},
-        }
+        return migrations.stamped(
+            {
+                "device": accumulator.device,
+                "precision": accumulator.precision,
+                "names": accumulator.columns and accumulator.columns.names,
+                "sums": sums and {name: getattr(sums, name) for name in STORED},
+            }
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = migrations.current("Moments", state)
         self._accumulator = Accumulator(state["device"], state["precision"])
         if state["sums"]:
             self._accumulator.adopt(Sums(**state["sums"]), state["names"])
@@ -156,6 +162,15 @@ def moments_of(gathered: Accumulator) -> Moments:
     with lock_of(gathered):
         gathered.total()  # here, so that each copy need not multiply a pool
         return Moments()._holding(copy.copy(gathered))  # noqa: SLF001
+
+
+def typical_length(moments: Moments) -> float:
+    """The root of the rows' mean square."""
+    return float(np.sqrt(moments.covariance().trace() + moments.mean @ moments.mean))
+
+
+def are_unit(moments: Moments) -> bool:
+    return abs(typical_length(moments) - 1) <= 1e-3
 
 
 def no_moments_to(purpose: str) -> ValueError:

@@ -14,7 +14,7 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import FLOAT64, Floats, roundoff
 from gpupca.base.ranges import slices
-from gpupca.inputs import Columns, Matrix
+from gpupca.inputs import Columns, Matrix, Rows
 from gpupca.sums import Sums, add
 
 Result = TypeVar("Result")
@@ -33,12 +33,12 @@ class ColumnSums(NamedTuple):
 
 
 class Passes:
-    def __init__(self, rows: Any, sample_weight: Any, device: str) -> None:
-        self._rows, self._sample_weight, self._device = rows, sample_weight, device
+    def __init__(self, rows: Matrix | Rows, device: str) -> None:
+        self._rows, self._device = rows, device
 
     def column_sums(self) -> ColumnSums:
         """The first pass, which also checks every row."""
-        found = self._reduce(partial(_column_sums, device=self._device), _join)
+        found = reduce_batches(self._rows, partial(_column_sums, device=self._device), _join)
         if found is None:
             raise ValueError("there are no rows (0 samples); at least one is needed")
         return found
@@ -49,13 +49,12 @@ class Passes:
         shift = np.where(is_large, sums.anchor, 0.0)
         rows = self._rows
         if isinstance(rows, Matrix) and _stays_sparse(rows, self._device):
-            [(_, weights)] = inputs.weighted_batches(rows, self._sample_weight)
-            prepared = list(_pieces(rows, weights, shift))  # once, for all passes
+            prepared = list(_pieces(rows, shift))  # once, for all passes
             return partial(_sparse_product, prepared, sums, shift)
 
         def multiply(vectors: Floats) -> Floats:
             of_batch = partial(_product, self._device, sums, shift, vectors)
-            found = self._reduce(of_batch, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+            found = reduce_batches(rows, of_batch, lambda a, b: (a[0] + b[0], a[1] + b[1]))
             if found is None or found[0] != sums.count:
                 raise ValueError(
                     f"X gave {sums.count:,} rows, and then {found[0] if found else 0:,}; without "
@@ -65,31 +64,19 @@ class Passes:
 
         return multiply
 
-    def _reduce(
-        self,
-        of_batch: Callable[[Matrix, Matrix | None], Result],
-        join: Callable[[Result, Result], Result],
-    ) -> Result | None:
-        over = partial(_over_batches, of_batch, join)
-        if not inputs.is_dask(self._rows):
-            return over(self._rows, self._sample_weight)
-        found: Result | None = inputs.reduce_chunks(
-            self._rows, self._sample_weight, over, partial(_joined, join)
-        )
-        return found
 
-
-def _over_batches(
-    of_batch: Callable[[Matrix, Matrix | None], Result],
+def reduce_batches(
+    rows: Matrix | Rows,
+    of_batch: Callable[[Matrix], Result],
     join: Callable[[Result, Result], Result],
-    rows: Any,
-    sample_weight: Any,
 ) -> Result | None:
-    total = None
-    for batch, weights in inputs.weighted_batches(rows, sample_weight):
-        if batch.shape[0]:
-            total = _joined(join, total, of_batch(batch, weights))
-    return total
+    """One pass, where the rows are. None if there are none."""
+
+    def of_part(part: Rows) -> Result | None:
+        found = (of_batch(batch) for batch in part.batches() if batch.shape[0])
+        return reduce(lambda total, more: _joined(join, total, more), found, None)
+
+    return inputs.as_rows(rows).reduce(of_part, partial(_joined, join))
 
 
 def _joined(join: Callable[[Result, Result], Result], *parts: Result | None) -> Result | None:
@@ -109,8 +96,8 @@ def _stays_sparse(batch: Matrix, device: str) -> bool:
     return batch.is_sparse and dispatch.for_fitting(device, batch, 0) is CPU
 
 
-def _column_sums(batch: Matrix, weights: Matrix | None, device: str) -> ColumnSums:
-    backend = dispatch.for_fitting(device, batch, 0)
+def _column_sums(batch: Matrix, device: str) -> ColumnSums:
+    backend, weights = dispatch.for_fitting(device, batch, 0), batch.weights
 
     def of_block(block: Any, own: Any) -> Sums:
         weight, anchor = own.sum(), backend.xp.copy(block[int(own.argmax())])
@@ -127,22 +114,22 @@ def _column_sums(batch: Matrix, weights: Matrix | None, device: str) -> ColumnSu
         elif backend is CPU and weights is None and compiled_sums.can_sum(batch, "auto"):
             sums = compiled_sums.column_sums(batch)
         else:
-            sums = reduce(add, _over_blocks(backend, of_block, batch, weights))
+            sums = reduce(add, _over_blocks(backend, of_block, batch))
         if not sums.finite(np):
-            raise inputs.explain_sums(batch, weights)
+            raise inputs.explain_sums(batch)
     sums = replace(sums, input_roundoff=roundoff(batch.dtype))
     return ColumnSums(sums, Columns.of(batch), backend.name)
 
 
 def _product(
-    device: str, sums: Sums, shift: Floats, vectors: Floats, batch: Matrix, weights: Matrix | None
+    device: str, sums: Sums, shift: Floats, vectors: Floats, batch: Matrix
 ) -> tuple[int, Floats]:
     if _stays_sparse(batch, device):
-        pieces = list(_pieces(batch, weights, shift))
+        pieces = list(_pieces(batch, shift))
         return batch.shape[0], _sparse_product(pieces, sums, shift, vectors)
     backend, n = dispatch.for_fitting(device, batch, 0), batch.shape[0]
     if backend is CPU and products.suits_dense(vectors):
-        rest, own = (sums.anchor - sums.mean) + sums.offset, sparse.host_weights(weights, n)
+        rest, own = (sums.anchor - sums.mean) + sums.offset, sparse.host_weights(batch.weights, n)
         return n, products.of_dense(batch, own, sums.mean, rest, vectors)
     with backend.scope(batch):
         anchor, offset, across = map(backend.to_device, (sums.anchor, sums.offset, vectors))
@@ -152,17 +139,17 @@ def _product(
             block -= offset
             return ((across @ block.T) * own) @ block
 
-        total = sum(_over_blocks(backend, of_block, batch, weights))
+        total = sum(_over_blocks(backend, of_block, batch))
         return n, backend.to_host(total)
 
 
 def _over_blocks(
-    backend: Backend, of_block: Callable[[Any, Any], Result], batch: Matrix, weights: Matrix | None
+    backend: Backend, of_block: Callable[[Any, Any], Result], batch: Matrix
 ) -> Iterator[Result]:
     """`of_block` is given a float64 copy, and its weights."""
     n, d = batch.shape
     spans = list(slices(n, max(MIN_BLOCK_ROWS, BLOCK_VALUES // d)))
-    all_weights = backend.to_device(sparse.host_weights(weights, n))
+    all_weights = backend.to_device(sparse.host_weights(batch.weights, n))
 
     def of_span(span: slice) -> Result:
         return of_block(backend.widen(backend.fetch(batch, span), FLOAT64), all_weights[span])
@@ -171,8 +158,8 @@ def _over_blocks(
     return threads.ordered(of_span, spans, min(workers, len(spans)))
 
 
-def _pieces(batch: Matrix, weights: Matrix | None, shift: Floats) -> Iterable[sparse.Piece]:
-    return sparse.pieces(batch, sparse.host_weights(weights, batch.shape[0]), shift)
+def _pieces(batch: Matrix, shift: Floats) -> Iterable[sparse.Piece]:
+    return sparse.pieces(batch, sparse.host_weights(batch.weights, batch.shape[0]), shift)
 
 
 def _sparse_product(

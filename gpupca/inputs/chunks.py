@@ -10,6 +10,7 @@ import numpy as np
 from gpupca.base.extras import require
 from gpupca.inputs.kinds import adapt, is_instance
 from gpupca.inputs.matrix import Matrix
+from gpupca.inputs.rows import Rows
 
 FAN_IN = 4
 
@@ -54,12 +55,16 @@ def whole_rows(array: Any) -> Any:
 
 
 def reduce_chunks(
-    array: Any, sample_weight: Any, of_rows: Callable[[Matrix, Any], Any], join: Callable[..., Any]
+    array: Any,
+    sample_weight: Any,
+    as_rows: Callable[[Matrix, Any], Rows],
+    job: Callable[[Rows], Any],
+    join: Callable[..., Any],
 ) -> Any:
-    """`of_rows(rows, weights)` for each chunk, where it lies; and the results joined."""
+    """`job` for each chunk, where it lies; and the results joined."""
 
     def of_chunk(chunk: Any, weights: Any, place: tuple[str | None, int]) -> Any:
-        return of_rows(located(chunk, place), weights)
+        return job(as_rows(located(chunk, place), weights))
 
     parts = zip(row_chunks(array), _weight_chunks(array, sample_weight), places(array), strict=True)
     return joined([delayed(of_chunk)(*part) for part in parts], join)

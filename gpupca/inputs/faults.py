@@ -1,5 +1,7 @@
 """Naming a bad row. Bad values are noticed in results, and only then looked for."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from gpupca.base.ranges import first_true, slices
@@ -13,11 +15,11 @@ def name_row(rows: Matrix, index: int) -> str:
     return f"row {rows.first_row + index:,}" + (f" of {rows.source}" if rows.source else "")
 
 
-def find_fault(rows: Matrix, weights: Matrix | None = None) -> ValueError | None:
+def find_fault(rows: Matrix) -> ValueError | None:
     """Name the first bad row. This reads the rows again, so is for when a result is not finite."""
     for span in slices(rows.shape[0], SEARCH_VALUES // max(rows.shape[1], 1)):
-        if weights is not None:
-            values = weights.host(span).astype(np.float64)
+        if rows.weights:
+            values = rows.weights.host(span).astype(np.float64)
             if (index := first_true(~np.isfinite(values) | (values < 0))) is not None:
                 return ValueError(
                     f"{name_row(rows, span.start + index)} has the weight {values[index]}; "
@@ -35,6 +37,14 @@ def find_fault(rows: Matrix, weights: Matrix | None = None) -> ValueError | None
     return None
 
 
-def explain_sums(rows: Matrix, weights: Matrix | None) -> ValueError:
+def checked(batches: Iterator[Matrix]) -> Iterator[Matrix]:
+    """For rows that will be copied, and so lose their file."""
+    for batch in batches:
+        if fault := find_fault(batch):
+            raise fault
+        yield batch
+
+
+def explain_sums(rows: Matrix) -> ValueError:
     too_large = "the values are too large: their squares overflow float64; scale them down"
-    return find_fault(rows, weights) or ValueError(too_large)
+    return find_fault(rows) or ValueError(too_large)

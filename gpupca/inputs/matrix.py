@@ -29,7 +29,7 @@ def unmasked(values: Any) -> HostArray:
 
 
 class Matrix:
-    """A NumPy array, or by subclass another kind. Weights are the one 1-D use."""
+    """A batch: a NumPy array, or by subclass another kind. Weights are the one 1-D use."""
 
     gpu: int | None = None  # the CUDA device that holds the data
     stream_id: int | None = None  # of the stream that it is being used on there
@@ -42,6 +42,7 @@ class Matrix:
     names: tuple[str, ...] | None = None  # of the columns
     source: str | None = None  # for error messages: the file, and where in it this starts
     first_row: int = 0
+    weights: "Matrix | None" = None
     convert_result: Callable[[Array], Any] | None = None  # back to another DLPack library
 
     def __init__(self, data: Any, dtype: DType | None = None) -> None:
@@ -62,13 +63,19 @@ class Matrix:
         section = copy.copy(self)
         section.data = self._part(rows, ALL)
         section.shape = tuple(section.data.shape)
-        section.first_row = self.first_row + rows.start
-        return section
+        return section.labelled_as(self, rows)
 
-    def labelled_as(self, other: "Matrix") -> Self:
-        """This matrix, which was made from `other`, with its names and its place in a file."""
-        self.names, self.source, self.first_row = other.names, other.source, other.first_row
+    def labelled_as(self, other: "Matrix", rows: slice | None = None) -> Self:
+        """This, made from `other` or some of its rows, with their names, place and weights."""
+        self.names, self.source = other.names, other.source
+        self.first_row = other.first_row + (rows.start if rows else 0)
+        self.weights = other.weights.section(rows) if other.weights and rows else other.weights
         return self
+
+    def weighted(self, weights: "Matrix") -> Self:
+        twin = copy.copy(self)
+        twin.weights = weights
+        return twin
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> "Matrix":
         """Room for a result of this kind, on this device."""
@@ -124,18 +131,22 @@ class Matrix:
 
 
 class ChangedWhenRead(Matrix):
-    """Host rows, for a subclass to change in `host`. The thread that reads a block changes it, and
-    so has it in cache to multiply."""
+    """Host rows. The thread that reads a block changes it, and so has it in cache to multiply."""
 
-    def __init__(self, rows: Matrix) -> None:
-        self._rows, self.shape, self.dtype = rows, rows.shape, result_dtype(rows.dtype)
-        self.labelled_as(rows)
+    def __init__(self, rows: Matrix, change: Callable[[HostArray], HostArray]) -> None:
+        self._rows, self._change = rows, change
+        self.shape, self.dtype = rows.shape, result_dtype(rows.dtype)
         self.is_dense, self.is_thread_bound = rows.is_dense, rows.is_thread_bound
+        self.labelled_as(rows)
+
+    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
+        return self._change(self._rows.host(rows))[:, columns]
+
+    def pick(self, numbers: Array) -> Array:
+        return self._change(self._rows.pick(numbers))
 
     def section(self, rows: slice) -> Self:
-        section = copy.copy(self)
-        ChangedWhenRead.__init__(section, self._rows.section(rows))
-        return section
+        return type(self)(self._rows.section(rows), self._change).labelled_as(self, rows)
 
 
 class StoredMatrix(Matrix):

@@ -6,7 +6,8 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,31 +16,38 @@ import numpy as np
 from gpupca.backends.cpu import threads
 from gpupca.base.dtypes import DType, HostArray, result_dtype
 from gpupca.base.extras import require
-from gpupca.inputs import Columns, Matrix, Source, adapt, picked_from
+from gpupca.inputs import Columns, Kept, Matrix, Needs, Rows, adapt
 from gpupca.inputs.matrix import is_sparse
+from gpupca.inputs.rows import picked_from
 from gpupca.io.kept import check_alike
 from gpupca.io.listing import expand
 from gpupca.io.paths import PathLike, is_remote
 from gpupca.io.read_ahead import in_order
 from gpupca.io.readers import ARRAY_READERS, ENDINGS, FORMATS, TABLE_READERS
 from gpupca.io.readers.choice import Request
-from gpupca.io.readers.shard import BadFile, BadRow, Kept, Shard, ending
+from gpupca.io.readers.shard import BadFile, BadRow, Shard, ending, listed
 from gpupca.io.remote import Remote, side_by_side
+from gpupca.io.skipping import Skipped
 from gpupca.io.tables import Entry, with_constants
 
 Item = TypeVar("Item")
 _Placed: TypeAlias = tuple[int, int, Matrix | None]  # the numbers of a file and a part; a batch
 
 
-class Files(Source):
+class Files:
     """The rows of some files, in order. Only their headers are read until the batches are."""
 
     def __init__(
-        self, files: Iterable[Path | Entry], key: str | None, request: Request | None = None
+        self,
+        files: Iterable[Path | Entry],
+        key: str | None,
+        request: Request | None = None,
+        skipped: Skipped | None = None,
     ) -> None:
         self.entries = tuple(file if isinstance(file, Entry) else Entry(file) for file in files)
         self.paths = tuple(entry.path for entry in self.entries)
         self.key, self.request = key, request or Request()
+        self.skipped = skipped or Skipped()
         self._shards: list[tuple[Path, Shard]] = []
         self._columns = Columns(0)
         self._stamps: dict[Path, object] = {}
@@ -59,7 +67,47 @@ class Files(Source):
         with _naming(entry.path):
             return _shard(entry, self.key, self.request)
 
-    def kept(self) -> Kept | None:
+    def __gpupca_rows__(self) -> Rows:
+        return self._rows
+
+    @cached_property
+    def _rows(self) -> Rows:
+        counts, (n, d) = [shard.entries for _, shard in self._shards], self.shape
+        sparse = None not in counts and is_sparse(sum(filter(None, counts)), (n or 0, d))
+        pick = None if n is None else self._picked
+        rows = Rows(self.batches, (n, d), sparse, kept=self._kept(), pick=pick, reopen=self._suited)
+        return self.skipped.from_rows(rows, self.request) if self.request.bad_as_nan else rows
+
+    def _suited(self, needs: Needs) -> Rows:
+        files: Files = self
+        old, wanted = self.request, needs.features
+        is_table = any(shard.names or shard.chosen for _, shard in self._shards)
+        by_name = wanted and is_table and self.key is None and wanted != self._columns.names
+        request = old._replace(
+            fills=old.fills or (needs.fills and (is_table or old.bad_as_nan)),
+            needs_length=old.needs_length or (needs.needs_length and old.bad_as_nan),
+            features=wanted if wanted and by_name else old.features,
+        )
+        if request != old:
+            self.check_unchanged()
+            files = Files(self.entries, self.key, request, self.skipped)
+        names, rows = files._columns.names, files._rows
+        if not (wanted and names) or names == wanted:
+            return rows
+        places = {name: at for at, name in enumerate(names)}
+        if absent := [name for name in wanted if name not in places]:
+            raise BadFile(
+                f"the feature names should match those seen before, but {self.paths[0]} has no "
+                f"column of numbers named {listed(absent)}"
+            )
+        if len(places) < len(names):  # then names cannot say which is which
+            return rows
+        chosen = rows.map(partial(_of_columns, [places[name] for name in wanted], wanted))
+        return replace(
+            chosen, shape=(rows.shape[0], len(wanted)), reopen=partial(_again, self._suited, needs)
+        )
+
+    def _kept(self) -> Kept | None:
         """The columns to keep, from all the files."""
         parts = [(path, shard.kept) for path, shard in self._shards if shard.kept]
         check_alike([(path, part.schema) for path, part in parts])
@@ -72,10 +120,7 @@ class Files(Source):
         fields = [field.with_nullable(True) for field in parts[0][1].schema] if parts else []
         return Kept(require("pyarrow", "formats").schema(fields), read) if parts else None
 
-    def picked(self, numbers: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
-        if self.shape[0] is None:
-            yield from picked_from(self.batches(), numbers)
-            return
+    def _picked(self, numbers: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
         end = 0
         for path, shard in self._shards:
             first, end = end, end + (shard.rows or 0)
@@ -92,18 +137,6 @@ class Files(Source):
         """Rows and columns. The rows are None if text would have to be read to count them."""
         counts = [shard.rows for _, shard in self._shards]
         return None if None in counts else sum(filter(None, counts)), self._columns.width
-
-    @property
-    def is_sparse(self) -> bool:
-        counts = [shard.entries for _, shard in self._shards]
-        shape = self.shape[0] or 0, self.shape[1]
-        return None not in counts and is_sparse(sum(filter(None, counts)), shape)
-
-    def with_gaps(self) -> "Files":
-        if self.request.fills or all(s.names is None and s.chosen is None for _, s in self._shards):
-            return self
-        self.check_unchanged()
-        return Files(self.entries, self.key, self.request._replace(fills=True))
 
     def dtypes(self) -> set[DType]:
         return {shard.dtype for _, shard in self._shards}
@@ -182,6 +215,19 @@ class Files(Source):
         except (ValueError, ConnectionError):
             self.check_unchanged(path)  # which would be the cause
             raise
+
+
+def _of_columns(
+    places: list[int], names: tuple[str, ...], batches: Iterator[Matrix]
+) -> Iterator[Matrix]:
+    for batch in batches:
+        chosen = adapt(batch.data[:, places]).labelled_as(batch)
+        chosen.names = names
+        yield chosen
+
+
+def _again(reopen: Callable[[Needs], Rows], before: Needs, needs: Needs) -> Rows:
+    return reopen(Needs(*(new or old for new, old in zip(needs, before, strict=True))))  # type: ignore[arg-type]
 
 
 def _stamp(status: Any) -> object:

@@ -9,10 +9,11 @@ import numpy as np
 
 from gpupca.base.dtypes import HostArray
 from gpupca.base.extras import require
+from gpupca.inputs import Kept
 from gpupca.io.readers import parquet
 from gpupca.io.readers.arrow_types import taken
 from gpupca.io.readers.columnar import KEPT_ROWS
-from gpupca.io.readers.shard import BadFile, Kept, pick
+from gpupca.io.readers.shard import BadFile, pick
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,12 @@ def in_step(kept: Kept) -> Callable[[int], Any]:
         return first
 
     return take
+
+
+def whole(kept: Kept) -> Any:
+    pa = require("pyarrow", "formats")
+    tables = (pa.Table.from_arrays(batch.columns, schema=kept.schema) for batch in kept.read())
+    return pa.concat_tables([kept.schema.empty_table(), *tables])
 
 
 def of_rows(stores: Sequence[Stored], rows: HostArray) -> Any:

@@ -13,7 +13,8 @@ from urllib.parse import unquote
 
 from gpupca.base.dtypes import HostArray
 from gpupca.base.extras import require
-from gpupca.io.readers.shard import Kept, Shard, ending, listed
+from gpupca.inputs import Kept
+from gpupca.io.readers.shard import Shard, ending, listed
 from gpupca.io.remote import Remote, scrubbed
 
 DELTA_LOG = "_delta_log"

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca import inputs
+from gpupca import inputs, migrations
 from gpupca.backends import dispatch
 from gpupca.backends.row_map import AffineMap, RowMap
 from gpupca.base.dtypes import DType, Floats, HostArray, Precision, check_precision
@@ -19,15 +19,16 @@ from gpupca.gather import cluster
 from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.missing import Fill
 from gpupca.gather.moments import Moments, accumulator_of, moments_of
-from gpupca.inputs import ALL, Columns, Matrix
+from gpupca.gather.preparation import Preparation, prepared
+from gpupca.inputs import ALL, Columns, Matrix, Needs, Rows
 from gpupca.io import container
+from gpupca.io.atomic import new_file
 from gpupca.model import export, model_file
 from gpupca.model.attributes import FittedAttributes
 from gpupca.model.fitted import Fitted
 from gpupca.model.likelihood import LogDensity
-from gpupca.model.preparation import Preparation, prepared
 from gpupca.model.quantize import KINDS, Quantizer
-from gpupca.solve.assemble import Rows, Solution
+from gpupca.solve.assemble import Solution
 from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options, checked_flag, gathering_precision, is_count
 from gpupca.solve.run import plan_of_rows, solve_rows, solve_sums
@@ -93,8 +94,7 @@ class PCA(FittedAttributes):
     array([[10.]])
     """
 
-    # For a model that was pickled without them.
-    moments, batch_size, normalize, missing = True, None, False, "raise"
+    __module__ = "gpupca"
 
     def __init__(
         self,
@@ -139,20 +139,19 @@ class PCA(FittedAttributes):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to an array, a Dask array, or an iterable of batches."""
-        options, rows = self._options(), inputs.as_rows(X)
-        if isinstance(rows, Matrix) and not rows.shape[1]:
+        options, given = self._options(), inputs.as_input(X, sample_weight)
+        if isinstance(given, Matrix) and not given.shape[1]:
             raise ValueError(
-                f"X has 0 feature(s) (shape={rows.shape}) while a minimum of 1 is required."
+                f"X has 0 feature(s) (shape={given.shape}) while a minimum of 1 is required."
             )
-        with prepared(rows, self.missing == "mean", bool(self.normalize)) as (rows, preparation):
-            given, gathered = Rows(rows, sample_weight, self.device), None
-            precision = gathering_precision(self.precision, self.whiten)
-            plan = plan_of_rows(given, options, precision, self.moments)
-            found = solve_rows(given, options, precision, plan) if plan else None
+        with prepared(given, self.missing == "mean", bool(self.normalize)) as (rows, preparation):
+            precision, gathered = gathering_precision(self.precision, self.whiten), None
+            plan = plan_of_rows(rows, self.device, options, precision, self.moments)
+            found = solve_rows(rows, self.device, options, precision, plan) if plan else None
             if found is None:
-                gathered = self._gather(Accumulator(), rows, sample_weight, options, last=True)
+                gathered = self._gather(Accumulator(), rows, options, last=True)
                 found = solve_sums(gathered, options, plan)
-            elif plan and plan.of_sums and self.moments:
+            elif plan and plan.of_sums and self.moments and isinstance(rows, Matrix):
                 self._configure(gathered := Accumulator()).hold(rows)
         return self._keep(found, options, gathered, preparation)
 
@@ -172,10 +171,13 @@ class PCA(FittedAttributes):
             raise ValueError("normalize has been changed since the first rows; fit again")
         if fitted and fitted.options is not options:  # a batch like the last is not checked again
             options.check_rank(fitted.columns.width, f"n_features={fitted.columns.width}")
-        X = preparation.of_rows(X)
+        rows = inputs.as_input(X, sample_weight)
+        if fitted and isinstance(rows, Rows):
+            rows = rows.suited(Needs(fitted.columns.names))
+        rows = preparation.of_rows(rows) if preparation else rows
         gathered = Accumulator() if fitted is None else fitted.gathered_to("learn from more rows")
         with lock_of(gathered):  # which a solve on another thread may be reading
-            gathered = self._gather(gathered, X, sample_weight, options, last=False)
+            gathered = self._gather(gathered, rows, options, last=False)
         if gathered.columns is not None:
             where = gathered.backend.name
             self._fitted = Fitted(gathered.columns, options, where, gathered, None, preparation)
@@ -225,7 +227,7 @@ class PCA(FittedAttributes):
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of `score_samples`."""
         log_density, total, count = self._log_density(), 0.0, 0
-        for batch in inputs.batches(X):
+        for batch in log_density.rows_of(X).batches():
             total += float(log_density.of_batch(batch).host(ALL).sum(dtype=np.float64))
             count += batch.shape[0]
         if not count:
@@ -259,9 +261,15 @@ class PCA(FittedAttributes):
         parameters = {name: getattr(self, name) for name in model_file.PARAMETERS}
         model_file.write(path, parameters, self._state, moments)
 
-    def to_faiss(self) -> Any:
-        """A trained `faiss.LinearTransform` equal to `transform`, for `IndexPreTransform`."""
-        return export.to_faiss(self._state)
+    def to_faiss(self, index: Any = None) -> Any:
+        """A trained `faiss.LinearTransform` equal to `transform`; or that before an `index`."""
+        return export.to_faiss(self._state, index)
+
+    def to_onnx(self, path: str | os.PathLike[str], *, normalize: bool = False) -> None:
+        """Write `transform` as a graph from "rows" to "scores". `normalize` scales the scores."""
+        graph = export.to_onnx(self._state, normalize)
+        with new_file(path) as file:
+            file.write(graph)
 
     def to_sentence_transformers(self, *, normalize: bool = False) -> Any:
         """A module equal to `transform`, to append to a `SentenceTransformer`.
@@ -275,6 +283,14 @@ class PCA(FittedAttributes):
         """A copy that can go on learning without changing this one."""
         fitted = self._fitted
         return self._holding(fitted and replace(fitted, gathered=copy.copy(fitted.gathered)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        fitted = self._fitted and self._fitted.stored()
+        return migrations.stamped(super().__getstate__() | {"_fitted": fitted})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fitted = (state := migrations.current("PCA", state)).pop("_fitted", None)
+        super().__setstate__(state | ({"_fitted": Fitted.restored(fitted)} if fitted else {}))
 
     def _holding(self, fitted: Fitted | None) -> Self:
         twin = object.__new__(type(self))
@@ -296,7 +312,7 @@ class PCA(FittedAttributes):
         return accumulator
 
     def _gather(
-        self, gathered: Accumulator, X: Any, sample_weight: Any, options: Options, *, last: bool
+        self, gathered: Accumulator, rows: Matrix | Rows, options: Options, *, last: bool
     ) -> Accumulator:
         def check(batch: Matrix) -> None:
             if gathered.columns is not None:
@@ -304,10 +320,10 @@ class PCA(FittedAttributes):
             options.check_rank(batch.shape[1], f"n_features={batch.shape[1]}")
 
         self._configure(gathered)
-        if not inputs.is_dask(X):
-            return gathered.update(X, sample_weight, check, last=last)
-        check(Matrix(np.empty((0, inputs.whole_rows(X).shape[1]))))
-        more = cluster.of_array(X, sample_weight, self.device, gathered.precision)
+        if isinstance(rows, Matrix) or not rows.on_workers:
+            return gathered.update(rows, None, check, last=last)
+        check(Matrix(np.empty((0, rows.shape[1]))))
+        more = cluster.moments(rows, self.device, gathered.precision)
         return gathered.plus(accumulator_of(more))
 
     @locked

@@ -1,6 +1,5 @@
 """A model's `transform` in the forms that other libraries run, in float32."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -12,25 +11,39 @@ from gpupca.model.fitted import Fitted
 ONNX_OPSET, ONNX_IR = 13, 7  # old enough for any runtime
 
 
-def warn_of_preparation(fitted: Fitted, holder: str) -> None:
-    if fitted.preparation:
-        needed = "be of length 1" if fitted.preparation.normalize else "have no missing values"
-        message = f"{holder} only projects, unlike this model, so its rows must {needed}"
-        warnings.warn(message, UserWarning, stacklevel=4)
+def _refuse_fill(fitted: Fitted, library: str) -> None:
+    if fitted.preparation.fill:
+        raise ValueError(
+            f"{library} cannot fill missing values as this model does; use to_onnx, or fit "
+            "without missing='mean'"
+        )
 
 
-def to_faiss(fitted: Fitted) -> Any:
-    warn_of_preparation(fitted, "faiss's transform")
+def to_faiss(fitted: Fitted, index: Any) -> Any:
+    _refuse_fill(fitted, "faiss")
+    if fitted.preparation.normalize and index is None:
+        raise ValueError(
+            "this model normalizes its rows, which takes two of faiss's transforms; use "
+            "to_faiss(index), which puts both before the index"
+        )
     faiss, affine = require("faiss", "faiss"), fitted.basis.projection()
     transform = faiss.LinearTransform(*affine.matrix.shape, True)
     faiss.copy_array_to_vector(affine.matrix.T.astype(np.float32).ravel(), transform.A)
     faiss.copy_array_to_vector(affine.folded_bias().astype(np.float32), transform.b)
     transform.set_is_orthonormal()  # if so, faiss can reverse it
     transform.is_trained = True
-    return transform
+    if index is None:
+        return transform
+    if index.d != transform.d_out:
+        raise ValueError(f"the index takes {index.d} values, but the model gives {transform.d_out}")
+    whole = faiss.IndexPreTransform(transform, index)
+    if fitted.preparation.normalize:
+        whole.prepend_transform(faiss.NormalizationTransform(transform.d_in))
+    return whole
 
 
 def to_sentence_transformers(fitted: Fitted, normalize: bool) -> Any:
+    _refuse_fill(fitted, "sentence-transformers")
     modules = require("sentence_transformers.sentence_transformer.modules", "sentence-transformers")
     torch, affine = require("torch", "torch"), fitted.affine()
     weight, bias = (

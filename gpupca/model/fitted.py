@@ -1,7 +1,7 @@
 """What a `PCA` holds once it has seen rows."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,9 +11,10 @@ from gpupca.backends.protocol import Affine
 from gpupca.base import loans
 from gpupca.base.locks import lock_of
 from gpupca.gather.accumulate import Accumulator
+from gpupca.gather.missing import Fill
 from gpupca.gather.moments import accumulator_of, moments_of, no_moments_to
+from gpupca.gather.preparation import Preparation
 from gpupca.inputs import Columns
-from gpupca.model.preparation import Preparation
 from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options, checked_flag
 from gpupca.solve.run import solve_sums
@@ -38,8 +39,8 @@ class Fitted:
     device: str
     gathered: Accumulator | None
     solved: Basis | None = None
-    preparation: Preparation = Preparation()  # noqa: RUF009  # which old pickles find here
-    _snapshot = None  # type: _Snapshot | None
+    preparation: Preparation = field(default_factory=Preparation)
+    _snapshot: _Snapshot | None = field(default=None, init=False)
 
     @property
     def basis(self) -> Basis:
@@ -91,14 +92,29 @@ class Fitted:
         changes: dict[str, Any] = {field: array}
         self.solved = replace(self.basis, **changes)
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "_snapshot"}
-        gathered = state.pop("gathered")
-        return state | {"moments": gathered and moments_of(gathered)}
+    def stored(self) -> dict[str, Any]:
+        """For a pickle."""
+        fill = self.preparation.fill
+        return {
+            "columns": vars(self.columns),
+            "options": vars(self.options),
+            "device": self.device,
+            "moments": self.gathered and moments_of(self.gathered),
+            "basis": self.solved and {f.name: getattr(self.solved, f.name) for f in fields(Basis)},
+            "fill": fill and tuple(fill),
+            "normalize": self.preparation.normalize,
+        }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        moments = state.pop("moments")
-        vars(self).update(state, gathered=moments and accumulator_of(moments))
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Fitted":
+        return cls(
+            Columns(**stored["columns"]),
+            Options(**stored["options"]),
+            stored["device"],
+            stored["moments"] and accumulator_of(stored["moments"]),
+            stored["basis"] and Basis(**stored["basis"]),
+            Preparation(stored["fill"] and Fill(*stored["fill"]), stored["normalize"]),
+        )
 
 
 def _editable(basis: Basis) -> tuple[Any, ...]:

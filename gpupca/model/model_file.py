@@ -6,10 +6,10 @@ import numpy as np
 
 from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.missing import Fill
+from gpupca.gather.preparation import Preparation
 from gpupca.io import container
 from gpupca.io.paths import PathLike
 from gpupca.model.fitted import Fitted
-from gpupca.model.preparation import Preparation
 from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options
 from gpupca.sums import Sums

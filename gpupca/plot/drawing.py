@@ -37,7 +37,7 @@ def short_name(columns: Columns, j: int) -> str:
 def sample_of(X: Any, columns: Columns) -> tuple[Floats, int, int]:
     """Evenly spaced rows, few enough to draw; their spacing; and the number of all."""
     kept, stride, seen = np.empty((0, columns.width)), 1, 0
-    for batch in inputs.batches(X):
+    for batch in inputs.as_rows(X).suited(inputs.Needs(columns.names)).batches():
         columns.join(Columns.of(batch), "the model", batch.source)
         for rows in slices(batch.shape[0], MOST_POINTS):
             kept = np.concatenate([kept, batch.host(rows)[-seen % stride :: stride].astype(float)])

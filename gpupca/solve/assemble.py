@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,6 @@ from gpupca.solve.options import Options
 from gpupca.solve.rank import components_for_share, most_likely_rank
 
 SIGN_TOLERANCE = 1e-4
-
-
-class Rows(NamedTuple):
-    """What a solver is given in place of sums."""
-
-    data: Any  # as `inputs.as_rows` gave it
-    sample_weight: Any
-    device: str
 
 
 class Solution(NamedTuple):

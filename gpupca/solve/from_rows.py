@@ -10,9 +10,9 @@ from gpupca.backends.cpu import products, threads
 from gpupca.backends.cpu.backend import CPU
 from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, NARROW_NOISE, Floats
 from gpupca.gather.passes import Passes
-from gpupca.inputs import ALL
+from gpupca.inputs import ALL, Matrix, Rows
 from gpupca.solve import krylov
-from gpupca.solve.assemble import Rows, Solution, Summary, assemble, scaled_operator
+from gpupca.solve.assemble import Solution, Summary, assemble, scaled_operator
 from gpupca.solve.options import Options
 from gpupca.sums import divisor
 
@@ -27,10 +27,12 @@ class FromRows:
     def __str__(self) -> str:
         return "passes over the rows"
 
-    def solve(self, rows: Rows, options: Options, noise: float | None) -> Solution | None:
+    def solve(
+        self, rows: Matrix | Rows, device: str, options: Options, noise: float | None
+    ) -> Solution | None:
         """`noise` is τ of the covariance that this stands in for, if any. Where that would be of
         float32 products, so are these, and `rows` must be one unweighted array."""
-        passes = Passes(*rows)
+        passes = Passes(rows, device)
         sums, columns, device = passes.column_sums()
         weight, noise = float(sums.weight), noise or DOUBLE_NOISE
         dof = divisor(sums.count, weight, options.ddof)
@@ -50,8 +52,9 @@ class FromRows:
         # On threads, the small products between passes would leave BLAS spinning during the next.
         with CPU.scope(), threads.single_threaded_blas(self.block == products.WIDTH):
             pairs, needs_double = None, True
-            if noise == NARROW_NOISE and rows.data.dtype == FLOAT32 and _is_moderate(variance):
-                narrow = np.require(rows.data.host(ALL), FLOAT32, ["C", "A"])
+            may_narrow = noise == NARROW_NOISE and _is_moderate(variance)
+            if may_narrow and isinstance(rows, Matrix) and rows.dtype == FLOAT32:
+                narrow = np.require(rows.host(ALL), FLOAT32, ["C", "A"])
                 pairs = search(partial(products.in_float32, narrow, sums.mean), krylov.SINGLE)
                 needs_double = pairs is not None and pairs[0][-1] < NARROW_RANGE * pairs[0][0]
             if needs_double:

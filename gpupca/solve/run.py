@@ -2,8 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from typing import Any
 
 from gpupca import inputs
 from gpupca.backends import dispatch
@@ -11,10 +9,10 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.base import forks
 from gpupca.base.dtypes import Precision, arithmetic_noise, working_dtype
 from gpupca.gather.accumulate import Accumulator
-from gpupca.inputs import Matrix, Source
+from gpupca.inputs import Matrix, Rows
 from gpupca.native import kernels
 from gpupca.solve import plan as planning
-from gpupca.solve.assemble import Rows, Solution
+from gpupca.solve.assemble import Solution
 from gpupca.solve.options import Options
 from gpupca.solve.plan import Job, Plan, plan_for
 
@@ -22,42 +20,49 @@ _log = logging.getLogger("gpupca")
 
 
 def plan_of_rows(
-    rows: Rows, options: Options, precision: Precision, keeps_moments: bool
+    rows: Matrix | Rows, device: str, options: Options, precision: Precision, keeps_moments: bool
 ) -> Plan | None:
     """None for a stream whose width is not known until it has been gathered."""
-    data = rows.data
-    if isinstance(data, Iterator) and not keeps_moments:
+    stream, first = inputs.as_rows(rows), rows if isinstance(rows, Matrix) else None
+    if stream.is_once and not keeps_moments:
         raise TypeError(
             "moments=False may read the rows many times, but an iterator can be read only once; "
             "pass an array, a list of batches or gpupca.open(...), or keep the moments"
         )
-    n, d, first = _shape(data, peek=not keeps_moments)
+    n, d = stream.shape
+    if not d and (stream.is_steady or not keeps_moments):
+        d = first.shape[1] if (first := next(stream.batches(), None)) else 0
     if not d:
         return None
-    is_whole = isinstance(data, Matrix | Source) and n is not None
-    memory = dispatch.for_fitting(rows.device, first, 0).memory()
-    is_gpu = dispatch.would_use_gpu(rows.device, first, (n or 0) * d * d)
+    memory = dispatch.for_fitting(device, first, 0).memory()
+    is_gpu = dispatch.would_use_gpu(device, first, (n or 0) * d * d)
     # Other rows give up their covariance only if they must, and are counted only then.
+    is_whole = n is not None and not stream.on_workers
     can_reread = is_whole or not (keeps_moments and planning.has_room(d, memory))
     if n is None and can_reread and d >= planning.WIDE_COLUMNS:
-        n = _count_up_to(data, d)
-    is_sparse = data.is_sparse if isinstance(data, Source) else bool(first and first.is_sparse)
-    copy_bytes = None
-    is_plain = isinstance(data, Matrix) and data.is_dense and rows.sample_weight is None
-    if is_plain and not is_gpu and kernels.has_covariance():
-        copy_bytes = math.prod(data.shape) * working_dtype(data.dtype, precision).itemsize
+        n = _count_up_to(stream, d)
+    is_sparse, copy_bytes = stream.is_sparse or bool(first and first.is_sparse), None
+    may_copy = not is_gpu and kernels.has_covariance()
+    if may_copy and isinstance(rows, Matrix) and rows.is_dense and not rows.weights:
+        copy_bytes = math.prod(rows.shape) * working_dtype(rows.dtype, precision).itemsize
     job = Job(n, d, is_gpu, memory, can_reread, is_sparse, keeps_moments, copy_bytes)
     return _planned(job, options)
 
 
 @forks.held_off()
-def solve_rows(rows: Rows, options: Options, precision: Precision, plan: Plan) -> Solution | None:
+def solve_rows(
+    rows: Matrix | Rows, device: str, options: Options, precision: Precision, plan: Plan
+) -> Solution | None:
     """None if the plan goes on to the sums."""
     if plan.of_rows is None:
         return None
     # Whitening must find the same directions to be noise as it would from the sums.
-    noise = arithmetic_noise(rows.data.dtype, precision) if plan.of_sums else None
-    found = plan.of_rows.solve(rows, options, noise)
+    noise = (
+        arithmetic_noise(rows.dtype, precision)
+        if plan.of_sums and isinstance(rows, Matrix)
+        else None
+    )
+    found = plan.of_rows.solve(rows, device, options, noise)
     if found is None and not plan.of_sums:
         raise RuntimeError(
             f"the top {options.count:,} components did not converge in {planning.MOST_PASSES:,} "
@@ -82,22 +87,9 @@ def _planned(job: Job, options: Options) -> Plan:
     return plan
 
 
-def _shape(rows: Any, peek: bool) -> tuple[int | None, int, Matrix | None]:
-    """The rows if known; the columns, or 0 if not; and a batch, if one is at hand."""
-    if isinstance(rows, Matrix):
-        return rows.shape[0], rows.shape[1], rows
-    if isinstance(rows, Source):
-        return *rows.shape, None
-    if inputs.is_dask(rows):
-        n, d = inputs.whole_rows(rows).shape
-        return None if math.isnan(n) else n, d, None
-    first = next(inputs.batches(rows), None) if peek or isinstance(rows, list | tuple) else None
-    return None, first.shape[1] if first else 0, first
-
-
-def _count_up_to(rows: Any, enough: int) -> int:
+def _count_up_to(rows: Rows, enough: int) -> int:
     count = 0
-    for batch in inputs.batches(rows):
+    for batch in rows.batches():
         count += batch.shape[0]
         if count >= enough:
             break

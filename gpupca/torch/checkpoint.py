@@ -4,7 +4,6 @@ It is int64, and holds the bits of float64 values. So no loader casts it, MPS ca
 distributed checkpoint mixes one rank's part with another's. Its first word is a checksum.
 """
 
-import sys
 import zlib
 from collections.abc import Mapping
 
@@ -31,37 +30,6 @@ def unpacked(tensor: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor] | 
     return {name: part.reshape(value.shape).clone() for (name, value), part in parts}
 
 
-def from_separate_keys(
-    state_dict: dict[str, Tensor], prefix: str, own: Mapping[str, Tensor], dtype: torch.dtype
-) -> Tensor:
-    """Releases before 0.3 gave each value a key, and had two flags in place of buffers."""
-    for name in (prefix + "solved", prefix + "folded"):
-        state_dict[name] = state_dict[name].to(dtype)
-    added = {"steps": 0.0, "shares": torch.nan, "spoilt": 0.0, "origin": 1.0}
-    found = {name: torch.full_like(own[name], value) for name, value in added.items()}
-    found["origin"][0] = 0
-    return packed(
-        {
-            name: found[name] if name in found else state_dict.pop(prefix + name).cpu().double()
-            for name in own
-        }
-    )
-
-
 def _checksum(words: Tensor) -> int:
     # Odd, and above 2³², so that arithmetic in float32 is sure to change it.
     return (FORMAT << 40) + 2 * zlib.crc32(words.numpy().data) + 1
-
-
-def is_recomputing() -> bool:
-    """Whether activation checkpointing is running a forward again. A hook on gradients is not."""
-    if torch._C._current_graph_task_id() == -1:  # noqa: SLF001
-        return False
-    frame = sys._getframe()  # noqa: SLF001
-    while frame := frame.f_back:  # type: ignore[assignment]
-        module = frame.f_globals.get("__name__", "")
-        if module == "torch.autograd.graph":
-            return False
-        if module == "torch.utils.checkpoint" or "activation_checkpoint" in module:
-            return True
-    return False

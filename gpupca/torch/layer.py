@@ -1,6 +1,7 @@
 """The module itself."""
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -11,27 +12,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpupca.base.dtypes import Floats, Precision, check_precision
+from gpupca.base.dtypes import Precision, check_precision
 from gpupca.base.locks import locked
 from gpupca.base.memo import remembered
+from gpupca.gather.missing import Fill
 from gpupca.gather.moments import Moments, accumulator_of
+from gpupca.gather.preparation import Preparation
 from gpupca.inputs import adapt
 from gpupca.model.estimator import PCA, fitted_of
-from gpupca.model.export import warn_of_preparation
 from gpupca.model.fitted import Fitted
-from gpupca.solve.assemble import Summary
 from gpupca.solve.options import Options, gathering_precision, is_count
 from gpupca.solve.run import solve_sums
 from gpupca.sums import checked_keep
 from gpupca.torch import checkpoint, ranks, weights
-from gpupca.torch.projection import Projection, is_traced, on_host
-from gpupca.torch.statistics import Statistics, host_tensors
+from gpupca.torch.checkpointed import WHITENINGS, Checkpointed
+from gpupca.torch.projection import is_traced, on_host
+from gpupca.torch.tallies import Statistics, host_tensors
 
-WHITENINGS = (False, True, "zca")  # a checkpoint holds the place in this
 Selector: TypeAlias = Callable[[Any], Tensor] | int | str | None
 
 
-class PCALayer(Projection):
+class PCALayer(Checkpointed):
     """Projects onto principal components that it gathers from your batches.
 
     It has no parameters. `update` gathers, `solve` sets the projection, and `forward` applies it
@@ -76,15 +77,7 @@ class PCALayer(Projection):
     tensor([10.])
     """
 
-    _statistics: Statistics
-    # Here too, for a layer that was pickled without them.
-    solve_every: int | None = None
-    momentum: float | None = None
-    _steps = 0
-    _is_zca: bool = False
-    _scale: Floats | None = None  # of each column in the last solve, if known
-    _shares: Floats | None = None
-    _issued: tuple[Tensor, int] | None = None  # the last `statistics`, and its checksum then
+    __module__ = "gpupca.torch"
 
     def __init__(
         self,
@@ -125,8 +118,6 @@ class PCALayer(Projection):
         self.solve_every, self.momentum = solve_every, momentum
         self._options = Options(k, bool(whiten), bool(center))
         self._precision = gathering_precision(precision, bool(whiten))
-        # Loaders put the statistics here, and they are taken out at once or on the next use.
-        self._buffers[checkpoint.KEY] = None
         self.reset_parameters()
 
     @classmethod
@@ -134,7 +125,6 @@ class PCALayer(Projection):
         """A solved layer equal to `pca.transform`. It goes on from the model's moments, if any."""
         fitted, sizes = fitted_of(pca), (pca.n_features_in_, pca.n_components_)
         layer = cls(*sizes, whiten=fitted.options.whiten, precision=pca.precision, dim=dim)
-        warn_of_preparation(fitted, "a PCALayer")
         layer._start_from(fitted)
         return layer
 
@@ -165,16 +155,6 @@ class PCALayer(Projection):
         unknown = np.full(self.n_components, np.nan)
         return self.weight.new_tensor(unknown if self._shares is None else self._shares)
 
-    @property
-    @locked
-    def statistics(self) -> Tensor:
-        """The entry of `state_dict` that holds all but the projection. Its layout is private."""
-        self._take_loaded()
-        tensor = checkpoint.packed(self._other_state())
-        # The caller may write into this or the buffers, as loaders and moving averages do.
-        self._issued, self._is_current = (tensor, int(tensor[0])), False
-        return tensor
-
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @locked
     def update(self, x: Tensor, mask: Tensor | None = None) -> None:
@@ -184,10 +164,11 @@ class PCALayer(Projection):
         """
         if not isinstance(x, Tensor):
             raise TypeError(f"expected a tensor, not {type(x).__name__}")
-        if checkpoint.is_recomputing():
+        if _is_recomputing():
             return
         self._take_loaded()
         x = self._features_last(x.detach() if x.requires_grad else x, self.n_features)
+        x = self._prepared(x)
         rows, keep = x if x.ndim == 2 else x.reshape(-1, self.n_features), None
         if mask is not None:
             if mask.shape != x.shape[:-1]:
@@ -211,7 +192,7 @@ class PCALayer(Projection):
         Every rank should do so alike between one `sync` and the next.
         """
         keep = checked_keep(keep)
-        if not checkpoint.is_recomputing():
+        if not _is_recomputing():
             self._take_loaded()
             self._statistics.forget(keep)
 
@@ -227,7 +208,7 @@ class PCALayer(Projection):
 
         With `align`, its outputs are rotated to lie closest to those of the last projection.
         """
-        if not checkpoint.is_recomputing():
+        if not _is_recomputing():
             self.sync()
             self._solve_shared(align)
         return self
@@ -262,15 +243,12 @@ class PCALayer(Projection):
     def reset_parameters(self) -> None:
         """As it was made. FSDP calls this for a layer that was built on the meta device."""
         self.reset()
+        self.fill = self.normalize = None
         for buffer in self.buffers():
             buffer.zero_()
         if self.solve_every:
             self.weight.diagonal().fill_(1)
         self._steps, self._solved, self._folded, self._shares = 0, False, False, None
-
-    def train(self, mode: bool = True) -> Self:
-        self._take_loaded()
-        return super().train(mode)
 
     @locked
     def to_pca(self) -> PCA:
@@ -280,6 +258,9 @@ class PCALayer(Projection):
         if (sums := self._statistics.known()) is not None:
             accumulator_of(moments).adopt(sums, None)
         pca = PCA(**vars(self._options), precision=self._precision).fit_moments(moments)
+        fill = None if self.fill is None else Fill(on_host(self.fill), 0)
+        fitted_of(pca).preparation = Preparation(fill, self.normalize is not None)
+        pca.set_params(normalize=self.normalize is not None, missing="mean" if fill else "raise")
         if self._is_solved() and not self._projects_as(fitted_of(pca).affine()):
             warnings.warn(
                 "this model's scores differ from the layer's outputs: a PCA has no eps, ZCA or "
@@ -301,20 +282,10 @@ class PCALayer(Projection):
             "or put layer.to_linear() in its place"
         )
 
-    def __getstate__(self) -> dict[str, Any]:
-        self._take_loaded()
-        return {**super().__getstate__(), "_issued": None}  # type: ignore[no-untyped-call]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._buffers.setdefault(checkpoint.KEY, None)
-        for name in ("solved", "folded"):
-            self._buffers.setdefault(name, self.weight.new_tensor(float(state[f"_{name}"])))
-
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @locked
     def _step(self, x: Tensor, mask: Tensor | None) -> None:
-        if checkpoint.is_recomputing():
+        if _is_recomputing():
             return
         if self.momentum:
             self.forget(1 - self.momentum)
@@ -345,6 +316,9 @@ class PCALayer(Projection):
         shared = None if fitted.gathered is None else fitted.gathered.on_host()
         self._statistics = Statistics(self.n_features, self._precision, shared)
         self._set_buffers(self._buffer_values(fitted.affine()))
+        fill, new = fitted.preparation.fill, self.weight.new_tensor
+        self.fill = None if fill is None else new(fill.means)
+        self.normalize = new(1.0) if fitted.preparation.normalize else None
         self._scale, self._shares = fitted.basis.scale.copy(), fitted.basis.shares
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -364,101 +338,6 @@ class PCALayer(Projection):
         place = weight.device, weight.dtype
         return remembered(self, place, build, lambda built: torch.equal(built[0], weight))[1]
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._take_loaded()
-        return super()._apply(fn, recurse)
-
-    def _other_state(self) -> dict[str, Tensor]:
-        shares = np.full(self.n_components, np.nan) if self._shares is None else self._shares
-        own = {"steps": self._steps, "shares": shares, "spoilt": self._statistics.is_spoilt}
-        origin = {"origin": self._statistics.next_origin()}
-        return host_tensors(own | origin | self._solve_options()) | self._statistics.state()
-
-    def _take_loaded(self) -> None:
-        """Statistics that were put in the buffers' table, or written over those last issued."""
-        loaded, issued = self._buffers[checkpoint.KEY], self._issued
-        if loaded is None and issued and int(issued[0][0]) != issued[1]:
-            loaded = issued[0]
-        if loaded is None:
-            return
-        self._buffers[checkpoint.KEY], self._issued, self._is_current = None, None, False
-        if loaded.is_meta:
-            return
-        if state := checkpoint.unpacked(loaded, self._other_state()):
-            self._load(state)
-        else:
-            self._statistics = Statistics(self.n_features, self._precision)
-            self._statistics.is_spoilt = True
-
-    def _load(self, state: Mapping[str, Tensor]) -> None:
-        self._statistics.load(state)
-        self._statistics.is_spoilt = bool(state["spoilt"])
-        self._statistics.origin = int(state["origin"][0]), int(state["origin"][1])
-        self._steps, self._shares = int(state["steps"]), on_host(state["shares"])
-        self._load_options({name: float(state[name]) for name in self._solve_options()})
-
-    def _solve_options(self) -> dict[str, float]:
-        options = {"eps": self._eps, "whiten": bool(self._options.whiten) + self._is_zca}
-        names = ("center", "standardize", "ddof")
-        return options | {name: float(getattr(self._options, name)) for name in names}
-
-    def _load_options(self, saved: Mapping[str, float]) -> None:
-        """The constructor's arguments stand. The others came by `from_pca`, so are taken over."""
-        own = self._solve_options()
-        spelled = {"whiten": lambda v: WHITENINGS[min(int(v), 2)], "center": bool, "eps": float}
-        for name, spell in spelled.items():
-            if not math.isclose(saved[name], own[name], rel_tol=1e-6):
-                warnings.warn(
-                    f"the checkpoint has {name}={spell(saved[name])!r}, but the next solve() will "
-                    f"use this layer's {name}={spell(own[name])!r}",
-                    UserWarning,
-                    stacklevel=2,
-                )
-        standardize, ddof = bool(saved["standardize"]), saved["ddof"]
-        self._options = replace(self._options, standardize=standardize, ddof=ddof)
-        self._scale, shared = None, self._statistics.shared
-        if standardize and shared.weight >= ddof + 1:
-            self._scale = Summary.of(shared, self._options).scale(self._options)
-
-    @locked
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        statistics = self.statistics
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + checkpoint.KEY] = statistics
-
-    @locked
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        self._take_loaded()
-        problems, key = len(missing_keys) + len(error_msgs), prefix + checkpoint.KEY
-        expected = self._other_state()
-        if key not in state_dict and prefix + "shared_scatter" in state_dict:
-            state_dict[key] = checkpoint.from_separate_keys(
-                state_dict, prefix, expected, self.weight.dtype
-            )
-        if (loaded := state_dict.pop(key, None)) is None:
-            missing_keys.append(key)
-        elif loaded.shape != (1 + sum(value.numel() for value in expected.values()),):
-            error_msgs.append(f"size mismatch for {key}: {tuple(loaded.shape)}")
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        self._is_current = False
-        if problems == len(missing_keys) + len(error_msgs):
-            self._buffers[checkpoint.KEY] = loaded
-            self._take_loaded()
-        self._is_solved()
-
 
 def _selected(batch: Any, selector: Selector) -> Any:
     if callable(selector):
@@ -468,3 +347,17 @@ def _selected(batch: Any, selector: Selector) -> Any:
     if selector is None:
         return batch[0] if isinstance(batch, tuple | list) else batch
     return batch[selector]
+
+
+def _is_recomputing() -> bool:
+    """Whether activation checkpointing is running a forward again. A hook on gradients is not."""
+    if torch._C._current_graph_task_id() == -1:  # noqa: SLF001
+        return False
+    frame = sys._getframe()  # noqa: SLF001
+    while frame := frame.f_back:  # type: ignore[assignment]
+        module = frame.f_globals.get("__name__", "")
+        if module == "torch.autograd.graph":
+            return False
+        if module == "torch.utils.checkpoint" or "activation_checkpoint" in module:
+            return True
+    return False

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gpupca.backends.protocol import Affine
 from gpupca.base.dtypes import FLOAT32, FLOAT64, Floats
-from gpupca.torch.statistics import host_tensors
+from gpupca.torch.tallies import host_tensors
 
 UNSOLVED = "this PCALayer has no projection yet; call solve() or fit() first"
 LEAST_SOLVED = 1e-6
@@ -27,7 +27,8 @@ class Projection(nn.Module):
     centred_bias: Tensor
     solved: Tensor
     folded: Tensor  # 1 if the mean is small enough to be left to the bias
-    dim: int = -1
+    fill: Tensor | None  # these two are only in a layer from a model that has them
+    normalize: Tensor | None
     # The last two buffers as the host last saw them, so that `forward` need not wait for a GPU.
     _solved = _folded = _is_current = False
 
@@ -39,10 +40,14 @@ class Projection(nn.Module):
         with torch.inference_mode(False):
             for name, shape in (*shapes.items(), ("solved", ()), ("folded", ())):
                 self.register_buffer(name, torch.zeros(shape, dtype=dtype))
+        self.register_buffer("fill", None)
+        self.register_buffer("normalize", None)
 
     def to_linear(self) -> nn.Linear:
         """The same map on the last axis. The mean is in its bias, which costs digits if large."""
         self._check_solved()
+        if self._prepares:
+            raise ValueError("this layer normalizes or fills its rows, which nn.Linear cannot")
         linear = nn.Linear(self.weight.shape[1], len(self.weight), device="meta")
         linear.weight, linear.bias = (nn.Parameter(t.clone()) for t in (self.weight, self.bias))
         return linear
@@ -52,8 +57,24 @@ class Projection(nn.Module):
         # The compiler would drop a plain `clone`.
         weight = self.weight * 1 if x.requires_grad else self.weight
         if self._folded and not self._is_recorded():  # a graph outlives the choice
-            return self._mapped(x, None, weight, self.bias)
-        return self._mapped(x, self._centre(), weight, self.centred_bias)
+            return self._mapped(x, None, weight, self.bias, True)
+        return self._mapped(x, self._centre(), weight, self.centred_bias, True)
+
+    @property
+    def _prepares(self) -> bool:
+        return self._buffers["fill"] is not None or self._buffers["normalize"] is not None
+
+    def _prepared(self, rows: Tensor) -> Tensor:
+        """As a `Preparation` would give them, along the last axis; but with gradients."""
+        if not self._prepares:
+            return rows
+        rows = rows.to(torch.promote_types(rows.dtype, self.weight.dtype))
+        if self.fill is not None:
+            rows = torch.where(rows.isnan(), self.fill, rows)
+        if self.normalize is None:
+            return rows
+        largest = rows.detach().abs().amax(-1, keepdim=True)  # first, so that no square overflows
+        return nn.functional.normalize(rows / (largest + (largest == 0)), dim=-1, eps=0.5)
 
     def _centre(self) -> Tensor:
         return self.mean / self.solved.clamp_min(LEAST_SOLVED)
@@ -98,7 +119,14 @@ class Projection(nn.Module):
             raise ValueError(f"expected {wanted}, not {tuple(x.shape)}")
         return x if self.dim == -1 else x.movedim(self.dim, -1)
 
-    def _mapped(self, x: Tensor, shift: Tensor | None, matrix: Tensor, bias: Tensor) -> Tensor:
+    def _mapped(
+        self,
+        x: Tensor,
+        shift: Tensor | None,
+        matrix: Tensor,
+        bias: Tensor,
+        is_forward: bool = False,
+    ) -> Tensor:
         """(x − shift) @ matrixᵀ + bias, along the features' axis."""
         dtype, device = torch.promote_types(x.dtype, matrix.dtype), x.device.type
         # PyTorch 2.11 cannot trace this question, and compiles only for devices where it holds.
@@ -106,6 +134,7 @@ class Projection(nn.Module):
         autocast = can_autocast and torch.is_autocast_enabled(device)
         with torch.autocast(device, enabled=False) if autocast else nullcontext():
             rows = self._features_last(x, matrix.shape[1]).to(dtype)
+            rows = self._prepared(rows) if is_forward else rows
             rows = rows if shift is None else rows - shift
             y = nn.functional.linear(rows, matrix.to(dtype), bias.to(dtype))
         if self.dim != -1:

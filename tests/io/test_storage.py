@@ -181,7 +181,7 @@ def test_codes_of_format_2(backend, metric, tmp_path):
     np.testing.assert_allclose(by_hand, decoded, atol=1e-4)
 
 
-# What the last release stored, and in expected.npz what it gave there.
+# What 0.2 stored, and in expected.npz what it gave there.
 LAST = ROOT / "tests/fixtures/ec0109f"
 LAST_CODECS = ["cosine", "ip", "l2", "l2_with_lengths"]
 

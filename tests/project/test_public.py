@@ -14,7 +14,6 @@ import typer.main
 
 import gpupca
 from gpupca import cli
-from gpupca.io.dataset import Dataset
 
 pytest.importorskip("dask")
 
@@ -43,7 +42,7 @@ def surface():
                 yield path + signature(thing)
             if inspect.isclass(thing):
                 yield from members(path, thing)
-    yield from members("gpupca.open(...)", Dataset)
+    yield from members("gpupca.open(...)", gpupca.Dataset)
     for name, command in typer.main.get_command(cli.app).commands.items():
         for option in command.params:
             default = "" if option.required else f" = {option.default}"

@@ -8,7 +8,6 @@ import scipy.sparse
 
 from gpupca import PCA, inputs
 from gpupca.backends.cpu.backend import CpuBackend
-from gpupca.solve.assemble import Rows
 from gpupca.solve.options import Options
 from gpupca.solve.plan import Job, plan_for
 from gpupca.solve.run import plan_of_rows
@@ -20,10 +19,10 @@ def names(plan):
 
 def stand_in(kind, n, d):
     if kind == "sparse":
-        return inputs.as_rows(scipy.sparse.csr_array((n, d)))
+        return scipy.sparse.csr_array((n, d))
     if kind == "dask":
         return pytest.importorskip("dask.array").zeros((n, d))
-    return inputs.as_rows(np.broadcast_to(0.0, (n, d)))
+    return np.broadcast_to(0.0, (n, d))
 
 
 @pytest.mark.parametrize(
@@ -48,8 +47,8 @@ def stand_in(kind, n, d):
 )
 def test_on_a_machine_of_24_gb(monkeypatch, kind, n, d, k, keeps, expected):
     monkeypatch.setattr(CpuBackend, "memory", lambda _: 24e9)
-    rows = Rows(stand_in(kind, n, d), None, "cpu")
-    assert names(plan_of_rows(rows, Options(k), "auto", keeps)) == expected
+    rows = inputs.as_input(stand_in(kind, n, d))
+    assert names(plan_of_rows(rows, "cpu", Options(k), "auto", keeps)) == expected
 
 
 @pytest.mark.parametrize(

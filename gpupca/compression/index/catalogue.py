@@ -10,9 +10,10 @@ import numpy as np
 from gpupca.base.dtypes import HostArray
 from gpupca.base.extras import require
 from gpupca.compression.index.ids import Ids
+from gpupca.inputs import Kept
 from gpupca.io import kept
 from gpupca.io.readers.arrow_types import taken
-from gpupca.io.readers.shard import Kept, listed
+from gpupca.io.readers.shard import listed
 
 ID = "id"  # the kept column of this name, in any letter case, holds the ids
 

@@ -14,14 +14,11 @@ from gpupca.compression.codec import Codec, encoding_of
 from gpupca.compression.index import stored
 from gpupca.compression.index.catalogue import Catalogue, id_column, ids_in
 from gpupca.compression.index.folder import Folder
-from gpupca.inputs import Matrix, Source
+from gpupca.inputs import Kept, Matrix, Rows
 from gpupca.io import kept
-from gpupca.io.readers.shard import Kept
 
 
-def compress(
-    path: Path, codec: Codec | Path, rows: Source, columns: Kept | None, device: str
-) -> int:
+def compress(path: Path, codec: Codec | Path, rows: Rows, device: str) -> int:
     """`codec` was fitted on these rows, or is the file of an earlier one. Returns their number."""
     folder = Folder(path)
     replaced = _count_live(path)
@@ -34,7 +31,7 @@ def compress(
             codec.save(part.codec)
             codes = encoding_of(codec).of_batches(rows)
         count = stored.write_codes(part, codes, codec.bytes_per_vector)
-        stored.write_columns(part, columns)
+        stored.write_columns(part, rows.kept)
     if replaced:
         warnings.warn(
             f"this replaced the {replaced:,} codes that {path} held; `gpupca add` would keep them",
@@ -44,8 +41,8 @@ def compress(
     return count
 
 
-def add(path: Path, rows: Source, columns: Kept | None, device: str) -> tuple[int, int]:
-    """`columns` are those that the folder keeps. Returns the rows added, and those replaced."""
+def add(path: Path, rows: Rows, device: str) -> tuple[int, int]:
+    """They keep the columns that the folder does. Returns the rows added, and those replaced."""
     folder = Folder(path)
     with folder.locked():
         codec, _, before = stored.read(path, None, device)
@@ -53,7 +50,7 @@ def add(path: Path, rows: Source, columns: Kept | None, device: str) -> tuple[in
         if not rows.shape[1]:
             return 0, 0
         with folder.new_part() as part:
-            stored.write_columns(part, _conformed(columns, before, path))
+            stored.write_columns(part, _conformed(rows.kept, before, path))
             if before.stores:
                 store = kept.Stored.open(part.columns, None)
             if store and before.ids is not None:
@@ -81,7 +78,7 @@ def remove(path: Path, choose: Callable[[Catalogue], HostArray]) -> tuple[int, i
     return before.count - after.count, after.count
 
 
-def live_codes(codes: Source, live: HostArray) -> Iterator[Matrix]:
+def live_codes(codes: Rows, live: HostArray) -> Iterator[Matrix]:
     for batch in codes.batches():
         own, live = np.split(live, [batch.shape[0]])
         yield batch if own.all() else Matrix(batch.data[own])

@@ -10,7 +10,7 @@ from gpupca.base.dtypes import HostArray
 from gpupca.base.extras import require
 from gpupca.base.ranges import slices
 from gpupca.compression.index.stored import Stored
-from gpupca.inputs import dense_batches
+from gpupca.inputs import as_rows
 from gpupca.io import kept
 from gpupca.io.atomic import new_file
 from gpupca.io.writers import parquet
@@ -29,7 +29,7 @@ def search(
 ) -> Iterator[Hits]:
     first, stores = 0, found.catalogue.stores
     options = {"rerank": originals, "allowed": None if allowed.all() else allowed}
-    for batch in dense_batches(queries):
+    for batch in as_rows(queries).dense_batches():
         for span in slices(batch.shape[0], HITS_AT_ONCE // k):
             scores, rows = found.codec.search(batch.section(span), found.codes, k, **options)
             query, rank = np.indices(rows.shape).reshape(2, -1)

@@ -15,16 +15,17 @@ from gpupca.compression import later_rows
 from gpupca.compression import rerank as reranking
 from gpupca.compression.codec import Codec, check_k, check_queries, encoding_of, layout_of
 from gpupca.compression.index import stored
-from gpupca.compression.index.catalogue import Catalogue
+from gpupca.compression.index.catalogue import Catalogue, id_column
 from gpupca.compression.index.folder import Folder, written_here
 from gpupca.compression.index.ids import Ids
 from gpupca.compression.index.segments import Segments
 from gpupca.compression.layouts import Metric
 from gpupca.compression.maps import BYTES
 from gpupca.compression.search import narrowed, points_of
-from gpupca.compression.training import ClusterCount, usual_size
-from gpupca.inputs import Matrix
+from gpupca.compression.training import ClusterCount
+from gpupca.inputs import Matrix, Rows
 from gpupca.inputs.spool import repeatable
+from gpupca.io import kept
 from gpupca.io.paths import PathLike, located
 from gpupca.solve.options import is_count
 
@@ -94,13 +95,12 @@ class Index:
         By default a code has 96 bytes, or one for each column if that is fewer.
         """
         ids = _checked(ids)
-        with repeatable(X) as rows:
-            first = next(inputs.batches(rows), None) if bytes_per_vector is None else None
-            size = usual_size(first.shape[1] if first else 0, bytes_per_vector)
+        with repeatable(inputs.as_input(X)) as rows:
+            _check_given_once(rows, ids, columns)
             if isinstance(rows, Matrix):  # so that a wrong count is refused before the work
                 Catalogue(np.empty(0, bool)).added(rows.shape[0], ids, None)
-            index = cls(Codec.fit(rows, size, metric, device=device, clusters=clusters))
-            index._add(encoding_of(index.codec).of_batches(rows), ids, columns)
+            index = cls(Codec.fit(rows, bytes_per_vector, metric, device=device, clusters=clusters))
+            index._add(rows, encoding_of(index.codec).of_batches(rows), ids, columns)
         return index
 
     @property
@@ -116,9 +116,11 @@ class Index:
         """A row whose id is there already replaces the old one. If this raises, nothing changed.
 
         Without ids, rows are numbered from 0 in the order that they were added. `columns` is a
-        frame, an Arrow table or a dict of other things to keep with each row.
+        frame, an Arrow table or a dict of other things to keep with each row. A data set's
+        kept columns take its place, and the one named "id" that of `ids`.
         """
-        self._add(later_rows.encoded(self._codec, X), _checked(ids), columns)
+        _check_given_once(rows := inputs.as_input(X), ids, columns)
+        self._add(rows, later_rows.encoded(self._codec, rows), _checked(ids), columns)
         return self
 
     @locked
@@ -165,7 +167,7 @@ class Index:
             available = int(np.count_nonzero(mask := catalogue.holding(allowed, "allowed")))
         k = wanted = min(int(k), available)
         if rerank is not None:
-            reranking.check(rerank := inputs.as_rows(rerank), len(segments.layout.origin), n)
+            rerank = reranking.checked(rerank, segments.layout, n)
             wanted = min(reranking.shortlist_size(k), available)
         shape = points.shape[0], k
         scores, rows = np.empty(shape), np.empty(shape, np.int64)
@@ -237,10 +239,18 @@ class Index:
     def __reduce__(self) -> NoReturn:
         raise TypeError("an Index is not pickled or copied; use `save` and `gpupca.load`")
 
-    def _add(self, batches: Iterable[Matrix], ids: Ids | None, columns: Any) -> None:
+    def _add(
+        self, rows: Matrix | Rows, batches: Iterable[Matrix], ids: Ids | None, columns: Any
+    ) -> None:
         blocks = [batch.host(inputs.ALL) for batch in batches]
         codes = np.concatenate([np.empty((0, self._codec.bytes_per_vector), BYTES), *blocks])
         del blocks
+        if isinstance(rows, Rows) and rows.kept:  # only now, since the pass may have skipped some
+            columns = kept.whole(rows.kept)
+            if name := id_column(columns.schema):
+                if columns[name].null_count:
+                    raise ValueError(f"the kept column {name!r} has gaps, so cannot give the ids")
+                ids, columns = _checked(columns[name].to_numpy()), columns.drop_columns(name)
         with lock_of(self):
             segments, before = self._state
             after = before.added(len(codes), ids, columns)
@@ -266,6 +276,12 @@ def load(path: Path, device: str) -> Index:
             vars(index).update(_state=(segments, catalogue), _saved=saved)
             return index
     raise OSError(f"{path} kept changing while it was read; try again")
+
+
+def _check_given_once(rows: Matrix | Rows, ids: Any, columns: Any) -> None:
+    own = rows.kept if isinstance(rows, Rows) else None
+    if own and (columns is not None or (ids is not None and id_column(own.schema))):
+        raise ValueError("this data set keeps its own columns; do not also pass them as arguments")
 
 
 def _checked(ids: Any) -> Ids | None:

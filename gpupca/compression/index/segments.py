@@ -1,6 +1,5 @@
 """An index's codes in memory: a few runs of rows, each far shorter than the one before."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,27 +11,20 @@ from gpupca.compression.kernels import segment
 from gpupca.compression.kernels.codebook import Codebook
 from gpupca.compression.layouts import Clustered, Layout
 from gpupca.compression.maps import BYTES
-from gpupca.inputs import Matrix, Source
+from gpupca.inputs import Matrix, Rows
 
 MOST_ROWS = 2**31 - 1
 CALIBRATED_HITS = 10
 
 
 @dataclass(frozen=True)
-class Segments(Source):
+class Segments:
     """Prepared for the compiled scan; or plain, where there is none. They never change."""
 
     layout: Layout
     book: Codebook | None
     runs: tuple[segment.Segment | HostArray, ...] = ()
     ends: tuple[int, ...] = (0,)  # 0, and the row after each run
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.ends[-1], self.layout.size
-
-    def batches(self) -> Iterator[Matrix]:
-        return (Matrix(self._codes(run)) for run in self.runs)
 
     def codes_from(self, first: int) -> HostArray:
         return self.codes_at(np.arange(first, self.ends[-1]))
@@ -77,8 +69,9 @@ class Segments(Source):
             if hits.scan(self.book, self.runs, mask, min(probes or 1, MOST_ROWS), least_rows):  # type: ignore[arg-type]
                 return hits.in_order(layout.metric == "l2")
         points = search.points_of(layout, queries)  # which names a bad query
+        codes = Rows(lambda: map(Matrix, map(self._codes, self.runs)), (self.ends[-1], layout.size))
         with CPU.scope():
-            return search.nearest(layout, CPU, points, self, mask, wanted, FLOAT32)
+            return search.nearest(layout, CPU, points, codes, mask, wanted, FLOAT32)
 
     def _codes(self, run: segment.Segment | HostArray, rows: HostArray | None = None) -> HostArray:
         if isinstance(run, segment.Segment):

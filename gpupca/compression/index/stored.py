@@ -12,11 +12,10 @@ from gpupca.compression.codec import Codec, codec_from, layout_of
 from gpupca.compression.index.catalogue import Catalogue
 from gpupca.compression.index.folder import Folder, Part
 from gpupca.compression.maps import BYTES
-from gpupca.inputs import Matrix
+from gpupca.inputs import Kept, Matrix
 from gpupca.io import container, kept
 from gpupca.io.atomic import new_file
 from gpupca.io.files import Files
-from gpupca.io.readers.shard import Kept
 from gpupca.io.writers import parquet, write_rows
 
 

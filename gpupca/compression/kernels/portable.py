@@ -8,7 +8,7 @@ import numpy as np
 from gpupca.backends.protocol import Affine, Backend, astype
 from gpupca.base.dtypes import FLOAT32, Array, DType
 from gpupca.compression.kernels.tables import GRID_CELLS, Head, Packing, Unpacking
-from gpupca.gather.unit_rows import LEAST_SQUARED_LENGTH
+from gpupca.gather.preparation import LEAST_SQUARED_LENGTH
 
 Packer: TypeAlias = Callable[[Array, Head, Array], None]  # fills codes from cells and their head
 

@@ -40,11 +40,3 @@ def read(file: container.Contents) -> tuple[Layout, Columns]:
     first = FORMAT_1.get(file.group("design", SCALARS)["metric"], Plain)
     layout = LATER_FORMATS.get(file.version, first).read(file)
     return layout, file.columns(len(layout.origin))
-
-
-class Unpickled:
-    """Stands for the one class that old pickles have for formats 1 and 2."""
-
-    def layout(self) -> Layout:
-        state = {name: value for name, value in vars(self).items() if value is not None}
-        return (GainShape if "gains" in state else FORMAT_1[state["metric"]])(**state)

@@ -12,7 +12,7 @@ from gpupca.compression.layouts.base import Layout
 from gpupca.compression.layouts.levels import edges, long_tailed_levels
 from gpupca.compression.layouts.plain import lead_bits
 from gpupca.compression.layouts.spectrum import Metric, Spectrum
-from gpupca.gather.unit_rows import squared_lengths
+from gpupca.gather.preparation import squared_lengths
 
 
 class Angular(Layout):

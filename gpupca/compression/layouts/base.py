@@ -133,7 +133,7 @@ class Layout(ABC):
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The settings and tensors of its file."""
-        state = self.__getstate__()
+        state = self._fields()
         return {"design": {name: state.pop(name) for name in SCALARS}}, state
 
     @classmethod
@@ -153,10 +153,10 @@ class Layout(ABC):
 
     def is_same(self, other: "Layout") -> bool:
         """Whether a code means the same to both."""
-        mine, theirs = self.__getstate__(), other.__getstate__()
+        mine, theirs = self._fields(), other._fields()
         return type(self) is type(other) and all(np.array_equal(mine[n], theirs[n]) for n in mine)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _fields(self) -> dict[str, Any]:
         """Without the tables that were worked out from it."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 

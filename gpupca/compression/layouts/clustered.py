@@ -16,7 +16,7 @@ from gpupca.compression.layouts.base import Layout
 from gpupca.compression.layouts.gain_shape import read_gains
 from gpupca.compression.layouts.levels import MAX_BITS, edges, long_tailed_levels
 from gpupca.compression.layouts.spectrum import Metric, Spectrum
-from gpupca.gather.unit_rows import squared_lengths
+from gpupca.gather.preparation import squared_lengths
 from gpupca.io.container import Contents
 
 MIN_SIZE = 4

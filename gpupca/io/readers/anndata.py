@@ -11,9 +11,10 @@ import numpy as np
 from gpupca.base.dtypes import HostArray, is_real
 from gpupca.base.extras import require
 from gpupca.base.ranges import slices
+from gpupca.inputs import Kept
 from gpupca.io.readers import hdf5, sparse
 from gpupca.io.readers.choice import Request
-from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Kept, Shard, check_array, listed, pick
+from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array, listed, pick
 
 
 def read(path: Path, key: str | None, request: Request) -> Shard:

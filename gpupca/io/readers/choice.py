@@ -35,6 +35,8 @@ class Request(NamedTuple):
     decimal: str | None = None
     header_lines: int | None = None
     live: HostArray | None = None  # of one file of a Delta table: the rows that are not deleted
+    features: Sequence[str] = ()  # the columns to take, if no key is given and it has them all
+    needs_length: bool = False  # whether a row of zeros is a bad one
 
     def named(self, key: str | None) -> list[str]:
         return [*(key.split(",") if key else ()), *self.keep]
@@ -71,8 +73,8 @@ class Choice:
         def of_kind(*wanted: Kind) -> list[int]:
             return [j for j, kind in enumerate(kinds) if kind in wanted and names[j] not in aside]
 
-        if key is not None:
-            keys = [key] if key in names else key.split(",")
+        keys = request.features if {*request.features} <= {*names} else ()
+        if keys := keys if key is None else [key] if key in names else key.split(","):
             used = [names.index(pick(path, names, part, "column")) for part in keys]
             if both := [names[j] for j in used if names[j] in aside]:
                 raise BadFile(f"{listed(both)} of {path} cannot be both kept and a feature")

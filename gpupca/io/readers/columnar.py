@@ -10,10 +10,11 @@ import numpy as np
 
 from gpupca.base.dtypes import FLOAT32, HostArray
 from gpupca.base.extras import require
+from gpupca.inputs import Kept
 from gpupca.io.readers import arrow_types, nested
 from gpupca.io.readers.cells import Kind, kind_of_column, with_index
 from gpupca.io.readers.choice import Choice, Request
-from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Kept, Shard, check_array
+from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array
 from gpupca.io.readers.table import Batches, Table
 
 SAMPLE_ROWS = 100

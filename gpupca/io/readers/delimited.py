@@ -15,10 +15,11 @@ from typing import Any
 
 from gpupca.base.dtypes import FLOAT64
 from gpupca.base.extras import require
+from gpupca.inputs import Kept
 from gpupca.io.readers import cells, header, quotes, text, text_cells
 from gpupca.io.readers.choice import Choice, Request
 from gpupca.io.readers.header import Record
-from gpupca.io.readers.shard import EMPTY, BadFile, Kept, Shard, check_array
+from gpupca.io.readers.shard import EMPTY, BadFile, Shard, check_array
 from gpupca.io.readers.table import Batches, Table
 from gpupca.io.readers.text_cells import Layout
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Literal
 
 import numpy as np
 
 from gpupca.base.dtypes import FLOAT32, DType, HostArray, is_real
 from gpupca.base.ranges import slices
+from gpupca.inputs import Kept
 from gpupca.io.remote import Remote
 
 MAX_COLUMNS = 1 << 24
@@ -29,13 +30,6 @@ class BadRow(BadFile):
 
     def __str__(self) -> str:
         return f"row {self.row:,} of {self._rest}"
-
-
-class Kept(NamedTuple):
-    """Columns that travel with the rows: their Arrow schema, and a pass over them."""
-
-    schema: Any
-    read: Callable[[], Iterator[Any]]
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gpupca.base.dtypes import DType, HostArray
+from gpupca.inputs import Kept
 from gpupca.io.atomic import new_file
 from gpupca.io.readers import ENDINGS
-from gpupca.io.readers.shard import Kept, ending
+from gpupca.io.readers.shard import ending
 from gpupca.io.writers import csv, npy, parquet
 from gpupca.io.writers.tables import as_tables
 

@@ -6,7 +6,7 @@ from typing import BinaryIO
 import numpy as np
 
 from gpupca.base.dtypes import DType, HostArray
-from gpupca.io.readers.shard import Kept
+from gpupca.inputs import Kept
 
 
 def write(

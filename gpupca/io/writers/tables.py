@@ -8,8 +8,9 @@ import numpy as np
 from gpupca.base.dtypes import DType, HostArray
 from gpupca.base.extras import require
 from gpupca.base.ranges import slices
+from gpupca.inputs import Kept
 from gpupca.io.kept import check_names, in_step
-from gpupca.io.readers.shard import DECODED_VALUES, Kept
+from gpupca.io.readers.shard import DECODED_VALUES
 
 VECTORS = "embedding"
 GROUP_ROWS = 16_384  # so that a search reads little beside the rows that it wants

@@ -234,6 +234,6 @@ def test_an_mps_tensor_is_touched_from_one_thread(rng, monkeypatch):
         PCA(4).fit(rows, sample_weight=x[:, 0].abs())
         out = pca.transform(rows, out=x[:, :4].clone())
     codec.search(x[:2], codec.encode(x))
-    Passes(adapt(x), None, "cpu").column_sums()
+    Passes(adapt(x), "cpu").column_sums()
     assert touching == {threading.get_ident()}
     np.testing.assert_allclose(out, PCA(4).fit_transform(host), atol=1e-4)

@@ -91,8 +91,10 @@ def test_without_x_or_with_other_genes(X):
     data = cells(X)
     data.write_h5ad("a.h5ad")
     data[:, ::-1].copy().write_h5ad("b.h5ad")
-    with pytest.raises(ValueError, match=r"column 0 of b\.h5ad is 'gene29'"):
-        PCA().fit(gpupca.open("a.h5ad")).transform(gpupca.open("b.h5ad"))
+    pca = PCA(3).fit(gpupca.open("a.h5ad"))
+    np.testing.assert_allclose(*(pca.transform(gpupca.open(f"{n}.h5ad")) for n in "ab"), atol=1e-5)
+    with pytest.raises(ValueError, match=r"column 0 of row 0 of b\.h5ad is 'gene29'"):
+        gpupca.open(["a.h5ad", "b.h5ad"])
     data.X = None
     data.write_h5ad("a.h5ad")
     with pytest.raises(ValueError, match="has no X; choose among 'layers/counts'"):

@@ -19,7 +19,7 @@ from gpupca.inputs import Matrix
 from gpupca.sums import ARRAYS, STORED, Sums, add
 from gpupca.torch import ranks
 
-SPOILT = (
+INVALID = (
     "this PCALayer's statistics were averaged or cast with the rest of a state_dict, which only "
     "its projection can bear; call reset() before gathering again"
 )
@@ -37,9 +37,6 @@ class Tally(Accumulator):
         self._weightless = 0.0 if sums is None else sums.count - float(sums.weight)
         if sums is not None:
             self.adopt(sums, None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.precision, self.tensors(None))
 
     def tensors(self, d: int | None) -> dict[str, Tensor]:
         """float64 host tensors. Given `d`, they have the same shapes however few rows were seen."""
@@ -89,27 +86,35 @@ def read(tensors: Mapping[str, Tensor]) -> tuple[Sums | None, int]:
     return Sums(int(arrays["count"]), weight, anchor, offset, scatter, *noise), skipped
 
 
-def _unpickled(precision: Precision, tensors: Mapping[str, Tensor]) -> Tally:
-    return Tally(precision, *read(tensors))
-
-
 class Statistics:
     """Not buffers, so that neither `.half()` nor DistributedDataParallel's broadcast touch them."""
-
-    # What a checkpoint or pickle held unsynced. Other ranks may have been given the same.
-    _restored: Tally | None = None
-    # What `forget` has left of all but `local`. They are on the host, so are scaled when read.
-    _kept = 1.0
-    # The rank that saved `_restored`, and how many ranks there were.
-    origin = 0, 1
-    is_spoilt = False  # whether what was loaded had been averaged or cast
 
     def __init__(self, d: int, precision: Precision, shared: Sums | None = None) -> None:
         self._d, self._precision = d, precision
         self.shared, self.local = Tally(precision, shared), Tally(precision)
+        # What a checkpoint or pickle held unsynced. Other ranks may have been given the same.
+        self._restored: Tally | None = None
+        self.origin = 0, 1  # the rank that saved it, and how many ranks there were
+        # What `forget` has left of all but `local`. They are on the host, so are scaled when read.
+        self._kept = 1.0
+        self.is_invalid = False  # whether what was loaded had been averaged or cast
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+    def stored(self) -> dict[str, Any]:
+        """For a pickle."""
+        tallies = {"shared": self.shared, "local": self.local, "restored": self._restored}
+        rest = {"kept": self._kept, "origin": self.origin, "is_invalid": self.is_invalid}
+        return {name: tally and tally.tensors(None) for name, tally in tallies.items()} | rest
+
+    def restore(self, stored: Mapping[str, Any]) -> None:
+        self.shared, self.local = (
+            Tally(self._precision, *read(stored[n])) for n in ("shared", "local")
+        )
+        self._restored = stored["restored"] and Tally(self._precision, *read(stored["restored"]))
+        self._kept, self.origin, self.is_invalid = (
+            stored["kept"],
+            stored["origin"],
+            stored["is_invalid"],
+        )
         self.load(self.state())
 
     def forget(self, keep: float) -> None:
@@ -124,8 +129,8 @@ class Statistics:
 
     def known(self) -> Sums | None:
         """All that this rank holds, on the host."""
-        if self.is_spoilt:
-            raise RuntimeError(SPOILT)
+        if self.is_invalid:
+            raise RuntimeError(INVALID)
         if self._restored and ranks.count() == 1:
             _warn_of_absent_ranks([self.origin])
         return self._joined([self._decayed(self.shared), self._unsynced()]).total()
@@ -159,10 +164,10 @@ class Statistics:
     def _all_parts(self, near: torch.device) -> Iterable[Mapping[str, Tensor]]:
         shared, local = self._decayed(self.shared), self.local.tensors(self._d)
         own = {"kept": self._kept, "restored": self._digest(), "origin": self.origin}
-        mine = host_tensors(own | {"spoilt": self.is_spoilt, "count": self.shared.count})
+        mine = host_tensors(own | {"is_invalid": self.is_invalid, "count": self.shared.count})
         headers = [ranks.broadcast(mine, rank, near) for rank in range(ranks.count())]
-        if any(header["spoilt"] for header in headers):
-            raise RuntimeError(SPOILT)
+        if any(header["is_invalid"] for header in headers):
+            raise RuntimeError(INVALID)
         if any(header["restored"] for header in headers):
             _warn_of_absent_ranks([header["origin"].long().tolist() for header in headers])
         differ = len({float(header["kept"]) for header in headers}) > 1

@@ -1,0 +1,26 @@
+"""All that reads what earlier releases stored, and gives it in today's form, as plain data.
+
+Models, codecs and folders need nothing here, since each of their formats is still written.
+"""
+
+from typing import Any
+
+from gpupca.migrations import pickles
+from gpupca.migrations.checkpoints import upgrade_state_dict
+from gpupca.migrations.old_names import install
+
+__all__ = ["current", "install", "stamped", "upgrade_state_dict"]
+
+KEY, VERSION = "_gpupca_format", 1  # of the state in a pickle. Up to 0.3 there was none.
+
+
+def stamped(state: dict[str, Any]) -> dict[str, Any]:
+    return state | {KEY: VERSION}
+
+
+def current(kind: str, state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of what a pickle holds for the public class of this name."""
+    state = dict(state)
+    if (version := state.pop(KEY, 0)) > VERSION:
+        raise ValueError(f"this {kind} was pickled by a later gpupca; upgrade gpupca")
+    return state if version else pickles.UPGRADES[kind](state)

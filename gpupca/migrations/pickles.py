@@ -1,0 +1,82 @@
+"""The state of a public class as 0.1 to 0.3 pickled it, with internal objects in it."""
+
+import importlib
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+State: TypeAlias = dict[str, Any]
+
+
+class Record:
+    """Takes the fields of any object."""
+
+
+def as_tuple(*values: Any) -> tuple[Any, ...]:
+    return values
+
+
+def data_set(files: Iterable[Any], key: str | None, request: Any = None) -> Any:
+    """These were pickled as a call. The first two releases gave only paths and a key."""
+    entries = (file if isinstance(file, tuple) else (file,) for file in files)
+    state = {
+        "files": [(getattr(path, "url", str(path)), *rest) for path, *rest in entries],
+        "key": key,
+        "request": request._asdict() if request else {},
+    }
+    data = object.__new__(importlib.import_module("gpupca").Dataset)
+    data.__setstate__(state)
+    return data
+
+
+def _pca(state: State) -> State:
+    state = {"moments": True, "batch_size": None, "normalize": False, "missing": "raise"} | state
+    if state.get("_fitted") is None:
+        return state
+    old = vars(state["_fitted"])
+    preparation = vars(old.get("preparation", Record()))
+    fitted = {
+        "columns": vars(old["columns"]),
+        "options": vars(old["options"]),
+        "device": old["device"],
+        "moments": old["moments"],
+        "basis": old["solved"] and vars(old["solved"]),
+        "fill": preparation.get("fill"),
+        "normalize": preparation.get("normalize", False),
+    }
+    return state | {"_fitted": fitted}
+
+
+def _codec(state: State) -> State:
+    if layout := state.get("_layout"):
+        version, (settings, tensors) = layout.VERSION, layout.contents()
+    else:  # one class, with None for the fields that its format lacked
+        tensors = {name: v for name, v in vars(state["_design"]).items() if v is not None}
+        settings = {"design": {name: tensors.pop(name) for name in ("metric", "size", "agreement")}}
+        version = 2 if "gains" in tensors else 1
+    file = {"version": version, "settings": settings, "tensors": tensors}
+    return file | {"names": state["_columns"].names, "device": state["_device"]}
+
+
+def _layer(state: State) -> State:
+    added: State = dict.fromkeys(("solve_every", "momentum", "_scale", "_shares", "_issued"))
+    state = added | {"dim": -1, "_steps": 0, "_is_zca": False, "_is_current": False} | state
+    buffers, old = state["_buffers"], vars(state["_statistics"])
+    for name in ("solved", "folded"):
+        buffers.setdefault(name, buffers["weight"].new_tensor(float(state[f"_{name}"])))
+    buffers.update(statistics=None, fill=None, normalize=None)
+    tallies = {"shared": old["shared"], "local": old["local"], "restored": old.get("_restored")}
+    statistics = {name: tally and tally[1] for name, tally in tallies.items()} | {
+        "kept": old.get("_kept", 1.0),
+        "origin": old.get("origin", (0, 1)),
+        "is_invalid": old.get("is_spoilt", False),
+    }
+    return state | {"_options": vars(state["_options"]), "_statistics": statistics}
+
+
+UPGRADES: dict[str, Callable[[State], State]] = {
+    "Codec": _codec,
+    "Dataset": dict,
+    "Moments": dict,
+    "PCA": _pca,
+    "PCALayer": _layer,
+}
