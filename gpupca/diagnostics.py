@@ -195,4 +195,4 @@ def _fitted(pca: "PCA") -> "Fitted":
 def _distances(pca: "PCA", X: Any, has_error: bool) -> Any:
     from gpupca.model.estimator import apply_map
 
-    return apply_map(outliers.Distances.of(_fitted(pca), pca.device, has_error), X)
+    return apply_map(outliers.DistanceMap.of(_fitted(pca), pca.device, has_error), X)

@@ -19,3 +19,21 @@ def require(module: str, extra: str) -> Any:
             return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(f"this needs {module} ({error}): run {install_command(extra)}") from error
+
+
+class _Deferred:
+    """An optional module, which is imported when it is first used."""
+
+    def __init__(self, module: str, extra: str) -> None:
+        self._source = module, extra
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # as copy, pickle and inspect ask for
+            raise AttributeError(name)
+        return getattr(require(*self._source), name)
+
+
+pa: Any = _Deferred("pyarrow", "formats")
+pc: Any = _Deferred("pyarrow.compute", "formats")
+pq: Any = _Deferred("pyarrow.parquet", "formats")
+h5py: Any = _Deferred("h5py", "formats")

@@ -22,8 +22,8 @@ EXAMPLES = {
     "outliers": ["outliers model.safetensors samples.csv --keep id --plot outliers.png"],
     "export": ["export model.safetensors -o model.onnx"],
     "compress": [
-        "compress corpus/ --bytes 96 --keep id -o week1",
-        "compress corpus/ --clusters auto --keep id,lang -o corpus.gpupca",
+        "compress corpus/ --bytes 48 --clusters none --keep id -o week1",
+        "compress corpus/ --keep id,lang -o corpus.gpupca",
     ],
     "add": ["add corpus.gpupca new/"],
     "remove": ["remove corpus.gpupca doc17 doc23", "remove corpus.gpupca --where lang=fr"],

@@ -88,7 +88,7 @@ class _OneQuery(list[Any]):
         self.paths = (path,)
 
 
-def _print(results: Iterator[hits.Hits], stored_names: Sequence[str]) -> None:
+def _print(results: Iterator[hits.HitTable], stored_names: Sequence[str]) -> None:
     for at, ((query, rank, scores, rows), others) in enumerate(results):
         columns = [query.tolist(), rank.tolist(), [f"{s:.6g}" for s in scores], rows.tolist()]
         columns += [column.to_pylist() for column in others]

@@ -6,7 +6,7 @@ from gpupca.base.dtypes import Floats, HostArray, result_dtype
 from gpupca.base.ranges import slices
 from gpupca.inputs import Matrix, Rows
 
-WILD = 30  # times the usual distance from the middle
+OUTLIER_DISTANCE = 30  # times the usual distance from the middle
 BLOCK_VALUES = 1 << 22
 
 
@@ -40,10 +40,10 @@ class Sample:
         return rows
 
 
-def tame(rows: HostArray) -> tuple[HostArray, float]:
+def without_outliers(rows: HostArray) -> tuple[HostArray, float]:
     """Shuffled rows without those far beyond the rest; and the total variance that is left."""
     middle = np.median(rows[:255], axis=0).astype(np.float64)
     gaps = (rows[span] - middle for span in slices(len(rows), BLOCK_VALUES // rows.shape[1]))
     squares: Floats = np.concatenate([np.vecdot(gap, gap) for gap in gaps])
-    is_tame = squares <= WILD**2 * (np.quantile(squares, 0.75) or np.inf)
-    return rows if is_tame.all() else rows[is_tame], float(squares[is_tame].mean())
+    is_inlier = squares <= OUTLIER_DISTANCE**2 * (np.quantile(squares, 0.75) or np.inf)
+    return rows if is_inlier.all() else rows[is_inlier], float(squares[is_inlier].mean())

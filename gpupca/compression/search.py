@@ -104,9 +104,9 @@ def nearest(
     if book and (found := _by_tables(layout, book, points, codes, mask, k, accuracy)):
         return found
     sizes = np.abs(points).max(axis=1)
-    is_tame = layout.is_tame and np.all((sizes == 0) | ((sizes > 1e-15) & (sizes < 1e15)))
+    fits_float32 = layout.fits_float32 and np.all((sizes == 0) | ((sizes > 1e-15) & (sizes < 1e15)))
     # ‖c‖² − 2q·c cancels, in float32, for rows that are near each other and far from the mean.
-    working = accuracy if is_tame and layout.metric != "l2" else FLOAT64
+    working = accuracy if fits_float32 and layout.metric != "l2" else FLOAT64
 
     wanted = min(k + SPARE_HITS, _available(codes, mask)) if backend is CPU else k
 

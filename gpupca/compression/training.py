@@ -25,10 +25,10 @@ ClusterCount: TypeAlias = int | Literal["auto"] | None
 USUAL_SIZE = 96
 MOST_CLUSTERS = 1 << Clustered.HEAD_BITS
 CLUSTER_SAMPLE = 1 << 18, 256 << 20  # the most rows, and bytes
-WILD_SAMPLE = 1 << 13, 64 << 20
+OUTLIER_SAMPLE = 1 << 13, 64 << 20
 QUERIES = 1000
 MIN_AUTO_ROWS, ROWS_A_CLUSTER = 4096, 56
-WILD_FACTOR = 4  # wild rows have taken over if they multiply the variance by this
+OUTLIER_FACTOR = 4  # outliers have taken over if they multiply the variance by this
 
 
 class Training:
@@ -38,7 +38,7 @@ class Training:
         """Options that cannot be met are refused at the first batch."""
         check_options(size, metric, None, clusters)
         self._metric, self._wanted, self._device = metric, clusters, device
-        self._sample = sample.Sample(*(CLUSTER_SAMPLE if clusters else WILD_SAMPLE))
+        self._sample = sample.Sample(*(CLUSTER_SAMPLE if clusters else OUTLIER_SAMPLE))
 
         def see(batch: Matrix) -> None:
             check_options(size, metric, batch.shape[1])
@@ -68,19 +68,19 @@ class Training:
         return layout if gains.mean() > gains.std() / np.sqrt(len(gains)) else plain
 
     @cached_property
-    def _tame(self) -> tuple[HostArray, float]:
+    def _inliers(self) -> tuple[HostArray, float]:
         rows = self._sample.shuffled()
-        return (rows, np.inf) if self._metric == "cosine" else sample.tame(rows)
+        return (rows, np.inf) if self._metric == "cosine" else sample.without_outliers(rows)
 
     @property
     def _rows(self) -> HostArray:
-        return self._tame[0]
+        return self._inliers[0]
 
     @cached_property
     def _spectrum(self) -> Spectrum:
         if self._metric != "cosine":
             total = self.gathered.read(lambda sums: sums.scatter.diagonal().sum() / sums.weight)
-            if total > WILD_FACTOR * self._tame[1] > 0:
+            if total > OUTLIER_FACTOR * self._inliers[1] > 0:
                 return self._spectrum_of(self._rows)
         return Spectrum(self.gathered)
 

@@ -13,7 +13,7 @@ from gpupca import inputs
 from gpupca.backends import dispatch
 from gpupca.backends.cpu import compiled_sums
 from gpupca.backends.cpu.backend import CPU
-from gpupca.backends.cpu.compiled_sums import Job, Triangles
+from gpupca.backends.cpu.compiled_sums import Extent, Triangles
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import Array, Floats, Precision, check_precision
 from gpupca.gather.placement import Placement
@@ -65,7 +65,7 @@ class Accumulator:
             return self  # it is like the batch before it, which was checked
         trial: Accumulator = copy.copy(self)
         rows, flags = inputs.as_rows(given), []
-        job = Job(self.count + (rows.shape[0] or 0), is_open=not last or rows.shape[0] is None)
+        job = Extent(self.count + (rows.shape[0] or 0), is_open=not last or rows.shape[0] is None)
         for number, batch in enumerate(rows.batches()):
             if not batch.shape[0]:
                 continue
@@ -186,7 +186,7 @@ class Accumulator:
         """Batches may share a pool and triangles if these are the same."""
         return batch.dtype, self.precision, self.device, batch.gpu, batch.shape[1], batch.names
 
-    def _take(self, batch: Matrix, job: Job) -> Array:
+    def _take(self, batch: Matrix, job: Extent) -> Array:
         """Gives a flag that the batch was finite."""
         if self._pooled(batch):
             return True
@@ -216,7 +216,7 @@ class Accumulator:
         self._total, self._pool = None, pool
         return True
 
-    def _pooled_in_parts(self, batch: Matrix, capacity: int, job: Job) -> bool:
+    def _pooled_in_parts(self, batch: Matrix, capacity: int, job: Extent) -> bool:
         """Each pool that it fills is multiplied. If any value is suspect, none is taken."""
         trial: Accumulator = copy.copy(self)
         block = batch.host(ALL)
@@ -230,7 +230,7 @@ class Accumulator:
         self.__dict__ = trial.__dict__ | {"_total": None}
         return True
 
-    def _empty_pool(self, job: Job) -> None:
+    def _empty_pool(self, job: Extent) -> None:
         pool, self._pool = self._pool, None
         if pool is None:
             return
@@ -242,7 +242,7 @@ class Accumulator:
             part = CPU.sums(pool.rows, None, precision, self._sums, 0)
             self._sums = add(self._sums, part.with_noise_of(dtype, precision), overwrite=True)
 
-    def _multiply(self, rows: Matrix, job: Job, later: bool = False) -> bool:
+    def _multiply(self, rows: Matrix, job: Extent, later: bool = False) -> bool:
         """Into the triangles, unless the rows are not finite."""
         old = self._triangles or Triangles(kernels.chosen())
         earlier = [self._sums] if self._sums else []
@@ -269,7 +269,7 @@ class Accumulator:
         if self._total is not None:
             self._start_from(self._total, self._place)
         self._decay()
-        self._empty_pool(Job(self.count, is_open=False))
+        self._empty_pool(Extent(self.count, is_open=False))
         self._join_triangles()
 
     def _decay(self) -> None:

@@ -72,16 +72,15 @@ def reduce_batches(
 ) -> Result | None:
     """One pass, where the rows are. None if there are none."""
 
+    def both(*parts: Result | None) -> Result | None:
+        present = [part for part in parts if part is not None]
+        return reduce(join, present) if present else None
+
     def of_part(part: Rows) -> Result | None:
         found = (of_batch(batch) for batch in part.batches() if batch.shape[0])
-        return reduce(lambda total, more: _joined(join, total, more), found, None)
+        return reduce(both, found, None)
 
-    return inputs.as_rows(rows).reduce(of_part, partial(_joined, join))
-
-
-def _joined(join: Callable[[Result, Result], Result], *parts: Result | None) -> Result | None:
-    present = [part for part in parts if part is not None]
-    return reduce(join, present) if present else None
+    return inputs.as_rows(rows).reduce(of_part, both)
 
 
 def _join(first: ColumnSums, second: ColumnSums) -> ColumnSums:

@@ -15,7 +15,7 @@ import numpy as np
 
 from gpupca.backends.cpu import threads
 from gpupca.base.dtypes import DType, HostArray, result_dtype
-from gpupca.base.extras import require
+from gpupca.base.extras import pa
 from gpupca.inputs import Columns, Kept, Matrix, Needs, Rows, adapt
 from gpupca.inputs.matrix import is_sparse
 from gpupca.inputs.rows import picked_from
@@ -118,7 +118,7 @@ class Files:
             self.check_unchanged()
 
         fields = [field.with_nullable(True) for field in parts[0][1].schema] if parts else []
-        return Kept(require("pyarrow", "formats").schema(fields), read) if parts else None
+        return Kept(pa.schema(fields), read) if parts else None
 
     def _picked(self, numbers: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
         end = 0

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.base.dtypes import HostArray
-from gpupca.base.extras import require
+from gpupca.base.extras import pa, pq
 from gpupca.inputs import Kept
 from gpupca.io.readers import parquet
 from gpupca.io.readers.arrow_types import taken
@@ -17,7 +17,7 @@ from gpupca.io.readers.shard import BadFile, pick
 
 
 @dataclass(frozen=True)
-class Stored:
+class ColumnFile:
     """Columns in Parquet of their own."""
 
     source: Any  # a path, or the file's bytes as an Arrow buffer
@@ -25,11 +25,11 @@ class Stored:
     rows: int
 
     @classmethod
-    def open(cls, path: Path, names: Sequence[str] | None, is_held: bool = False) -> "Stored":
+    def open(cls, path: Path, names: Sequence[str] | None, is_held: bool = False) -> "ColumnFile":
         """All of its columns, unless `names` picks some. One that is held outlives its file."""
         source = path
         if is_held:
-            with require("pyarrow", "formats").memory_map(str(path)) as mapped:
+            with pa.memory_map(str(path)) as mapped:
                 source = mapped.read_buffer()
         try:
             file = parquet.columns_of(source)
@@ -40,10 +40,10 @@ class Stored:
         return cls(source, kept.schema, file.rows or 0)
 
     @classmethod
-    def of(cls, table: Any) -> "Stored":
+    def of(cls, table: Any) -> "ColumnFile":
         """A table in memory."""
-        sink = require("pyarrow", "formats").BufferOutputStream()
-        require("pyarrow.parquet", "formats").write_table(table, sink, KEPT_ROWS)
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink, KEPT_ROWS)
         return cls(sink.getvalue(), table.schema, len(table))
 
     def batches(self, names: Sequence[str] | None = None) -> Iterator[Any]:
@@ -53,7 +53,7 @@ class Stored:
         """Rows that are in order, each once."""
         parts = parquet.picked(self.source, self.schema.names, KEPT_ROWS, rows)
         tables = (type(part).from_arrays(part.columns, schema=self.schema) for part in parts)
-        return require("pyarrow", "formats").Table.from_batches(tables, self.schema)
+        return pa.Table.from_batches(tables, self.schema)
 
 
 def check_alike(schemas: Sequence[tuple[Path, Any]]) -> None:
@@ -76,7 +76,7 @@ def check_names(schema: Any, taken: Sequence[str]) -> None:
 
 def in_step(kept: Kept) -> Callable[[int], Any]:
     """A function that gives the next so many rows."""
-    pa, batches = require("pyarrow", "formats"), kept.read()
+    batches = kept.read()
     waiting = kept.schema.empty_table()
 
     def take(count: int) -> Any:
@@ -93,12 +93,11 @@ def in_step(kept: Kept) -> Callable[[int], Any]:
 
 
 def whole(kept: Kept) -> Any:
-    pa = require("pyarrow", "formats")
     tables = (pa.Table.from_arrays(batch.columns, schema=kept.schema) for batch in kept.read())
     return pa.concat_tables([kept.schema.empty_table(), *tables])
 
 
-def of_rows(stores: Sequence[Stored], rows: HostArray) -> Any:
+def of_rows(stores: Sequence[ColumnFile], rows: HostArray) -> Any:
     """The columns of any rows, numbered through all of `stores`."""
     wanted, places = np.unique(rows, return_inverse=True)
 
@@ -109,13 +108,12 @@ def of_rows(stores: Sequence[Stored], rows: HostArray) -> Any:
             yield store.take(own)
             first += store.rows
 
-    joined = require("pyarrow", "formats").concat_tables(parts(), promote_options="default")
+    joined = pa.concat_tables(parts(), promote_options="default")
     return taken(joined, places)
 
 
 def converted(column: Any, field: Any) -> Any:
     """With the type that `field` has, if no value changes by that."""
-    pa = require("pyarrow", "formats")
     try:
         return column.cast(field.type)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

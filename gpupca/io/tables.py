@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from gpupca.base.dtypes import HostArray
-from gpupca.base.extras import require
+from gpupca.base.extras import pa, require
 from gpupca.inputs import Kept
 from gpupca.io.readers.shard import Shard, ending, listed
 from gpupca.io.remote import Remote, scrubbed
@@ -69,7 +69,7 @@ def table_above(path: Path) -> Path | None:
 
 
 def _delta(root: Path) -> list[Entry]:
-    pa, deltalake = require("pyarrow", "formats"), require("deltalake", "delta")
+    deltalake = require("deltalake", "delta")
     try:
         table = deltalake.DeltaTable(root.url if isinstance(root, Remote) else root)
         metadata, files = table.metadata(), pa.table(table.get_add_actions(flatten=True))
@@ -101,7 +101,7 @@ def _delta(root: Path) -> list[Entry]:
 
 def with_constants(shard: Shard, names: Sequence[str], constants: dict[str, str | None]) -> Shard:
     """With kept columns in the order of `names`, of which `constants` are not in the file."""
-    pa, own = require("pyarrow", "formats"), shard.kept
+    own = shard.kept
     fields = iter(own.schema if own else ())
     schema = pa.schema(pa.field(n, pa.string()) if n in constants else next(fields) for n in names)
 

@@ -18,7 +18,7 @@ from gpupca.model.fitted import Fitted
 LEAST_SHARE = 0.02
 
 
-class Distances(RowMap):
+class DistanceMap(RowMap):
     """Hotelling's T²; and if `has_error`, the squared reconstruction error beside it."""
 
     def __init__(self, fitted: Fitted, device: str, has_error: bool) -> None:
@@ -124,7 +124,7 @@ class Survey:
     @classmethod
     def of(cls, fitted: Fitted, X: Any, device: str, confidence: float) -> Self:
         t2 = t2_limit(fitted, confidence)
-        batches: Iterable[Matrix] = Distances.of(fitted, device, True).of_batches(X)
+        batches: Iterable[Matrix] = DistanceMap.of(fitted, device, True).of_batches(X)
         values = np.concatenate([np.empty((0, 2), np.float32), *(b.host(ALL) for b in batches)])
         return cls(
             values, np.array([t2, error_limit(fitted, confidence, values[:, 1])]), confidence

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 import gpupca
 from gpupca import cli
+from gpupca.compression import layouts
 from gpupca.io import container
+from gpupca.model import model_file
 from tests.support.files import rows_for, write
 
 MEMORY_CAP = 1 << 30  # beyond what the program holds after a clean run
@@ -82,7 +84,7 @@ def corrupt(path, line, *, sealed):
 
 def forge(path, line):
     """Nonsense under a valid checksum, as a hostile writer would make it."""
-    file = container.read(path, {"pca": 1, "codec": 2})
+    file = container.read(path, {"pca": model_file.VERSION, "codec": layouts.VERSION})
     values = st.sampled_from([None, -1, 2**70, 1e308, float("nan"), "x", [], {}, [[1]], True])
     keys = [
         (k, j) for k, v in file.settings.items() for j in (None, *(v if type(v) is dict else ()))
@@ -127,6 +129,17 @@ def main():
     for line in ("transform model rows.npy -o out", "merge model -o out", "info model"):
         forge(Path("model"), line)
     forge(Path("codes/codec.safetensors"), "decompress codes -o out")
+
+    gpupca.PCA(2, normalize=True, missing="mean").fit(X).save("prepared")
+    forge(Path("prepared"), "transform prepared rows.npy -o out")
+    wide = np.random.default_rng(0).standard_normal((60, 20))
+    for name, options in (("lengths", {"metric": "ip"}), ("clusters", {"clusters": 4})):
+        index = gpupca.Index.fit(wide, 16, **options)
+        index.save(name)
+        index.add(wide[:5]).remove([3])
+        index.save(name)
+        corrupt(Path(name, "part-1/removed.npy"), f"decompress {name} -o out", sealed=False)
+        forge(Path(name, "codec.safetensors"), f"decompress {name} -o out")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def can_sum(rows: Matrix, precision: Precision) -> bool:
 def row_sums(rows: Matrix, before: Sums | None, expected_rows: int) -> Sums:
     """`before` is what these sums will be added to, and `expected_rows` the size of the job."""
     (n, d), total, kernel = rows.shape, None, kernels.chosen()
-    job = Job(max(expected_rows, n + (before.count if before else 0)), is_open=False)
+    job = Extent(max(expected_rows, n + (before.count if before else 0)), is_open=False)
     for span in slices(n, SPAN_ROWS * _thread_grid(n, d, threads.available(rows))[0]):
         earlier = [sums for sums in (before, total) if sums]
         part = Triangles(kernel).plus(rows, span, earlier, job).sums()
@@ -55,7 +55,7 @@ def column_sums(rows: Matrix) -> Sums:
     return functools.reduce(add_in_place, parts)
 
 
-class Job(NamedTuple):
+class Extent(NamedTuple):
     rows: int  # at least
     is_open: bool  # whether more may follow
 
@@ -89,7 +89,7 @@ class Triangles:
     # Each with its diagonal as it was last seen, which can be read without waiting.
     partials: tuple[tuple[threads.Later[Partial], Floats], ...] = ()
 
-    def plus(self, rows: Matrix, span: slice, earlier: list[Sums], job: Job) -> "Triangles":
+    def plus(self, rows: Matrix, span: slice, earlier: list[Sums], job: Extent) -> "Triangles":
         """On all the threads, where the rows lie."""
         n, d, seen = span.stop - span.start, rows.shape[1], self._seen(earlier)
         groups, parts = _thread_grid(n, d, threads.available(rows), 2 if self.count else 1)
@@ -103,7 +103,7 @@ class Triangles:
         known = tuple((threads.Later.of(own), own.columns[2]) for own in fresh)
         return Triangles(self.kernel, self.count + n, known + self.partials[len(fresh) :])
 
-    def plus_later(self, rows: Matrix, earlier: list[Sums], job: Job) -> "Triangles":
+    def plus_later(self, rows: Matrix, earlier: list[Sums], job: Extent) -> "Triangles":
         """On one group of threads, while the caller goes on. The rows must be finite, and must
         never change. Groups take turns, so the bits do not depend on which is quicker."""
         (n, d), available = rows.shape, threads.available()
@@ -138,7 +138,7 @@ class Triangles:
     def _seen(self, earlier: list[Sums]) -> int:
         return self.count + sum(sums.count for sums in earlier)
 
-    def _scatter_floor(self, rows: Matrix, n: int, earlier: list[Sums], job: Job) -> Floats:
+    def _scatter_floor(self, rows: Matrix, n: int, earlier: list[Sums], job: Extent) -> Floats:
         """A lower bound on each column's final scatter; or nothing, if no tile may be rounded."""
         if rows.dtype.itemsize == 1 or not job.may_round(self._seen(earlier), n, earlier):
             return NOTHING

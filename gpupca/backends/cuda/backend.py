@@ -11,12 +11,12 @@ import numpy as np
 from gpupca.backends import recovery
 from gpupca.backends.cuda import double, sliced
 from gpupca.backends.cuda.blas import multiply
-from gpupca.backends.cuda.card import Card, Rows
+from gpupca.backends.cuda.card import Card, Block
 from gpupca.backends.cuda.densify import dense_part
 from gpupca.backends.cuda.errors import memory_errors
 from gpupca.backends.cuda.merge import merged
 from gpupca.backends.cuda.paths import DOUBLE, Paths
-from gpupca.backends.cuda.projection import CheckedStep, Projection, finish
+from gpupca.backends.cuda.projection import CheckedStep, Projector, finish
 from gpupca.backends.cuda.transfer import Downloads, uploads
 from gpupca.backends.protocol import Affine, Result, Step
 from gpupca.base.dtypes import Array, DType, Floats, Precision, is_float
@@ -117,7 +117,7 @@ class CudaBackend:
 
     def widen(self, block: Array, dtype: DType) -> Array:
         # By the kernel, since CuPy's own casts flush subnormals.
-        return self.card.centre(Rows(self.xp, block), dtype)
+        return self.card.centre(Block(self.xp, block), dtype)
 
     def squared_lengths(self, block: Array) -> Array:
         return (block * block).sum(axis=1)
@@ -137,7 +137,7 @@ class CudaBackend:
         return recovery.solved("cuSOLVER", attempt, matrix.get, k)
 
     def projector(self, affine: Affine, dtype: DType) -> Step:
-        return Projection(self.card, affine, dtype)
+        return Projector(self.card, affine, dtype)
 
     def map(self, step: Step, rows: Matrix, out: Matrix, dtype: DType, takes_sparse: bool) -> bool:
         return self.shrinking(lambda shrink: self._map(step, rows, out, dtype, shrink))
@@ -149,7 +149,7 @@ class CudaBackend:
         # The running total, a chunk's scatter and their sum are alive beside the scratch.
         budget = max(card.tuning.scratch_bytes - 24 * d * d, card.tuning.scratch_bytes // 2)
         view = self._view(rows)
-        in_place = view is not None and Rows.reads_in_place(view)
+        in_place = view is not None and Block.reads_in_place(view)
         copy_bytes = 0 if in_place else d * (2 * rows.dtype.itemsize + 4)
         if planes == DOUBLE:
             chunk_rows = double.chunk_rows(card, d, budget // shrink, copy_bytes)
@@ -161,11 +161,11 @@ class CudaBackend:
             for span, block in blocks:
                 own_weights = None if weights is None else self.fetch(weights, span)
                 if planes == DOUBLE:
-                    part = double.chunk_sums(card, Rows(self.xp, block), own_weights)
+                    part = double.chunk_sums(card, Block(self.xp, block), own_weights)
                 else:
                     mask = None if own_weights is None else own_weights.astype(np.bool_, copy=False)
                     part = sliced.chunk_sums(
-                        card, Rows(self.xp, block), planes, mask, (before, total)
+                        card, Block(self.xp, block), planes, mask, (before, total)
                     )
                 total = merged(card, total, part)
                 del part
@@ -181,7 +181,7 @@ class CudaBackend:
             block_rows = min(block_rows, self._transfer_rows(out))
             downloads = Downloads(self.card, out, block_rows)
         direct = target is not None and target.dtype == dtype and target.flags.c_contiguous
-        needs_no_scratch = direct and source is not None and isinstance(step, Projection)
+        needs_no_scratch = direct and source is not None and isinstance(step, Projector)
         if needs_no_scratch and step.reads_in_place(source):  # type: ignore[attr-defined]
             block_rows = IN_PLACE_ROWS
 

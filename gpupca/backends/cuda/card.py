@@ -49,7 +49,7 @@ def kernel_source(file: str, defines: tuple[str, ...]) -> str:
     return "\n".join([*(f"#define {define}" for define in defines), *texts])
 
 
-class Rows:
+class Block:
     """A block on the device, as the kernels read it: a dtype they know, and adjacent columns."""
 
     def __init__(self, xp: Any, block: Array) -> None:
@@ -130,7 +130,7 @@ class Card:
 
     def centre(
         self,
-        rows: Rows,
+        rows: Block,
         dtype: DType,
         anchor: Array = None,
         offset: Array = None,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpupca.backends.cuda.blas import lower_products
-from gpupca.backends.cuda.card import THREADS, Card, Rows, square_grid
+from gpupca.backends.cuda.card import THREADS, Card, Block, square_grid
 from gpupca.base.dtypes import FLOAT64, Array
 from gpupca.base.ranges import ceil_div
 from gpupca.sums import Sums
@@ -20,7 +20,7 @@ def chunk_rows(card: Card, d: int, budget: int, copy_bytes: int) -> int:
     return max(1, min(rows, MAX_CHUNK_ROWS))
 
 
-def chunk_sums(card: Card, rows: Rows, weights: Array | None) -> Sums:
+def chunk_sums(card: Card, rows: Block, weights: Array | None) -> Sums:
     xp, n, d = card.xp, rows.n, rows.d
     with card.stage("range pass"):
         if weights is None:

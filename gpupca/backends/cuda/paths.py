@@ -9,7 +9,7 @@ import numpy as np
 
 from gpupca.backends.cuda import double, sliced
 from gpupca.backends.cuda.blas import lower_products
-from gpupca.backends.cuda.card import Card, Rows, Tuning
+from gpupca.backends.cuda.card import Card, Block, Tuning
 from gpupca.base.dtypes import FLOAT32, DType, Precision, working_dtype
 
 DOUBLE = 0  # a path is named by its number of int8 planes
@@ -88,7 +88,7 @@ def _covariance_fault(card: Card) -> str | None:
     card.tuning = Tuning(sliced_tile_rows=128, panel_columns=112)
     sample = np.sin(random.uniform(0, 7, (333, 1)) + np.arange(140)) + random.uniform(-99, 99, 140)
     sample[200, 7] += 50  # so that one column is too coarse to round
-    rows = Rows(card.xp, card.xp.asarray(sample.astype(np.float32)))
+    rows = Block(card.xp, card.xp.asarray(sample.astype(np.float32)))
     expected = double.chunk_sums(card, rows, None).scatter.get()
     spread = np.sqrt(expected.diagonal())
     for planes, limit in GUARD_LIMITS.items():

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpupca.backends.cuda import double
 from gpupca.backends.cuda.backend import FORKED, CudaBackend
-from gpupca.backends.cuda.card import Rows, cupy_version
+from gpupca.backends.cuda.card import Block, cupy_version
 from gpupca.backends.cuda.errors import memory_errors
 from gpupca.base.extras import install_command
 
@@ -95,7 +95,7 @@ def _open(index: int) -> CudaBackend | str:
         backend = CudaBackend(cupy, index)
         with memory_errors(), backend.scope():
             cupy.full((), True).get()  # CuPy 13 finds out only here that it lacks the headers
-            rows = Rows(cupy, cupy.asarray(np.array([[1.0, 2.0], [3.0, 6.0]])))
+            rows = Block(cupy, cupy.asarray(np.array([[1.0, 2.0], [3.0, 6.0]])))
             scatter = double.chunk_sums(backend.card, rows, None).scatter.get()
     except MemoryError:
         raise

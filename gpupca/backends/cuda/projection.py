@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from gpupca.backends.cuda.blas import multiply
-from gpupca.backends.cuda.card import THREADS, Card, Rows, output_defines
+from gpupca.backends.cuda.card import THREADS, Card, Block, output_defines
 from gpupca.backends.protocol import Affine
 from gpupca.base.dtypes import Array, DType
 from gpupca.base.ranges import ceil_div
@@ -23,7 +23,7 @@ class CheckedStep(ABC):
         return into
 
 
-class Projection(CheckedStep):
+class Projector(CheckedStep):
     def __init__(self, card: Card, affine: Affine, dtype: DType) -> None:
         def tables() -> tuple[Array, ...]:
             bias = affine.folded_bias() if affine.foldable else affine.after
@@ -37,7 +37,7 @@ class Projection(CheckedStep):
         """Whether cuBLAS can take these rows as they are, and leave the mean to the bias."""
         row_stride, size = block.strides[0], block.dtype.itemsize
         apart = row_stride % size == 0 and block.shape[1] <= row_stride // size < 2**31
-        return self._folds and block.dtype == self._dtype and Rows.reads_in_place(block) and apart
+        return self._folds and block.dtype == self._dtype and Block.reads_in_place(block) and apart
 
     def run(self, block: Array, into: Array, good: Array) -> None:
         self.multiply(block, into)
@@ -52,7 +52,7 @@ class Projection(CheckedStep):
             return self._bias
         if not self.reads_in_place(block):
             shift = (None, None) if self._folds else (self._anchor, self._offset)
-            block = self._card.centre(Rows(xp, block), self._dtype, *shift)
+            block = self._card.centre(Block(xp, block), self._dtype, *shift)
         multiply(xp, block[None], self._matrix[None], into[None], flip_b=True)
         return self._bias
 

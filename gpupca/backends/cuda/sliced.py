@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpupca.backends.cuda.blas import lower_products
-from gpupca.backends.cuda.card import THREADS, Card, Rows, square_grid
+from gpupca.backends.cuda.card import THREADS, Card, Block, square_grid
 from gpupca.base.dtypes import Array
 from gpupca.base.ranges import ceil_div
 from gpupca.sums import Sums
@@ -20,7 +20,7 @@ ONE_PLANE_NOISE = 1e-3
 SHARES = {1: 8, 2: 32}
 
 
-class Kept(NamedTuple):
+class Unmasked(NamedTuple):
     """What a mask keeps. Without one, each of these is None."""
 
     mask: Array = None  # (n,), bool
@@ -43,7 +43,7 @@ class Slices(NamedTuple):
     q_sums: Array  # (tiles, d), int32
     anchor: Array  # (d,)
     ranges: Ranges
-    kept: Kept
+    kept: Unmasked
 
 
 def chunk_rows(card: Card, d: int, budget: int, copy_bytes: int, planes: int) -> int:
@@ -58,7 +58,7 @@ def chunk_rows(card: Card, d: int, budget: int, copy_bytes: int, planes: int) ->
 
 def chunk_sums(
     card: Card,
-    rows: Rows,
+    rows: Block,
     planes: int,
     mask: Array = None,
     earlier: tuple[Sums | None, Sums | None] = (None, None),
@@ -66,7 +66,7 @@ def chunk_sums(
     """`earlier` are the sums that these will join: of the calls before, and of this call so far."""
     xp, n, d, defines = card.xp, rows.n, rows.d, _defines(rows, planes)
     first_row = sum(sums.count for sums in earlier if sums)
-    stacked, q_sums, anchor, ranges, kept = cut(card, rows, planes, first_row, mask)
+    stacked, q_sums, anchor, ranges, kept = slices_of(card, rows, planes, first_row, mask)
     tiles, width, tile_rows = stacked.shape
     with card.stage("products"):
         products = xp.empty((tiles, width, width), np.int32)
@@ -92,17 +92,17 @@ def chunk_sums(
     return Sums(n, weight, anchor, offset, scatter, 0.0 if diagonal is None else ONE_PLANE_NOISE)
 
 
-def cut(card: Card, rows: Rows, planes: int, first_row: int, mask: Array = None) -> Slices:
+def slices_of(card: Card, rows: Block, planes: int, first_row: int, mask: Array = None) -> Slices:
     """Round each tile to integers. `first_row` keeps the dither of different chunks apart."""
     xp, d, defines = card.xp, rows.d, _defines(rows, planes)
     tile_rows = BLOCK * ceil_div(rows.n, BLOCK * ceil_div(rows.n, _tile_limit(card)))
     tiles = ceil_div(rows.n, tile_rows)
-    anchor, kept, ranges = xp.empty(d, np.float64), Kept(), Ranges()
+    anchor, kept, ranges = xp.empty(d, np.float64), Unmasked(), Ranges()
     q_sums = (xp.zeros if _is_exact(rows) else xp.empty)((tiles, d), np.int32)
     with card.stage("range pass"):
         if mask is not None:
             counts, listed = xp.empty(tiles + 1, np.int64), xp.empty(FEW_ROWS, np.int64)
-            kept = Kept(xp.ascontiguousarray(mask), counts, listed)
+            kept = Unmasked(xp.ascontiguousarray(mask), counts, listed)
             card.kernel("sliced.cu", "tally", defines)(
                 (tiles + 1,), (THREADS,), (kept.mask, rows.n, tile_rows, counts, listed)
             )
@@ -120,7 +120,7 @@ def cut(card: Card, rows: Rows, planes: int, first_row: int, mask: Array = None)
 
 
 def _measure(
-    card: Card, rows: Rows, planes: int, tile_rows: int, kept: Kept, anchor: Array, q_sums: Array
+    card: Card, rows: Block, planes: int, tile_rows: int, kept: Unmasked, anchor: Array, q_sums: Array
 ) -> Ranges:
     """Also fills `anchor`, and clears `q_sums`."""
     xp, (tiles, d), defines = card.xp, q_sums.shape, _defines(rows, planes)
@@ -143,11 +143,11 @@ def _measure(
     return ranges
 
 
-def _is_exact(rows: Rows) -> bool:
+def _is_exact(rows: Block) -> bool:
     return rows.dtype.itemsize == 1
 
 
-def _defines(rows: Rows, planes: int) -> tuple[str, ...]:
+def _defines(rows: Block, planes: int) -> tuple[str, ...]:
     return (*rows.defines, f"PLANES {planes}", *(["EXACT"] if _is_exact(rows) else []))
 
 

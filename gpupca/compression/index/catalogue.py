@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.base.dtypes import HostArray
-from gpupca.base.extras import require
+from gpupca.base.extras import pa, pc
 from gpupca.compression.index.ids import Ids
 from gpupca.inputs import Kept
 from gpupca.io import kept
@@ -24,7 +24,7 @@ class Catalogue:
 
     live: HostArray  # bool, for each row
     ids: Ids | None = None  # if None, a row's id is its number
-    stores: tuple[kept.Stored, ...] = ()  # none, or all the rows' columns, with their ids
+    stores: tuple[kept.ColumnFile, ...] = ()  # none, or all the rows' columns, with their ids
     lineage: object = field(default_factory=object)  # shared by those that only add and remove
 
     @cached_property
@@ -52,11 +52,8 @@ class Catalogue:
 
     def where(self, conditions: Sequence[tuple[str, str]]) -> HostArray:
         """A mask of the live rows in which each named column has one of the values given for it."""
-        pa, mask = require("pyarrow", "formats"), self.live.copy()
-        compute, names = (
-            require("pyarrow.compute", "formats"),
-            self.schema.names if self.stores else [],
-        )
+        mask = self.live.copy()
+        names = self.schema.names if self.stores else []
         spelled = {name.casefold(): name for name in names} | {name: name for name in names}
         wanted: dict[str, list[str]] = {}
         for name, text in conditions:
@@ -74,7 +71,7 @@ class Catalogue:
             except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 raise ValueError(f"column {name!r} holds {kind}, so not {listed(texts)}") from None
             batches = (batch for store in self.stores for batch in store.batches([name]))
-            found = (compute.is_in(batch[name].cast(kind), values) for batch in batches)
+            found = (pc.is_in(batch[name].cast(kind), values) for batch in batches)
             mask &= pa.chunked_array(found, pa.bool_()).to_numpy()
         return mask
 
@@ -93,7 +90,7 @@ class Catalogue:
         store = old.store_for(n, ids, columns)
         return old.extended(n, ids, store)
 
-    def extended(self, n: int, ids: Ids | None, store: kept.Stored | None) -> "Catalogue":
+    def extended(self, n: int, ids: Ids | None, store: kept.ColumnFile | None) -> "Catalogue":
         live, all_ids = self.live, None
         if ids is not None:
             ids.check_distinct()
@@ -104,13 +101,13 @@ class Catalogue:
     def compacted(self) -> "Catalogue":
         """Without the removed rows. Ids that were the rows' numbers become ids of their own."""
         old = self._with_own_ids()
-        stores = (kept.Stored.of(old.table(np.flatnonzero(old.live))),) if old.stores else ()
+        stores = (kept.ColumnFile.of(old.table(np.flatnonzero(old.live))),) if old.stores else ()
         return Catalogue(np.ones(old.count, bool), Ids.of(old.ids_at(old.live)), stores)
 
     def table(self, rows: HostArray) -> Any:
         if self.stores:
             return kept.of_rows(self.stores, rows)
-        return require("pyarrow", "formats").table({ID: _as_arrow(self.ids_at(rows))})
+        return pa.table({ID: _as_arrow(self.ids_at(rows))})
 
     def columns_from(self, first: int, *, only_live: bool = False) -> Kept | None:
         """Of the rows from the start of some addition, if there are any to store."""
@@ -142,14 +139,13 @@ class Catalogue:
             )
         rows, stores = np.arange(len(self.live)), self.stores
         if stores:
-            stores = (kept.Stored.of(self.table(rows).add_column(0, ID, [rows])),)
+            stores = (kept.ColumnFile.of(self.table(rows).add_column(0, ID, [rows])),)
         return Catalogue(self.live, Ids.of(rows), stores)
 
-    def store_for(self, n: int, ids: Ids | None, columns: Any) -> kept.Stored | None:
+    def store_for(self, n: int, ids: Ids | None, columns: Any) -> kept.ColumnFile | None:
         """Columns that are not given are null."""
         if columns is None and not self.stores:
             return None
-        pa = require("pyarrow", "formats")
         table = pa.table({} if columns is None else columns)
         given, id_name = (
             dict(zip(table.column_names, table.columns, strict=True)),
@@ -162,7 +158,7 @@ class Catalogue:
         if ids is not None:
             given = {id_name or ID: _as_arrow(ids.values)} | given
         if not len(self.live) and not self.stores:
-            return kept.Stored.of(pa.table(given)) if given else None
+            return kept.ColumnFile.of(pa.table(given)) if given else None
         if unknown := [name for name in given if not self.stores or name not in self.schema.names]:
             if not table.column_names:
                 return None
@@ -171,7 +167,7 @@ class Catalogue:
             kept.converted(given[own.name], own) if own.name in given else pa.nulls(n, own.type)
             for own in self.schema
         ]
-        return kept.Stored.of(pa.table(arrays, self.schema.names))
+        return kept.ColumnFile.of(pa.table(arrays, self.schema.names))
 
 
 def id_column(schema: Any) -> str | None:
@@ -179,8 +175,7 @@ def id_column(schema: Any) -> str | None:
     return ID if ID in names else next((name for name in names if name.casefold() == ID), None)
 
 
-def ids_in(stores: Sequence[kept.Stored], name: str) -> Ids | None:
-    pa = require("pyarrow", "formats")
+def ids_in(stores: Sequence[kept.ColumnFile], name: str) -> Ids | None:
     parts = [batch[name] for store in stores for batch in store.batches([name])]
     column = pa.chunked_array(parts, stores[0].schema.field(name).type)
     try:
@@ -190,7 +185,6 @@ def ids_in(stores: Sequence[kept.Stored], name: str) -> Ids | None:
 
 
 def _as_arrow(values: HostArray) -> Any:
-    pa = require("pyarrow", "formats")
     if values.dtype != object:
         return pa.array(values)
     return pa.array(

@@ -52,7 +52,7 @@ def add(path: Path, rows: Rows, device: str) -> tuple[int, int]:
         with folder.new_part() as part:
             stored.write_columns(part, _conformed(rows.kept, before, path))
             if before.stores:
-                store = kept.Stored.open(part.columns, None)
+                store = kept.ColumnFile.open(part.columns, None)
             if store and before.ids is not None:
                 ids = ids_in([store], name := id_column(store.schema) or "")
                 if ids is None:

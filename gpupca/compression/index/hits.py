@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupca.base.dtypes import HostArray
-from gpupca.base.extras import require
+from gpupca.base.extras import pa
 from gpupca.base.ranges import slices
-from gpupca.compression.index.stored import Stored
+from gpupca.compression.index.stored import StoredIndex
 from gpupca.inputs import as_rows
 from gpupca.io import kept
 from gpupca.io.atomic import new_file
@@ -19,14 +19,14 @@ OWN_COLUMNS = ("query", "rank", "score", "row")
 HITS_AT_ONCE = 1 << 18
 
 
-class Hits(NamedTuple):
+class HitTable(NamedTuple):
     own: tuple[HostArray, ...]  # as OWN_COLUMNS
     others: list[Any]  # Arrow columns
 
 
 def search(
-    found: Stored, queries: Any, k: int, allowed: HostArray, originals: Any
-) -> Iterator[Hits]:
+    found: StoredIndex, queries: Any, k: int, allowed: HostArray, originals: Any
+) -> Iterator[HitTable]:
     first, stores = 0, found.catalogue.stores
     options = {"rerank": originals, "allowed": None if allowed.all() else allowed}
     for batch in as_rows(queries).dense_batches():
@@ -35,11 +35,10 @@ def search(
             query, rank = np.indices(rows.shape).reshape(2, -1)
             own = query + first, rank + 1, scores.ravel().astype(np.float64), rows.ravel()
             first += len(rows)
-            yield Hits(own, kept.of_rows(stores, rows.ravel()).columns if stores else [])
+            yield HitTable(own, kept.of_rows(stores, rows.ravel()).columns if stores else [])
 
 
-def write(path: Path, hits: Iterator[Hits], kept_schema: Any) -> int:
-    pa = require("pyarrow", "formats")
+def write(path: Path, hits: Iterator[HitTable], kept_schema: Any) -> int:
     types = pa.int64(), pa.int64(), pa.float64(), pa.int64()
     schema = pa.schema([*zip(OWN_COLUMNS, types, strict=True), *(kept_schema or ())])
     tables = (pa.Table.from_arrays([*own, *others], schema=schema) for own, others in hits)

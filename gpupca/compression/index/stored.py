@@ -19,7 +19,7 @@ from gpupca.io.files import Files
 from gpupca.io.writers import parquet, write_rows
 
 
-class Stored(NamedTuple):
+class StoredIndex(NamedTuple):
     """Only headers have been read, so the catalogue has no ids yet."""
 
     codec: Codec
@@ -37,8 +37,8 @@ def read_codec(path: Path, device: str) -> Codec:
 
 def read(
     path: Path, names: Sequence[str] | None = None, device: str = "auto", is_held: bool = False
-) -> Stored:
-    """With the kept columns of `names`, or all. `is_held` is as in `kept.Stored.open`."""
+) -> StoredIndex:
+    """With the kept columns of `names`, or all. `is_held` is as in `kept.ColumnFile.open`."""
     parts = Folder(Path(path)).parts()
     codec = read_codec(parts[0].codec, device)
     filled = [
@@ -47,7 +47,7 @@ def read(
     counts = [_count_codes(part.codes, codec.bytes_per_vector) for part in filled]
     stores = []
     if any(part.columns.exists() for part in filled):
-        stores = [kept.Stored.open(part.columns, names, is_held) for part in filled]
+        stores = [kept.ColumnFile.open(part.columns, names, is_held) for part in filled]
         for part, store, count in zip(filled, stores, counts, strict=True):
             if store.rows != count:
                 raise ValueError(
@@ -60,10 +60,10 @@ def read(
         if part.removed.exists():
             live[_read_removed(part.removed, len(live))] = False
     codes = Files([part.codes for part in filled], None)
-    return Stored(codec, codes, Catalogue(live, None, tuple(stores)))
+    return StoredIndex(codec, codes, Catalogue(live, None, tuple(stores)))
 
 
-def read_joined(paths: Sequence[Path], names: Sequence[str] | None, device: str) -> Stored:
+def read_joined(paths: Sequence[Path], names: Sequence[str] | None, device: str) -> StoredIndex:
     """Several folders as one, with their rows numbered in turn."""
     found = [read(path, names, device) for path in paths]
     for at, (path, one) in enumerate(zip(paths, found, strict=True)):
@@ -75,7 +75,7 @@ def read_joined(paths: Sequence[Path], names: Sequence[str] | None, device: str)
         if any(Path(path).samefile(other) or path == other for other in paths[:at]):
             raise ValueError(f"{path} is given twice, so its rows would be found twice")
     kept.check_alike([(path, one.catalogue.schema) for path, one in zip(paths, found, strict=True)])
-    return Stored(
+    return StoredIndex(
         found[0].codec,
         Files([file for one in found for file in one.codes.paths], None),
         Catalogue(

@@ -85,7 +85,7 @@ def _slots(starts: HostArray, bits: HostArray, lanes: int) -> tuple[HostArray, H
     return np.array(runs, np.int32), np.concatenate(slots), filled
 
 
-class _Cut(NamedTuple):
+class _Nibbles(NamedTuple):
     """A field, as the nibbles that it lies in see it. Each table is by a nibble's value."""
 
     values: Floats  # (nibbles, 16); their sum is near the field's level
@@ -93,7 +93,7 @@ class _Cut(NamedTuple):
     errors: Floats  # (2^bits,), of that sum
 
 
-def _cut(levels: Floats, offset: int, bits: int) -> _Cut:
+def _by_nibble(levels: Floats, offset: int, bits: int) -> _Nibbles:
     """The tables are a least-squares fit, in which the commonest levels weigh the most."""
     own, count = levels[1 << bits : 2 << bits], ceil_div(offset + bits, 4)
     shifts = 4 * np.arange(count)[:, None]
@@ -105,26 +105,26 @@ def _cut(levels: Floats, offset: int, bits: int) -> _Cut:
     np.minimum.at(least, nibbles[-1], own**2)
     own_bits = np.arange(16) & ((1 << bits) - 1 << offset >> shifts)  # the rest are other fields'
     values = np.take_along_axis(fitted.reshape(count, 16), own_bits, axis=1)
-    return _Cut(values, least[own_bits[-1]], own - has @ fitted)
+    return _Nibbles(values, least[own_bits[-1]], own - has @ fitted)
 
 
 def _nibble_tables(
     fields: list[list[int]], levels: Floats, spreads: Floats, size: int
 ) -> tuple[HostArray, ...]:
-    cut_of = functools.cache(functools.partial(_cut, levels))
+    nibbles_of = functools.cache(functools.partial(_by_nibble, levels))
     pieces, splits, errors = [], [], [np.empty(0)]
     error_starts: dict[tuple[int, int], int] = {}
     worst, squares = np.zeros(len(spreads), np.float32), np.zeros((2 * size, 16))
     for slot, start, bits in fields:
-        cut, spread = cut_of(*(kind := (start % 4, bits))), spreads[slot]
-        pieces += [(slot, start // 4 + at, spread * table) for at, table in enumerate(cut.values)]
-        squares[(start + bits - 1) // 4] += spread**2 * cut.least_squares
-        if len(cut.values) > 1:
+        split, spread = nibbles_of(*(kind := (start % 4, bits))), spreads[slot]
+        pieces += [(slot, start // 4 + at, spread * table) for at, table in enumerate(split.values)]
+        squares[(start + bits - 1) // 4] += spread**2 * split.least_squares
+        if len(split.values) > 1:
             if kind not in error_starts:
                 error_starts[kind] = sum(map(len, errors))
-                errors.append(cut.errors)
+                errors.append(split.errors)
             splits.append([start, bits, error_starts[kind]])
-            worst[slot] = np.abs(cut.errors).max() + 1e-6
+            worst[slot] = np.abs(split.errors).max() + 1e-6
     lows = squares.min(axis=1, keepdims=True)
     step = (squares - lows).max() / 255 or 1.0
     return (

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gpupca.backends.cuda.card import THREADS, Card, Rows, output_defines
-from gpupca.backends.cuda.projection import CheckedStep, Projection
+from gpupca.backends.cuda.card import THREADS, Card, Block, output_defines
+from gpupca.backends.cuda.projection import CheckedStep, Projector
 from gpupca.base.dtypes import Array, DType
 from gpupca.base.ranges import ceil_div, slices
 from gpupca.compression.kernels import portable
@@ -29,12 +29,12 @@ class Encoder(CheckedStep):
             return starts, first_fields.astype(np.int32), packing.nearest, *narrowed
 
         self._card, self._packing, self._dtype = card, packing, dtype
-        self._projection = Projection(card, packing.grid, dtype)
+        self._projection = Projector(card, packing.grid, dtype)
         self._tables = card.tables(packing, dtype, tables)
 
     def run(self, block: Array, into: Array, good: Array) -> None:
         card, packing = self._card, self._packing
-        rows, m = Rows(card.xp, block), len(packing.bits)
+        rows, m = Block(card.xp, block), len(packing.bits)
         cells = card.xp.empty((rows.n, m), self._dtype)
         bias = self._projection.multiply(block, cells)
         *tables, weights, edges = self._tables
@@ -55,7 +55,7 @@ def unpacker(card: Card, unpacking: Unpacking, dtype: DType) -> Callable[[Array]
     tables, m = card.tables(unpacking, dtype, build), len(unpacking.bits)
 
     def unpack(codes: Array) -> Array:
-        rows, out = Rows(card.xp, codes), card.xp.empty((len(codes), m), dtype)
+        rows, out = Block(card.xp, codes), card.xp.empty((len(codes), m), dtype)
         card.kernel(CODES, "unpack", (rows.defines[0], *output_defines(dtype)))(
             (ceil_div(rows.n, BLOCK[1]),), BLOCK, (*rows.arguments, m, unpacking.head, *tables, out)
         )

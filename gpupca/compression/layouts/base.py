@@ -93,13 +93,13 @@ class Layout(ABC):
         return None
 
     @cached_property
-    def is_tame(self) -> bool:
+    def fits_float32(self) -> bool:
         """Whether the squares of its coordinates are well within float32's range."""
         return bool(1e-15 < self.spreads[self.rest].max(initial=0) < 1e15)
 
     def codebook(self) -> codebook.Codebook | None:
         """For the compiled scan, if that can read these codes."""
-        if not (native.is_compiled() and self.is_tame and self.size >= codebook.MIN_SIZE):
+        if not (native.is_compiled() and self.fits_float32 and self.size >= codebook.MIN_SIZE):
             return None
         parts = self.metric, self.size, self.unpacking, self.axes, self.centre, self.centroids
         return remembered(self, native.chosen(), lambda: codebook.build(*parts))

@@ -77,7 +77,7 @@ class Clustered(Layout):
         return Unpacking(self.bits, self.levels, self.spreads, self.HEAD, numbers, self.gains)
 
     @cached_property
-    def is_tame(self) -> bool:
+    def fits_float32(self) -> bool:
         return 1e-12 < self._unit < 1e12
 
     @property

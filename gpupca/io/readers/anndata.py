@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.base.dtypes import HostArray, is_real
-from gpupca.base.extras import require
+from gpupca.base.extras import h5py, pa
 from gpupca.base.ranges import slices
 from gpupca.inputs import Kept
 from gpupca.io.readers import hdf5, sparse
@@ -22,7 +22,6 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
 
     An HDF5 file that is not AnnData's is read as such, whatever its name ends in.
     """
-    h5py = require("h5py", "formats")
     with h5py.File(path, "r") as file:
         if not (_text(file.attrs.get("encoding-type")) == "anndata" or _has_old_layout(file)):
             if request.keep:
@@ -57,7 +56,7 @@ def _frame(path: Path, name: str, frame: Any) -> Shard:
     n, d = check_array(path, (len(frame[names[0]]) if names else 0, len(names)), dtype)
 
     def batches() -> Iterator[HostArray]:
-        with require("h5py", "formats").File(path, "r") as file:
+        with h5py.File(path, "r") as file:
             for rows in slices(n, DECODED_VALUES // d):
                 yield np.array([file[name][column][rows] for column in names], dtype).T
 
@@ -66,7 +65,6 @@ def _frame(path: Path, name: str, frame: Any) -> Shard:
 
 def _observations(path: Path, frame: Any, wanted: Sequence[str]) -> Kept:
     """Columns of `obs`. Its index is `obs_names`, unless it has a name of its own."""
-    pa = require("pyarrow", "formats")
     if not _is_frame(frame):
         raise BadFile(f"the obs of {path} is in an old form; save it with a newer anndata")
 

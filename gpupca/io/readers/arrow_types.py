@@ -5,46 +5,45 @@ from typing import Any
 import numpy as np
 
 from gpupca.base.dtypes import FLOAT64, DType, HostArray
-from gpupca.base.extras import require
+from gpupca.base.extras import pa
 from gpupca.io.readers.cells import Kind
 
-_LISTS = ("list<", "large_list<", "fixed_size_list<", "list_view<", "large_list_view<")
 _SPARK_FIELDS = ["type", "size", "indices", "values"]
 
 
 def is_text(arrow_type: Any) -> bool:
-    return str(arrow_type) in ("string", "large_string", "string_view")
+    tests = pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view
+    return any(test(arrow_type) for test in tests)
 
 
 def is_number(arrow_type: Any) -> bool:
-    types = _arrow().types
+    types = pa.types
     return any(test(arrow_type) for test in (types.is_floating, types.is_integer, types.is_boolean))
 
 
 def plain_type(arrow_type: Any) -> Any:
     """The type of what `plain` gives, but for the sort of list."""
     # Tensor columns wrap lists. Other extension types, such as periods, only look like numbers.
-    if _is_list(storage := getattr(arrow_type, "storage_type", None)):
+    if is_list(storage := getattr(arrow_type, "storage_type", None)):
         return storage
     if _is_spark_vector(arrow_type):
         return arrow_type.field("values").type
-    return arrow_type.value_type if _arrow().types.is_dictionary(arrow_type) else arrow_type
+    return arrow_type.value_type if pa.types.is_dictionary(arrow_type) else arrow_type
 
 
 def plain(column: Any) -> Any:
     if _is_spark_vector(column.type):
         return _spark_lists(column)
-    if _is_list(getattr(column.type, "storage_type", None)):
+    if is_list(getattr(column.type, "storage_type", None)):
         column = column.storage
-    if _is_list(column.type) and "_view<" in str(column.type).partition(" ")[0]:
+    if isinstance(column.type, pa.ListViewType | pa.LargeListViewType):
         return _lists(column.value_lengths().fill_null(0).to_numpy(), column.flatten(), column)
-    if not _arrow().types.is_dictionary(column.type):
+    if not pa.types.is_dictionary(column.type):
         return column
-    return taken(_arrow().record_batch([column.dictionary], ["values"]), column.indices)[0]
+    return taken(pa.record_batch([column.dictionary], ["values"]), column.indices)[0]
 
 
 def taken(table: Any, places: HostArray) -> Any:
-    pa = _arrow()
     # Arrow cannot take from the view types that Polars may write.
     plainer = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
     schema = pa.schema([f.with_type(plainer.get(f.type, f.type)) for f in table.schema])
@@ -56,8 +55,8 @@ def taken(table: Any, places: HostArray) -> Any:
 def kind_of(arrow_type: Any) -> Kind:
     """Of a plain type other than text."""
     element = _element(arrow_type)
-    if is_number(element) or _arrow().types.is_decimal(element):
-        return "vector" if _is_list(arrow_type) else "number"
+    if is_number(element) or pa.types.is_decimal(element):
+        return "vector" if is_list(arrow_type) else "number"
     return "unread" if _floats_within(arrow_type) >= 3 else "opaque"
 
 
@@ -65,7 +64,7 @@ def dtype_of(arrow_type: Any) -> DType:
     element = _element(arrow_type)
     if not is_number(element):
         return FLOAT64
-    dtype: DType = _arrow().nulls(0, element).to_numpy(zero_copy_only=False).dtype
+    dtype: DType = pa.nulls(0, element).to_numpy(zero_copy_only=False).dtype
     return dtype
 
 
@@ -73,9 +72,9 @@ def _floats_within(arrow_type: Any) -> float:
     """How many a value may hold, at any depth."""
     arrow_type = getattr(arrow_type, "storage_type", arrow_type)
     inner = (arrow_type.field(at).type for at in range(arrow_type.num_fields))
-    count = sum(map(_floats_within, inner)) + _arrow().types.is_floating(arrow_type)
-    is_map = _arrow().types.is_map(arrow_type)
-    repeats = _is_list(arrow_type) or (is_map and is_number(arrow_type.key_type))
+    count = sum(map(_floats_within, inner)) + pa.types.is_floating(arrow_type)
+    is_map = pa.types.is_map(arrow_type)
+    repeats = is_list(arrow_type) or (is_map and is_number(arrow_type.key_type))
     return np.inf if count and repeats else float(count)
 
 
@@ -99,27 +98,25 @@ def _spark_lists(column: Any) -> Any:
         raise ValueError("a sparse vector has an index beyond its size, or a size beyond reason")
     flat = np.zeros(lengths.sum(), dtype_of(values.type))
     flat[(np.cumsum(lengths) - lengths)[rows] + places] = values.flatten().to_numpy(False)
-    return _lists(lengths, _arrow().array(flat), column)
+    return _lists(lengths, pa.array(flat), column)
 
 
 def _lists(lengths: Any, values: Any, like: Any) -> Any:
     offsets = np.r_[0, np.cumsum(lengths, dtype=np.int64)]
-    return _arrow().LargeListArray.from_arrays(offsets, values, mask=like.is_null())
+    return pa.LargeListArray.from_arrays(offsets, values, mask=like.is_null())
 
 
 def _is_spark_vector(arrow_type: Any) -> bool:
     return (
-        bool(_arrow().types.is_struct(arrow_type)) and [f.name for f in arrow_type] == _SPARK_FIELDS
+        bool(pa.types.is_struct(arrow_type)) and [f.name for f in arrow_type] == _SPARK_FIELDS
     )
 
 
 def _element(arrow_type: Any) -> Any:
-    return arrow_type.value_type if _is_list(arrow_type) else arrow_type
+    return arrow_type.value_type if is_list(arrow_type) else arrow_type
 
 
-def _is_list(arrow_type: Any) -> bool:
-    return str(arrow_type).startswith(_LISTS)
-
-
-def _arrow() -> Any:
-    return require("pyarrow", "formats")
+def is_list(arrow_type: Any) -> bool:
+    plain = pa.ListType | pa.LargeListType | pa.FixedSizeListType
+    is_any = isinstance(arrow_type, plain | pa.ListViewType | pa.LargeListViewType)
+    return is_any and not pa.types.is_map(arrow_type)

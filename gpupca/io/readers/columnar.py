@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupca.base.dtypes import FLOAT32, HostArray
-from gpupca.base.extras import require
+from gpupca.base.extras import pa
 from gpupca.inputs import Kept
 from gpupca.io.readers import arrow_types, nested
 from gpupca.io.readers.cells import Kind, kind_of_column, with_index
@@ -55,7 +55,7 @@ class Columnar(NamedTuple):
 
     def with_nested(self, paths: dict[str, list[str]]) -> "Columnar":
         """With a column for each of these, as `nested.paths_in` gives them."""
-        pa, schema = require("pyarrow", "formats"), self.schema
+        schema = self.schema
         for name, steps in paths.items():
             found = nested.of_column(pa.nulls(0, schema.field(steps[0]).type), steps)
             schema = schema.append(pa.field(name, found.type))
@@ -96,7 +96,7 @@ def shard(
 
     def first_rows(wanted: Sequence[int]) -> dict[int, Any]:
         if head:
-            return next(numbered(cut([head], SAMPLE_ROWS), wanted))
+            return next(numbered(split_batches([head], SAMPLE_ROWS), wanted))
         return next(numbered(file.batches([names[j] for j in wanted], SAMPLE_ROWS), wanted))
 
     if len(set(names)) < len(names):
@@ -112,7 +112,7 @@ def shard(
     table, wanted = Table(choice, request), sorted({*choice.used, *choice.unseen})
     if (fixed := getattr(types[choice.used[0]], "list_size", 0)) and choice.is_vector:
         check_array(path, (1, fixed), FLOAT32)  # the type says all that a sample would
-        first = {choice.used[0]: require("pyarrow", "formats").array([np.zeros(fixed, bool)])}
+        first = {choice.used[0]: pa.array([np.zeros(fixed, bool)])}
     else:
         first = first_rows(wanted)
     dtype = np.result_type(*{arrow_types.dtype_of(types[j]) for j in choice.used})
@@ -141,10 +141,10 @@ def shard(
 
 
 def fields_of(schema: Any, names: Sequence[str]) -> Any:
-    return require("pyarrow", "formats").schema([schema.field(name) for name in names])
+    return pa.schema([schema.field(name) for name in names])
 
 
-def cut(batches: Iterable[Any], size: int) -> Iterator[Any]:
+def split_batches(batches: Iterable[Any], size: int) -> Iterator[Any]:
     return (batch.slice(at, size) for batch in batches for at in range(0, len(batch), size))
 
 

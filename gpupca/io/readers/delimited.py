@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from gpupca.base.dtypes import FLOAT64
-from gpupca.base.extras import require
+from gpupca.base.extras import pa
 from gpupca.inputs import Kept
 from gpupca.io.readers import cells, header, quotes, text, text_cells
 from gpupca.io.readers.choice import Choice, Request
 from gpupca.io.readers.header import Record
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard, check_array
 from gpupca.io.readers.table import Batches, Table
-from gpupca.io.readers.text_cells import Layout
+from gpupca.io.readers.text_cells import Dialect
 
 HEADER_OPTION = "--header-lines (header_lines=)"
 SAMPLE_CHARACTERS = 1 << 20
@@ -29,7 +29,6 @@ TOTALS = {b"total", b"totals", b"grand total", b"sum", b"average", b"mean"}
 
 
 def read(path: Path, key: str | None, request: Request) -> Shard:
-    pa = require("pyarrow", "formats")
     lines = _sample(path, request.header_lines or 0)
     separator, records = _best_split(path, lines, request)
     numeric = [r for r in records if r.line >= (request.header_lines or 0) and _digits([r])]
@@ -70,8 +69,8 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
     guard.check_heading(lines[: body[0].line], {record.line for record in records})
 
     def batches() -> Batches:
-        layout = Layout(path, separator, body[0].line, width, kinds[0] == "number")
-        return _without_totals(path, guard.checked(text_cells.batches(layout)), labels)
+        dialect = Dialect(path, separator, body[0].line, width, kinds[0] == "number")
+        return _without_totals(path, guard.checked(text_cells.batches(dialect)), labels)
 
     def kept_rows() -> Iterator[Any]:
         """As text, since 007 may not be the number 7."""

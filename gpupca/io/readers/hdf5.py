@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.base.dtypes import FLOAT64, HostArray, is_real, result_dtype
-from gpupca.base.extras import require
+from gpupca.base.extras import h5py
 from gpupca.base.ranges import slices
 from gpupca.inputs import stored
 from gpupca.io.readers.hdf5_layout import filters_of, parts_of
@@ -20,8 +20,6 @@ UNPACKING = {"scale_factor": 1, "add_offset": 0}
 
 
 def read(path: Path, key: str | None) -> Shard:
-    h5py = require("h5py", "formats")
-
     @contextmanager
     def opened() -> Iterator[Any]:
         with h5py.File(path, "r") as file:
@@ -70,7 +68,7 @@ def is_table(item: Any) -> bool:
 
 def candidates(path: Path, file: Any, key: str | None, suits: Callable[[Any], bool]) -> list[str]:
     """The items that suit, and links to other files. A second name counts only as the `key`."""
-    external = require("h5py", "formats").ExternalLink
+    external = h5py.ExternalLink
     names: list[str] = []
     file.visititems(lambda name, item: names.append(name) if suits(item) else None)
     links: list[str] = []
@@ -99,7 +97,7 @@ def _check_sources(path: Path, data: Any) -> None:
 
 def _check_filters(path: Path, data: Any) -> None:
     for number in filters_of(data):
-        if not require("h5py", "formats").h5z.filter_avail(number):
+        if not h5py.h5z.filter_avail(number):
             raise BadFile(
                 f"{path} is compressed by HDF5's filter {number}, which is not installed; import "
                 "hdf5plugin first, or set HDF5_PLUGIN_PATH"

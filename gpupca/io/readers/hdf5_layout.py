@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpupca.base.dtypes import DType, HostArray
-from gpupca.base.extras import require
+from gpupca.base.extras import h5py
 from gpupca.base.ranges import ceil_div, slices
 from gpupca.inputs import stored
 from gpupca.io.readers.shard import DECODED_VALUES, mapped
@@ -27,7 +27,6 @@ GZIP, SHUFFLE = 1, 2  # HDF5's numbers for these filters
 def parts_of(path: Path, data: Any, opened: Opener) -> Callable[[], Iterable[Iterator[HostArray]]]:
     """As `Shard.parts`. `opened` gives the data set again."""
     (n, d), dtype, chunk, filters = data.shape, data.dtype, data.chunks, filters_of(data)
-    h5py = require("h5py", "formats")
     is_plain = Path(data.file.filename) == Path(path) and data.id.get_type() == h5py.h5t.py_create(
         dtype
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpupca.base.extras import require
+from gpupca.base.extras import pa, require
 from gpupca.base.ranges import slices
 from gpupca.io.readers import columnar
 from gpupca.io.readers.choice import Request
@@ -36,7 +36,6 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
 
 
 def _stream(path: Path) -> tuple[columnar.Columnar, None]:
-    pa = require("pyarrow", "formats")
     with pa.memory_map(os.fspath(path)) as source:
         schema = pa.ipc.open_stream(source).schema
 
@@ -45,7 +44,7 @@ def _stream(path: Path) -> tuple[columnar.Columnar, None]:
             yield from pa.ipc.open_stream(source, options=_options(fields))
 
     def parts(names: Sequence[str], size: int) -> list[Iterator[Any]]:
-        return [columnar.cut(map(_checked, stored(list(map(schema.names.index, names)))), size)]
+        return [columnar.split_batches(map(_checked, stored(list(map(schema.names.index, names)))), size)]
 
     # Counted by the plainest column, which costs the least to decompress.
     plainest = sorted(range(len(schema)), key=lambda j: schema.types[j].num_fields)[:1]
@@ -54,7 +53,6 @@ def _stream(path: Path) -> tuple[columnar.Columnar, None]:
 
 def _file(path: Path) -> tuple[columnar.Columnar, Any]:
     """And its first batch."""
-    pa = require("pyarrow", "formats")
     with pa.memory_map(os.fspath(path)) as source:
         whole = source.read_buffer()
     reader = pa.ipc.open_file(whole, options=_options([]))
@@ -72,7 +70,7 @@ def _file(path: Path) -> tuple[columnar.Columnar, Any]:
             batches = map(
                 pa.ipc.open_file(source, options=options).get_batch, range(count)[numbers]
             )
-            yield from columnar.cut((_checked(batch.select(names)) for batch in batches), size)
+            yield from columnar.split_batches((_checked(batch.select(names)) for batch in batches), size)
 
     def parts(names: Sequence[str], size: int) -> Iterator[Iterator[Any]]:
         return (part(names, size, numbers) for numbers in slices(count, count * size // rows))
@@ -82,7 +80,7 @@ def _file(path: Path) -> tuple[columnar.Columnar, Any]:
 
 def _options(fields: Sequence[int]) -> Any:
     """No `fields` stands for all."""
-    ipc = require("pyarrow", "formats").ipc
+    ipc = pa.ipc
     return ipc.IpcReadOptions(included_fields=sorted(fields), use_threads=False)
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpupca.base.extras import require
+from gpupca.base.extras import pa, require
 from gpupca.io.readers import columnar, nested, text
 from gpupca.io.readers.cells import Kind, kind_of_column
 from gpupca.io.readers.choice import Request
@@ -15,7 +15,6 @@ from gpupca.io.readers.shard import EMPTY, BadFile, Shard
 
 
 def read(path: Path, key: str | None, request: Request) -> Shard:
-    pa = require("pyarrow", "formats")
     if not (lines := text.sample(path)):
         return EMPTY
     is_bare = lines[0].lstrip().startswith(b"[")
@@ -51,7 +50,7 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
                 table = _kept(path, flat(block), fields, first)
             else:
                 table = _parsed(path, as_objects(block), fields, first, request.bad_as_nan)
-            yield from columnar.cut(table.combine_chunks().to_batches(), size)
+            yield from columnar.split_batches(table.combine_chunks().to_batches(), size)
             first += len(table)
 
     file = columnar.Columnar(schema, None, lambda wanted, size: [batches(wanted, size)])
@@ -92,7 +91,6 @@ def _has_list_of_floats(value: Any) -> bool:
 
 def _type(values: list[Any], kind: Kind) -> Any:
     """A feature is a float, since 1 may be followed by 1.5."""
-    pa = require("pyarrow", "formats")
     usual = Counter(map(type, values)).most_common(1)[0][0] if values else str
     if usual is not str and kind in ("number", "vector"):
         return pa.list_(pa.float64()) if usual is list else pa.float64()
@@ -101,7 +99,7 @@ def _type(values: list[Any], kind: Kind) -> Any:
 
 def _kept_type(values: list[Any]) -> Any:
     """Text, unless the first rows are all of one plainer type."""
-    pa, found = require("pyarrow", "formats"), set(map(type, values))
+    found = set(map(type, values))
     if found == {int} and all(abs(value) < 2**63 for value in values):
         return pa.int64()
     if float in found and found <= {int, float}:
@@ -111,7 +109,6 @@ def _kept_type(values: list[Any]) -> Any:
 
 def _kept(path: Path, lines: list[bytes], schema: Any, first: int) -> Any:
     """Not by Arrow, which would drop the members that an object gains later. Those stay JSON."""
-    pa = require("pyarrow", "formats")
     allowed = {pa.int64(): (int,), pa.float64(): (int, float), pa.bool_(): (bool,)}
     columns: dict[str, list[Any]] = {name: [] for name in schema.names}
     for row, line in enumerate(lines, first):
@@ -134,7 +131,7 @@ def _kept(path: Path, lines: list[bytes], schema: Any, first: int) -> Any:
 
 def _parsed(path: Path, lines: list[bytes], schema: Any, first: int, bad_as_null: bool) -> Any:
     """A table of the lines. A bad one is found by halving."""
-    pa, arrow_json = require("pyarrow", "formats"), require("pyarrow.json", "formats")
+    arrow_json = require("pyarrow.json", "formats")
     data = b"".join(lines)
     try:
         return arrow_json.read_json(

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.base.extras import require
+from gpupca.io.readers.arrow_types import is_list
+from gpupca.base.extras import pa, pc
 
 
 def paths_in(wanted: Iterable[str], names: Sequence[str]) -> dict[str, list[str]]:
@@ -23,12 +24,11 @@ def paths_in(wanted: Iterable[str], names: Sequence[str]) -> dict[str, list[str]
 
 def of_column(column: Any, steps: Sequence[str]) -> Any:
     """Null where a struct is null or a list is too short. `steps` starts with its own name."""
-    pa, pc = require("pyarrow", "formats"), require("pyarrow.compute", "formats")
     for depth, step in enumerate(steps[1:], 1):
         fields = [field.name for field in column.type] if pa.types.is_struct(column.type) else []
         if step in fields:
             column = pc.struct_field(column, [fields.index(step)])
-        elif step.isdecimal() and "list<" in str(column.type).partition(":")[0]:
+        elif step.isdecimal() and is_list(column.type):
             lengths = pc.list_value_length(column).fill_null(0).to_numpy()
             places = np.cumsum(lengths) - lengths + int(step)
             column = column.flatten().take(pa.array(places, mask=lengths <= int(step)))

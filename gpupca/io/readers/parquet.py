@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.base.dtypes import HostArray
-from gpupca.base.extras import require
+from gpupca.base.extras import pq
 from gpupca.io.paths import is_remote
 from gpupca.io.readers import columnar, parquet_vectors
 from gpupca.io.readers.arrow_types import taken
@@ -46,7 +46,7 @@ def _parts(
         if parquet_vectors.suits(len(rows) * row_bytes, metadata.serialized_size):
             found = parquet_vectors.read(path, schema.get_field_index(names[0]), rows)
             if found is not None:
-                yield from columnar.cut([found.rename_columns(names)], size)
+                yield from columnar.split_batches([found.rename_columns(names)], size)
                 return
         planned = _chunks(metadata, groups, names) if is_whole and is_remote(path) else ()
         with _open(path, metadata, planned) as file:
@@ -100,6 +100,6 @@ def _open(path: Path, metadata: Any = None, planned: Sequence[range] = ()) -> It
     options |= {"page_checksum_verification": True}
     with (
         path.open(planned=planned) if isinstance(path, Remote) else nullcontext(path) as source,
-        require("pyarrow.parquet", "formats").ParquetFile(source, **options) as file,
+        pq.ParquetFile(source, **options) as file,
     ):
         yield file

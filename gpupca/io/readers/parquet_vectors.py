@@ -8,7 +8,8 @@ from typing import Any
 
 from gpupca.backends.cpu import limits, threads
 from gpupca.base import forks
-from gpupca.base.extras import require
+from gpupca.io.readers.arrow_types import is_list
+from gpupca.base.extras import pa
 
 # Polars reads the footer on each call, and holds whole row groups.
 LEAST_BYTES, LEAST_FOOTERS, MOST_BYTES = 4 << 20, 16, 256 << 20
@@ -19,9 +20,7 @@ _WITHOUT_CHECKSUMS = re.compile(rb"PAR1(\x15[\x80-\xff]*[\x00-\x7f]){3}[^\x15]")
 
 def value_bytes(path: Path, kind: Any) -> int:
     """In a column of this Arrow type; or 0 if Polars must not read it."""
-    pa = require("pyarrow", "formats")
-    lists = pa.ListType | pa.LargeListType | pa.FixedSizeListType
-    if not (isinstance(kind, lists) and kind.value_type in (pa.float32(), pa.float64())):
+    if not (is_list(kind) and kind.value_type in (pa.float32(), pa.float64())):
         return 0
     if forks.is_child() or _version() < OLDEST:  # it hangs after a fork
         return 0
@@ -48,7 +47,7 @@ def read(path: Path, column: int, rows: range) -> Any:
             return None
     is_whole = len(found) == len(rows)
     return (
-        require("pyarrow", "formats").record_batch([found.to_arrow()], [""]) if is_whole else None
+        pa.record_batch([found.to_arrow()], [""]) if is_whole else None
     )
 
 

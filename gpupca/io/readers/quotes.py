@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.base.extras import require
+from gpupca.base.extras import pc
 from gpupca.io.readers import cells
 from gpupca.io.readers.shard import BadFile
 from gpupca.io.readers.table import Batches
@@ -29,7 +29,7 @@ class Guard:
                 raise self._fault("the heading")
 
     def checked(self, batches: Batches) -> Batches:
-        pc, first = require("pyarrow.compute", "formats"), 0
+        first = 0
         others = sorted(set(range(self.width)).difference(self.used))
         for batch in batches:
             for j in others:

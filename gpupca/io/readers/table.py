@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpupca.base.dtypes import DType, Floats, HostArray, result_dtype
-from gpupca.base.extras import require
+from gpupca.base.extras import pa, pc
 from gpupca.base.ranges import first_true
 from gpupca.inputs.faults import FILLING
 from gpupca.io.readers import cells
@@ -39,8 +39,8 @@ class Table:
                 f"{self.choice.described()} of {self.choice.path} holds neither numbers nor "
                 "base64 of float32"
             )
-        lengths = _compute().list_value_length(lists).drop_null()
-        width = int(_compute().mode(lengths)[0]["mode"].as_py()) if len(lengths) else 0
+        lengths = pc.list_value_length(lists).drop_null()
+        width = int(pc.mode(lengths)[0]["mode"].as_py()) if len(lengths) else 0
         if width <= self.choice.displaces_numbers:  # such as tags, or "[1]" for a reference
             raise BadFile(
                 f"the lists in {self.choice.described()} of {self.choice.path} start with {width} "
@@ -85,7 +85,7 @@ class Table:
 
     def _all_at_once(self, columns: dict[int, Any], n: int) -> HostArray | None:
         """Many short columns of text would take their time in Python. None if one has a fault."""
-        pa, used = require("pyarrow", "formats"), self.choice.used
+        used = self.choice.used
         if n > len(used) or {columns[j].type for j in used} != {pa.string()}:
             return None
         with suppress(BadFile):
@@ -98,15 +98,13 @@ class Table:
         if not is_text(column.type):
             return column
         if self.choice.is_base64:
-            pa = require("pyarrow", "formats")
             return pa.array(map(_from_base64, column.to_pylist()), pa.list_(pa.float32()))
-        pc = _compute()
         inside = pc.ascii_trim(column.cast("string"), "[] \t\r\n")
         return pc.split_pattern_regex(inside, r"\s*[,;]\s*|\s+")
 
     def _vectors(self, column: Any, width: int, first: int) -> HostArray:
         lists, j = self._as_lists(column), self.choice.used[0]
-        lengths = _compute().list_value_length(lists).fill_null(-1).to_numpy()
+        lengths = pc.list_value_length(lists).fill_null(-1).to_numpy()
         is_whole = lengths == width
         if (row := first_true(~is_whole)) is None:
             return self._numbers(lists.flatten(), j, first, width).reshape(len(lists), width)
@@ -121,7 +119,6 @@ class Table:
         raise self._fault(first + row, j, problem)
 
     def _numbers(self, values: Any, j: int, first: int, per_row: int) -> HostArray:
-        pa, pc = require("pyarrow", "formats"), _compute()
         if values.null_count and not (self.request.bad_as_nan or self.request.fills):
             at = pc.index(values.is_null(), True).as_py()
             raise self._fault(first + at // per_row, j, f"is null; drop such rows, {FILLING}")
@@ -154,7 +151,6 @@ class Table:
         return np.inf if self.request.fills else np.nan
 
     def _check_blank(self, column: Any, j: int, first: int) -> None:
-        pc = _compute()
         pattern = rf"^\s*({NUMBER.pattern})\s*$"
         at = pc.index(pc.match_substring_regex(column, pattern, ignore_case=True), True).as_py()
         if at >= 0:
@@ -175,7 +171,6 @@ def _shown(text: Any, at: int) -> str:
 
 
 def _parsed(text: Any) -> HostArray | None:
-    pa = require("pyarrow", "formats")
     try:
         return np.asarray(text.cast(pa.float64()).to_numpy(zero_copy_only=False))
     except pa.ArrowInvalid:
@@ -184,7 +179,6 @@ def _parsed(text: Any) -> HostArray | None:
 
 def _respelled(text: Any, mark: str | None) -> Any:
     """With a decimal point, a hyphen for minus, and nothing between the thousands."""
-    pc = _compute()
     if mark:
         is_grouped = pc.match_substring_regex(text, f"^({cells.GROUPED[mark]})$")
         if pc.any(is_grouped).as_py():
@@ -206,7 +200,3 @@ def _is_plausible(values: HostArray) -> bool:
     """Other bytes, read as float32, give values from all over its range."""
     sizes = np.abs(values[np.isfinite(values)])
     return bool(1e-6 < sizes.max(initial=0) < 1e9)
-
-
-def _compute() -> Any:
-    return require("pyarrow.compute", "formats")

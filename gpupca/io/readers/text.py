@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
-from gpupca.base.extras import require
+from gpupca.base.extras import pa
 from gpupca.io.readers.shard import BadFile
 
 BLOCK_BYTES = 1 << 22  # also the longest line
@@ -63,6 +63,6 @@ def checked_utf8(path: Path, kept: Any) -> Any:
     """Kept columns are written out as text. Elsewhere, other bytes do no harm."""
     try:
         kept.validate(full=True)
-    except require("pyarrow", "formats").ArrowInvalid:
+    except pa.ArrowInvalid:
         raise BadFile(f"a kept column of {path} is not UTF-8; save it as such") from None
     return kept

@@ -1,4 +1,4 @@
-"""The cells of a CSV file whose layout is known, as Arrow columns of text."""
+"""The cells of a CSV file whose dialect is known, as Arrow columns of text."""
 
 import csv
 import io
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca.base.extras import require
+from gpupca.base.extras import pa, pc, require
 from gpupca.io.readers import text
 from gpupca.io.readers.shard import BadFile
 
@@ -19,7 +19,7 @@ MOST_ARROW_COLUMNS = 4096  # its reader takes 10 kB for each
 WIDE_CELLS = 1 << 21  # in a batch of more columns than that
 
 
-class Layout(NamedTuple):
+class Dialect(NamedTuple):
     path: Path
     separator: str
     skip: int  # lines above the data
@@ -37,28 +37,28 @@ class Layout(NamedTuple):
         )
 
 
-def batches(layout: Layout) -> Iterator[dict[int, Any]]:
-    pc, empty = require("pyarrow.compute", "formats"), 0
-    for columns in (_by_arrow if layout.width <= MOST_ARROW_COLUMNS else _by_python)(layout):
+def batches(dialect: Dialect) -> Iterator[dict[int, Any]]:
+    empty = 0
+    for columns in (_by_arrow if dialect.width <= MOST_ARROW_COLUMNS else _by_python)(dialect):
         blank = np.ones(len(columns[0]), bool)
         for column in itertools.takewhile(lambda _: blank.any(), columns):  # noqa: B023
             blank &= pc.binary_length(pc.ascii_trim_whitespace(column)).to_numpy() == 0
         empty += int(blank.sum())
-        if layout.has_comments and layout.separator == " ":  # one may have as many words as a row
+        if dialect.has_comments and dialect.separator == " ":  # one may have as many words as a row
             blank |= pc.equal(columns[0], "#").to_numpy(zero_copy_only=False)
         yield dict(enumerate([c.filter(~blank) for c in columns] if blank.any() else columns))
     if empty:  # pandas writes a row of NaN so
         warnings.warn(
-            f"{layout.path}: {empty:,} row(s) of empty cells were passed over", stacklevel=2
+            f"{dialect.path}: {empty:,} row(s) of empty cells were passed over", stacklevel=2
         )
 
 
-def _by_arrow(layout: Layout) -> Iterator[list[Any]]:
-    pa, arrow_csv = require("pyarrow", "formats"), require("pyarrow.csv", "formats")
-    path, ragged, names = layout.path, [], [str(j) for j in range(layout.width)]
+def _by_arrow(dialect: Dialect) -> Iterator[list[Any]]:
+    arrow_csv = require("pyarrow.csv", "formats")
+    path, ragged, names = dialect.path, [], [str(j) for j in range(dialect.width)]
 
     def on_uneven_row(row: Any) -> str:
-        if layout.is_no_row(row.text):
+        if dialect.is_no_row(row.text):
             return "skip"
         ragged.append(row)
         return "error"
@@ -67,11 +67,11 @@ def _by_arrow(layout: Layout) -> Iterator[list[Any]]:
         arrow_csv.ReadOptions(
             use_threads=False,
             block_size=text.BLOCK_BYTES,
-            skip_rows=layout.skip,
+            skip_rows=dialect.skip,
             column_names=names,
         ),
         arrow_csv.ParseOptions(
-            delimiter=layout.separator, newlines_in_values=True, invalid_row_handler=on_uneven_row
+            delimiter=dialect.separator, newlines_in_values=True, invalid_row_handler=on_uneven_row
         ),
         arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
     )
@@ -85,21 +85,19 @@ def _by_arrow(layout: Layout) -> Iterator[list[Any]]:
         if not ragged:
             raise text.too_long(path) if "straddl" in str(error) else error from None
         row = ragged[0]
-        raise layout.ragged(row.number - layout.skip - 1, row.actual_columns, row.text) from None
+        raise dialect.ragged(row.number - dialect.skip - 1, row.actual_columns, row.text) from None
 
 
-def _by_python(layout: Layout) -> Iterator[list[Any]]:
-    pa = require("pyarrow", "formats")
-
+def _by_python(dialect: Dialect) -> Iterator[list[Any]]:
     def rows(lines: Iterator[str]) -> Iterator[list[str]]:
-        for at, row in enumerate(csv.reader(lines, delimiter=layout.separator)):
-            if len(row) == layout.width:
+        for at, row in enumerate(csv.reader(lines, delimiter=dialect.separator)):
+            if len(row) == dialect.width:
                 yield row
-            elif not layout.is_no_row(line := layout.separator.join(row)):
-                raise layout.ragged(at, len(row), line)
+            elif not dialect.is_no_row(line := dialect.separator.join(row)):
+                raise dialect.ragged(at, len(row), line)
 
-    with text.opened(layout.path) as raw, io.TextIOWrapper(raw, "utf-8-sig", "replace", "") as file:
-        found = rows(itertools.islice(file, layout.skip, None))
-        while block := list(itertools.islice(found, max(1, WIDE_CELLS // layout.width))):
+    with text.opened(dialect.path) as raw, io.TextIOWrapper(raw, "utf-8-sig", "replace", "") as file:
+        found = rows(itertools.islice(file, dialect.skip, None))
+        while block := list(itertools.islice(found, max(1, WIDE_CELLS // dialect.width))):
             flat = pa.array(itertools.chain.from_iterable(zip(*block, strict=True)), pa.string())
-            yield [flat.slice(j * len(block), len(block)) for j in range(layout.width)]
+            yield [flat.slice(j * len(block), len(block)) for j in range(dialect.width)]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.base.extras import require
+from gpupca.base.extras import pa, pc
 from gpupca.io.readers import columnar, delimited, text
 from gpupca.io.readers.choice import Request, like_ids
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
@@ -67,7 +67,6 @@ def _shard(
     prepared: Callable[[list[bytes]], list[bytes]],
     skip: int,
 ) -> Shard:
-    pa, pc = require("pyarrow", "formats"), require("pyarrow.compute", "formats")
     schema = pa.schema({"word": pa.string(), "vector": pa.list_(pa.float64())})
 
     def split(block: list[bytes], first: int) -> Any:
@@ -91,7 +90,7 @@ def _shard(
         for at, block in enumerate(text.blocks(path)):
             if rows := prepared(block[0 if at else skip :]):
                 batch = split(rows, count).select(wanted)
-                yield from columnar.cut(
+                yield from columnar.split_batches(
                     [text.checked_utf8(path, batch) if "word" in wanted else batch], size
                 )
                 count += len(rows)

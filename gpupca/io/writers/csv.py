@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-from gpupca.base.extras import require
+from gpupca.base.extras import pa, pc, require
 from gpupca.io.readers.arrow_types import is_number
 
 _FORMULA = r"^\s*[-+=@]|^[\t\r]"
@@ -11,7 +11,7 @@ _SIGNED_NUMBER = r"^[-+][\d.]+([eE][-+]?\d+)?$"
 
 
 def write_tables(file: BinaryIO, schema: Any, tables: Iterable[Any]) -> int:
-    pa, arrow_csv = require("pyarrow", "formats"), require("pyarrow.csv", "formats")
+    arrow_csv = require("pyarrow.csv", "formats")
     names, rows = _as_text(pa.array(schema.names)).to_pylist(), 0
 
     def plain(table: Any) -> Any:
@@ -25,7 +25,6 @@ def write_tables(file: BinaryIO, schema: Any, tables: Iterable[Any]) -> int:
 
 
 def _plain(column: Any, name: str) -> Any:
-    pa = require("pyarrow", "formats")
     if is_number(column.type):
         return column.cast(pa.float32()) if column.type == pa.float16() else column
     try:
@@ -38,7 +37,6 @@ def _plain(column: Any, name: str) -> Any:
 
 def _as_text(text: Any) -> Any:
     """With an apostrophe before what a spreadsheet would run as a formula."""
-    pc = require("pyarrow.compute", "formats")
     is_formula = pc.and_not(
         *(pc.match_substring_regex(text, p) for p in (_FORMULA, _SIGNED_NUMBER))
     )

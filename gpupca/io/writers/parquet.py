@@ -3,15 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-from gpupca.base.extras import require
+from gpupca.base.extras import pq
 from gpupca.io.writers.tables import GROUP_ROWS, VECTORS
 
 
 def write_tables(file: BinaryIO, schema: Any, tables: Iterable[Any]) -> int:
     """Of Arrow tables or batches. Returns the number of rows."""
     rows, repeating = 0, [name for name in schema.names if name != VECTORS]
-    parquet = require("pyarrow.parquet", "formats")
-    with parquet.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
+    with pq.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
         for table in tables:
             writer.write(type(table).from_arrays(table.columns, schema=schema), GROUP_ROWS)
             rows += len(table)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.base.dtypes import DType, HostArray
-from gpupca.base.extras import require
+from gpupca.base.extras import pa
 from gpupca.base.ranges import slices
 from gpupca.inputs import Kept
 from gpupca.io.kept import check_names, in_step
@@ -24,7 +24,6 @@ def as_tables(
     names: Sequence[str] | None,
 ) -> tuple[Any, Iterator[Any]]:
     """And their schema. Without `names`, the values are one column of fixed-size lists."""
-    pa = require("pyarrow", "formats")
     if not width:
         raise ValueError("a table cannot hold vectors of no values")
     schema, take = (kept.schema, in_step(kept)) if kept else (pa.schema([]), None)

@@ -9,7 +9,7 @@
 #endif
 #include <Python.h>
 
-#include "kernels.h"
+#include "rows.h"
 
 static inline int require(int condition, const char* message) {
     if (!condition) PyErr_SetString(PyExc_ValueError, message);
@@ -33,7 +33,9 @@ static inline PyObject* released(PyObject* result, Py_buffer* views, int count) 
 
 static inline PyObject* none_if(int is_done) { return is_done ? Py_NewRef(Py_None) : NULL; }
 
-int to_kernel(PyObject* name, void* kernel);  // for the format "O&"
+// For the format "O&": from an instruction set's name to a feature's table of kernels.
+int to_sum_kernels(PyObject* name, void* table);
+int to_code_kernels(PyObject* name, void* table);
 
 extern PyMethodDef backend_methods[], codec_methods[];
 

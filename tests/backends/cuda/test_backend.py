@@ -318,13 +318,13 @@ def test_a_broken_stride_or_transpose_is_noticed(simulated, rng, monkeypatch, pr
             monkeypatch, lambda a: a.update(strideA=0) if fault == "batch stride" else None
         )
         if fault == "leading dimension":
-            rows = double.Rows.__init__
+            rows = double.Block.__init__
 
             def halve_the_stride(self, xp, block):
                 rows(self, xp, block)
                 self.arguments = (block, self.d // 2, self.n, self.d)
 
-            monkeypatch.setattr(double.Rows, "__init__", halve_the_stride)
+            monkeypatch.setattr(double.Block, "__init__", halve_the_stride)
     assert contract_error(simulated, X, precision) > 1e-2
 
 

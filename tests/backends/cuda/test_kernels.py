@@ -9,7 +9,7 @@ import pytest
 from gpupca import Codec
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.cuda import double, sliced
-from gpupca.backends.cuda.card import KERNEL_DTYPES, Rows
+from gpupca.backends.cuda.card import KERNEL_DTYPES, Block
 from gpupca.compression.kernels import cuda
 from gpupca.inputs import Matrix
 from gpupca.sums import ARRAYS
@@ -44,7 +44,7 @@ def spanning(rng, shape, dtype):
 def test_planes_match_the_model(card, rng, shape, dtype, planes):
     card.tune(sliced_tile_rows=256, segment_rows=100)
     X = spanning(rng, shape, dtype)
-    cut = sliced.cut(card.gpu.card, Rows(card.gpu.xp, card.put(X)), planes, 2**32 - 100)
+    cut = sliced.slices_of(card.gpu.card, Block(card.gpu.xp, card.put(X)), planes, 2**32 - 100)
     expected, sums = slicing_model.slices(X, planes, cut.planes.shape[2], 2**32 - 100)
     np.testing.assert_array_equal(cut.planes.get(), expected)
     np.testing.assert_array_equal(cut.q_sums.get(), sums)
@@ -56,7 +56,7 @@ def test_sums_from_planes(card, rng, planes, round_all):
     card.always_slice(round_all)
     card.tune(sliced_tile_rows=256, panel_columns=32)
     X = spanning(rng, (515, 35), "f4")
-    sums = sliced.chunk_sums(card.gpu.card, Rows(card.gpu.xp, card.put(X)), planes)
+    sums = sliced.chunk_sums(card.gpu.card, Block(card.gpu.xp, card.put(X)), planes)
     error = reference.error(sums.scatter.get() / 515, reference.covariance(X))
     assert error <= reference.LIMITS["auto" if planes == 2 else "fast"]
 
@@ -66,7 +66,7 @@ def test_sums_from_planes(card, rng, planes, round_all):
 def test_double_path_on_ragged_shapes(card, rng, shape, dtype):
     card.tune(double_tile_rows=100, panel_columns=48)
     X, weights = spanning(rng, shape, dtype), rng.random(shape[0])
-    sums = double.chunk_sums(card.gpu.card, Rows(card.gpu.xp, card.put(X)), card.put(weights))
+    sums = double.chunk_sums(card.gpu.card, Block(card.gpu.xp, card.put(X)), card.put(weights))
     expected = reference.covariance(X, weights)
     assert reference.error(sums.scatter.get() / weights.sum(), expected) <= 1e-12
 
@@ -76,7 +76,7 @@ def test_rows_more_than_two_billion_elements_apart(simulated, rng):
     X = memory[:, :8]
     X[:] = rng.integers(0, 256, X.shape)
     borrowed = Allocation(memory.size, UnownedMemory(memory.ctypes.data, memory.size, memory))
-    card, rows = simulated.gpu.card, Rows(simulated.gpu.xp, ndarray(X, borrowed))
+    card, rows = simulated.gpu.card, Block(simulated.gpu.xp, ndarray(X, borrowed))
     for sums in (double.chunk_sums(card, rows, None), sliced.chunk_sums(card, rows, 1)):
         assert reference.error(sums.scatter.get() / 5, reference.covariance(X)) <= 1e-12
 

@@ -1,6 +1,7 @@
 // The CPU backend's kernels, as Python calls them.
 
 #include "native/c/arguments.h"
+#include "types.h"
 
 #include <string.h>
 
@@ -16,7 +17,7 @@ static unsigned set_float_mode(unsigned mode) {
 }
 enum { STANDARD_FLOAT_MODE = 0x1f80 };
 
-static int can_sum(const Kernel* kernel, Py_ssize_t d) {
+static int can_sum(const SumKernels* kernel, Py_ssize_t d) {
     return require(kernel->add_rows != NULL, "this kernel has no covariance") &&
            require(d >= MIN_COLUMNS && d <= 1 << 24, "the width is out of range");
 }
@@ -32,22 +33,22 @@ static int get_rows(PyObject* array, int format, Py_buffer* view, Rows* rows) {
 }
 
 static PyObject* sizes(PyObject* Py_UNUSED(module), PyObject* arguments) {
-    const Kernel* kernel;
+    const SumKernels* kernel;
     Py_ssize_t d;
-    if (!PyArg_ParseTuple(arguments, "O&n", to_kernel, &kernel, &d) || !can_sum(kernel, d)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "O&n", to_sum_kernels, &kernel, &d) || !can_sum(kernel, d)) return NULL;
     return Py_BuildValue("nn", kernel->triangle_size(d), kernel->scratch_size(d));
 }
 
 static PyObject* add_rows(PyObject* Py_UNUSED(module), PyObject* arguments) {
     enum { ROWS, COLUMNS, START, TRIANGLE, FLOOR, SCRATCH, COUNT };
-    const Kernel* kernel;
+    const SumKernels* kernel;
     PyObject* array;
     Py_buffer v[COUNT] = {{0}};
     Py_ssize_t count, part, parts;
     unsigned long long first_row;
     int format;
     Rows rows;
-    if (!PyArg_ParseTuple(arguments, "O&Oinw*y*w*y*Knnw*", to_kernel, &kernel, &array, &format, &count, v + COLUMNS,
+    if (!PyArg_ParseTuple(arguments, "O&Oinw*y*w*y*Knnw*", to_sum_kernels, &kernel, &array, &format, &count, v + COLUMNS,
                           v + START, v + TRIANGLE, v + FLOOR, &first_row, &part, &parts, v + SCRATCH))
         return NULL;
     if (!(get_rows(array, format, v + ROWS, &rows) && can_sum(kernel, rows.d) &&
@@ -72,10 +73,10 @@ static PyObject* add_rows(PyObject* Py_UNUSED(module), PyObject* arguments) {
 
 static PyObject* unfold(PyObject* Py_UNUSED(module), PyObject* arguments) {
     enum { TRIANGLE, GAPS, SCATTER, COUNT };
-    const Kernel* kernel;
+    const SumKernels* kernel;
     Py_buffer v[COUNT];
     Py_ssize_t d;
-    if (!PyArg_ParseTuple(arguments, "O&ny*y*w*", to_kernel, &kernel, &d, v + TRIANGLE, v + GAPS, v + SCATTER))
+    if (!PyArg_ParseTuple(arguments, "O&ny*y*w*", to_sum_kernels, &kernel, &d, v + TRIANGLE, v + GAPS, v + SCATTER))
         return NULL;
     const int valid = can_sum(kernel, d) && holds_doubles(v + TRIANGLE, kernel->triangle_size(d)) &&
                       holds_doubles(v + GAPS, v[GAPS].len / 8 / d * d) && holds_doubles(v + SCATTER, d * d);
@@ -186,11 +187,11 @@ static int get_product(const Py_buffer* views, Py_ssize_t n, Product* product) {
 
 static PyObject* sparse_product(PyObject* Py_UNUSED(module), PyObject* arguments) {
     enum { ROWS = 0, PRODUCT = 3, COUNT = 8 };
-    const Kernel* kernel;
+    const SumKernels* kernel;
     Py_buffer v[COUNT];
     Sparse rows;
     Product product;
-    if (!PyArg_ParseTuple(arguments, "O&y*y*y*y*y*y*w*w*", to_kernel, &kernel, v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, v + 7))
+    if (!PyArg_ParseTuple(arguments, "O&y*y*y*y*y*y*w*w*", to_sum_kernels, &kernel, v, v + 1, v + 2, v + 3, v + 4, v + 5, v + 6, v + 7))
         return NULL;
     if (!(get_sparse(v + ROWS, &rows) && get_product(v + PRODUCT, rows.lines, &product))) return released(NULL, v, COUNT);
     SparseScratch* scratch = PyMem_Malloc(sizeof *scratch);
@@ -204,11 +205,11 @@ static PyObject* sparse_product(PyObject* Py_UNUSED(module), PyObject* arguments
 
 static PyObject* dense_product(PyObject* Py_UNUSED(module), PyObject* arguments) {
     enum { ROWS = 0, SHIFT, PRODUCT, COUNT = 7 };
-    const Kernel* kernel;
+    const SumKernels* kernel;
     Py_buffer v[COUNT];
     Py_ssize_t size;
     Product product;
-    if (!PyArg_ParseTuple(arguments, "O&y*ny*y*y*y*w*w*", to_kernel, &kernel, v + ROWS, &size, v + SHIFT, v + 2, v + 3, v + 4,
+    if (!PyArg_ParseTuple(arguments, "O&y*ny*y*y*y*w*w*", to_sum_kernels, &kernel, v + ROWS, &size, v + SHIFT, v + 2, v + 3, v + 4,
                           v + 5, v + 6))
         return NULL;
     const Py_ssize_t n = v[PRODUCT].len / 8;
@@ -226,9 +227,9 @@ static PyObject* dense_product(PyObject* Py_UNUSED(module), PyObject* arguments)
 
 static PyObject* narrow_product(PyObject* Py_UNUSED(module), PyObject* arguments) {
     enum { ROWS, SHIFT, VECTORS, OUT, COUNT };
-    const Kernel* kernel;
+    const SumKernels* kernel;
     Py_buffer v[COUNT];
-    if (!PyArg_ParseTuple(arguments, "O&y*y*y*w*", to_kernel, &kernel, v + ROWS, v + SHIFT, v + VECTORS, v + OUT)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "O&y*y*y*w*", to_sum_kernels, &kernel, v + ROWS, v + SHIFT, v + VECTORS, v + OUT)) return NULL;
     const Py_ssize_t d = v[SHIFT].len / 4, n = d ? v[ROWS].len / 4 / d : 0;
     if (!(holds(v + ROWS, n * d, 4) && holds(v + SHIFT, d, 4) && holds(v + VECTORS, WIDTH * d, 4) && holds(v + OUT, WIDTH * d, 4)))
         return released(NULL, v, COUNT);

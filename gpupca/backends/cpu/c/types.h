@@ -1,5 +1,7 @@
 // What the CPU backend's kernels are given.
 
+#include "native/c/rows.h"
+
 enum { TILE_ROWS = 256, MIN_COLUMNS = 16 };
 
 // What a thread has summed so far. The caller owns the arrays, which start as zeros.
@@ -42,3 +44,20 @@ typedef struct {
     double scores[SPARSE_GROUP_ROWS][WIDTH];
     int32_t next[SPARSE_GROUP_ROWS];  // each row's first entry beyond the strips so far
 } SparseScratch;
+
+// The kernels, for one instruction set.
+typedef struct {
+    // Returns 0 if an index is out of range.
+    int (*add_sparse_product)(const Sparse* rows, const Product* product, SparseScratch* scratch);
+    void (*add_dense_product)(Rows rows, const double* shift, const Product* product);
+    void (*add_narrow_product)(const float* rows, ptrdiff_t n, ptrdiff_t d, const float* shift, const float* vectors,
+                               float* out);
+    // The covariance. These are NULL where BLAS would do as well.
+    ptrdiff_t (*triangle_size)(ptrdiff_t d);  // in doubles
+    ptrdiff_t (*scratch_size)(ptrdiff_t d);   // in bytes
+    // Returns the number of rows that were rounded.
+    ptrdiff_t (*add_rows)(Rows rows, Job job, Running* running, char* scratch);
+    // scatter = triangle, mirrored, + Σ gap·gapᵀ over `gap_count` rows of `gaps`
+    void (*unfold)(const double* triangle, const double* gaps, ptrdiff_t gap_count, ptrdiff_t d,
+                   double* scatter);
+} SumKernels;

@@ -1,6 +1,7 @@
 // The codec's kernels, as Python calls them.
 
 #include "native/c/arguments.h"
+#include "types.h"
 
 enum { GRID_CELLS = 4096, MAX_BITS = 8, MAX_HEAD_BITS = 14, RUN = 256 };
 
@@ -71,7 +72,7 @@ static int has_fields(const Codebook* book, int32_t start, int32_t bits, int32_t
     return start >= 0 && bits >= 1 && bits <= MAX_BITS && count >= 1 && start + (int64_t)bits * count <= 8 * book->size;
 }
 
-static int get_codebook(const Kernel* kernel, PyObject* tuple, Py_buffer* v, Codebook* book) {
+static int get_codebook(const CodeKernels* kernel, PyObject* tuple, Py_buffer* v, Codebook* book) {
     if (!(get_views(tuple, v, BOOK_ARRAYS, PyBUF_SIMPLE) && holds(v + COUNTS, 4, 4))) return 0;
     const int32_t* counts = v[COUNTS].buf;
     const Py_ssize_t clusters = v[CENTROID_TERMS].len / 16, d = v[CENTRE].len / 8, slots = v[SPREADS].len / 4;
@@ -111,7 +112,7 @@ static int get_codebook(const Kernel* kernel, PyObject* tuple, Py_buffer* v, Cod
     return require(valid && filled == slots, "a field is out of range");
 }
 
-static int get_segment(const Kernel* kernel, const Codebook* book, PyObject* tuple, Py_buffer* v, Segment* segment) {
+static int get_segment(const CodeKernels* kernel, const Codebook* book, PyObject* tuple, Py_buffer* v, Segment* segment) {
     if (!(get_views(tuple, v, SEGMENT_ARRAYS, PyBUF_WRITABLE) && holds(v + PLACE, 2, 8))) return 0;
     const int64_t* place = v[PLACE].buf;
     const Py_ssize_t groups = book->clusters ? book->clusters : 1, block_rows = 4 * kernel->lanes;
@@ -130,14 +131,14 @@ static int get_segment(const Kernel* kernel, const Codebook* book, PyObject* tup
 
 static PyObject* prepare(PyObject* Py_UNUSED(module), PyObject* arguments) {
     enum { CODES = BOOK_ARRAYS + SEGMENT_ARRAYS, COUNT };
-    const Kernel* kernel;
+    const CodeKernels* kernel;
     PyObject *book_arrays, *segment_arrays;
     Py_buffer v[COUNT] = {{0}};
     Py_ssize_t first, stop;
     int is_rough;
     Codebook book;
     Segment segment;
-    if (!PyArg_ParseTuple(arguments, "O&OOy*nnp", to_kernel, &kernel, &book_arrays, &segment_arrays, v + CODES, &first, &stop, &is_rough))
+    if (!PyArg_ParseTuple(arguments, "O&OOy*nnp", to_code_kernels, &kernel, &book_arrays, &segment_arrays, v + CODES, &first, &stop, &is_rough))
         return NULL;
     const Py_ssize_t block_rows = 4 * kernel->lanes;
     int valid = get_codebook(kernel, book_arrays, v, &book) && get_segment(kernel, &book, segment_arrays, v + BOOK_ARRAYS, &segment) &&
@@ -157,13 +158,13 @@ static PyObject* prepare(PyObject* Py_UNUSED(module), PyObject* arguments) {
 
 static PyObject* scan(PyObject* Py_UNUSED(module), PyObject* arguments) {
     enum { QUERIES = BOOK_ARRAYS, ALLOWED, COSTS, HIT_ROWS, SEGMENTS, MOST_SEGMENTS = 48 };
-    const Kernel* kernel;
+    const CodeKernels* kernel;
     PyObject *book_arrays, *tuples;
     Py_buffer v[SEGMENTS + MOST_SEGMENTS * SEGMENT_ARRAYS] = {{0}};
     Codebook book;
     Segment segments[MOST_SEGMENTS];
     Search search = {.segments = segments};
-    if (!PyArg_ParseTuple(arguments, "O&OO!y*y*nnnw*w*", to_kernel, &kernel, &book_arrays, &PyTuple_Type, &tuples, v + QUERIES,
+    if (!PyArg_ParseTuple(arguments, "O&OO!y*y*nnnw*w*", to_code_kernels, &kernel, &book_arrays, &PyTuple_Type, &tuples, v + QUERIES,
                           v + ALLOWED, &search.k, &search.probes, &search.least_rows, v + COSTS, v + HIT_ROWS))
         return NULL;
     search.allowed = v[ALLOWED].len ? v[ALLOWED].buf : NULL, search.allowed_count = v[ALLOWED].len;
@@ -187,8 +188,8 @@ static PyObject* scan(PyObject* Py_UNUSED(module), PyObject* arguments) {
 }
 
 static PyObject* lanes(PyObject* Py_UNUSED(module), PyObject* name) {
-    const Kernel* kernel;
-    return to_kernel(name, &kernel) ? PyLong_FromLong(kernel->lanes) : NULL;
+    const CodeKernels* kernel;
+    return to_code_kernels(name, &kernel) ? PyLong_FromLong(kernel->lanes) : NULL;
 }
 
 PyMethodDef codec_methods[] = {

@@ -1,5 +1,7 @@
 // What the codec's kernels are given. codebook.py and segment.py build it.
 
+#include "native/c/rows.h"
+
 typedef enum { COSINE, INNER_PRODUCT, L2 } Metric;
 
 // Consecutive fields of one width. Their values go to slots, whole vectors at a time.
@@ -72,3 +74,11 @@ static inline int fields_a_vector(int bits, int lanes) { return bits <= WIDEST_P
 static inline size_t scratch_bytes(const Codebook* book) {
     return (size_t)(16 * 64 + 8 * book->slots + 12 * (book->d + CENTROID_PADDING) + 161 * book->size + 24 * book->clusters);
 }
+
+// The kernels, for one instruction set.
+typedef struct {
+    int lanes;  // the floats in a vector
+    void (*prepare)(const Codebook* book, const uint8_t* codes, const Segment* segment, ptrdiff_t first, ptrdiff_t stop,
+                    int is_rough, char* scratch);
+    int (*scan)(const Codebook* book, const Search* search, const double* point, Hits hits, char* scratch);
+} CodeKernels;

@@ -1,7 +1,7 @@
 // Every kernel, for one instruction set. The including file defines KERNEL, NAME, LANES, SIMD and
 // IS_SUPPORTED, and TARGET if the compiler must be told of more than it assumes.
 
-#include "vectors.h"
+#include "native/c/vectors.h"
 
 #include "backends/cpu/c/sparse.h"
 #include "backends/cpu/c/dense.h"
@@ -13,19 +13,17 @@
 
 static int is_supported(void) { return IS_SUPPORTED; }
 
-const Kernel KERNEL = {
+const Variant KERNEL = {
     .name = NAME,
-    .lanes = LANES,
     .is_supported = is_supported,
-    .add_sparse_product = add_sparse_product,
-    .add_dense_product = add_dense_product,
-    .add_narrow_product = add_narrow_product,
-    .prepare = prepare,
-    .scan = scan,
+    .sums.add_sparse_product = add_sparse_product,
+    .sums.add_dense_product = add_dense_product,
+    .sums.add_narrow_product = add_narrow_product,
 #ifdef HAS_COVARIANCE
-    .triangle_size = triangle_size,
-    .scratch_size = scratch_size,
-    .add_rows = add_rows,
-    .unfold = unfold,
+    .sums.triangle_size = triangle_size,
+    .sums.scratch_size = scratch_size,
+    .sums.add_rows = add_rows,
+    .sums.unfold = unfold,
 #endif
+    .codes = {LANES, prepare, scan},
 };
