@@ -147,7 +147,7 @@ def hotelling_t2(pca: "PCA", X: Any, confidence: float = 0.99) -> Distances:
     pca : PCA
     X : rows, in any form that `transform` takes
     confidence : float
-        The limit is exact for new Gaussian rows. Those of the fit pass it a little less often.
+        The limit is for new Gaussian rows; or, if `X` is all the rows of the fit, for those.
 
     Examples
     --------
@@ -156,8 +156,9 @@ def hotelling_t2(pca: "PCA", X: Any, confidence: float = 0.99) -> Distances:
     >>> values > limit
     array([False,  True])
     """
-    limit = outliers.t2_limit(_fitted(pca), confidence)
-    return Distances(_distances(pca, X, has_error=False)[:, 0], limit)
+    outliers.check_confidence(confidence)
+    values = _distances(pca, X, has_error=False)[:, 0]
+    return Distances(values, outliers.t2_limit(_fitted(pca), confidence, values))
 
 
 def reconstruction_error(pca: "PCA", X: Any, confidence: float = 0.99) -> Distances:

@@ -131,3 +131,13 @@ def test_pictures_name_things_and_their_legends_cover_nothing():
     assert axes["loadings"].get_yticklabels()[0].get_text() == "flavanoids"
     with pytest.raises(ValueError, match="each of the 178 rows"):
         plot.scores(pca, WINE.data, c=[1, 2])
+
+
+@pytest.mark.parametrize("options", [{}, {"center": False}, {"ddof": 0}], ids=str)
+def test_fitted_rows_pass_their_limit_as_often_as_it_says(rng, options):
+    """The limit for new rows is beyond the most that one of twelve fitted rows can reach."""
+    beyond = []
+    for X in rng.standard_normal((200, 12, 3)):
+        values, limit = hotelling_t2(PCA(**options).fit(X), X, 0.9)
+        beyond += list(values > limit)
+    assert np.mean(beyond) == pytest.approx(0.1, abs=0.015)

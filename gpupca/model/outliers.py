@@ -16,6 +16,7 @@ from gpupca.model.fitted import Fitted
 
 # With less of the variance left out than this, ‖x‖² − ‖scores‖² would cancel too many digits.
 LEAST_SHARE = 0.02
+MOST_TOLD_APART = 1 << 20  # with more rows, the limits of fitted and of new ones are alike
 
 
 class DistanceMap(RowMap):
@@ -67,15 +68,22 @@ class DistanceMap(RowMap):
         return step
 
 
-def t2_limit(fitted: Fitted, confidence: float) -> float:
-    """For a new Gaussian row: k(n² − 1) / (n(n − k)) times a quantile of F(k, n − k)."""
-    from scipy.special import fdtri
+def t2_limit(fitted: Fitted, confidence: float, values: Any) -> float:
+    """For a new Gaussian row: k(n² − 1) / (n(n − k)) times a quantile of F(k, n − k).
+
+    For the fitted rows, whose `values` sum to k(n − 1): (n − 1)²/n times one of a Beta.
+    """
+    from scipy.special import betaincinv, fdtri
 
     check_confidence(confidence)
     basis = fitted.basis
     k, n = int(np.count_nonzero(~basis.is_noise)), basis.divisor + fitted.options.ddof
     if not 0 < k < n - 1:
         return np.inf
+    may_be_fitted = values.shape[0] == basis.count == n < MOST_TOLD_APART
+    if may_be_fitted and abs(float(values.sum()) / (k * basis.divisor) - 1) < 1e-4:
+        free = n - fitted.options.center
+        return float(basis.divisor * free / n * betaincinv(k / 2, (free - k) / 2, confidence))
     return float(k * basis.divisor * (n + 1) / (n * (n - k)) * fdtri(k, n - k, confidence))
 
 
@@ -123,9 +131,10 @@ class Survey:
 
     @classmethod
     def of(cls, fitted: Fitted, X: Any, device: str, confidence: float) -> Self:
-        t2 = t2_limit(fitted, confidence)
+        check_confidence(confidence)
         batches: Iterable[Matrix] = DistanceMap.of(fitted, device, True).of_batches(X)
         values = np.concatenate([np.empty((0, 2), np.float32), *(b.host(ALL) for b in batches)])
+        t2 = t2_limit(fitted, confidence, values[:, 0])
         return cls(
             values, np.array([t2, error_limit(fitted, confidence, values[:, 1])]), confidence
         )

@@ -108,17 +108,30 @@ def test_the_dense_solver_takes_over_a_flat_spectrum(backend, rng, dense_solves)
     np.testing.assert_allclose(found, np.linalg.eigvalsh(moments.covariance(1))[:-11:-1])
 
 
-def test_the_lean_solver_starts_again_if_it_loses_pairs(rng, monkeypatch):
+@pytest.mark.parametrize("gives_up", [False, True])
+def test_the_lean_solver_starts_again_if_it_fails(rng, monkeypatch, gives_up):
     eigh, X, calls = scipy.linalg.eigh, rng.standard_normal((1100, 1024)), []
 
     def losing(matrix, **options):
         values, vectors = eigh(matrix, **options)
+        if gives_up and "subset_by_index" in options:
+            raise np.linalg.LinAlgError("Internal Error")
         return (values[1:], vectors[:, 1:]) if "subset_by_index" in options else (values, vectors)
 
     expected = PCA(30).fit(X)
     monkeypatch.setattr(scipy.linalg, "eigh", lambda *a, **k: calls.append(1) or losing(*a, **k))
     assert_same_fit(PCA(30).fit(X), expected, 1e-11)
     assert len(calls) == 2
+
+
+@pytest.mark.slow
+def test_many_equal_variances():
+    """Which seeds LAPACK's subset solver gives up on depends on the processor."""
+    deviations = np.r_[np.full(63, 2.0), np.linspace(1, 0.1, 449)]
+    for seed in range(20):
+        axes = np.linalg.qr(np.random.default_rng(seed).standard_normal((512, 512)))[0] * deviations
+        found = PCA(64, ddof=0).fit(np.r_[axes.T, -axes.T]).explained_variance_
+        np.testing.assert_allclose(found * 512, deviations[:64] ** 2, rtol=1e-9)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -169,13 +169,14 @@ def _lean_eigh(matrix: Array, k: int) -> tuple[Array, Array]:
     d, diagonal = len(matrix), matrix.diagonal().copy()
     # LAPACK is column-major. It ruins the triangle that it is given, and leaves the other.
     solve = partial(scipy.linalg.eigh, matrix.T, overwrite_a=True, check_finite=False)
-    if not 0 < k <= d // 8:
-        return solve(lower=False)  # type: ignore[no-any-return]
-    values, vectors = solve(lower=False, subset_by_index=(d - k, d - 1))
-    if len(values) != k:  # the subset solver can lose pairs inside a cluster
-        np.fill_diagonal(matrix, diagonal)
-        values, vectors = solve(lower=True)
-    return values, vectors
+    subset = (d - k, d - 1) if 0 < k <= d // 8 else None
+    # Among many equal values, that solver can lose pairs or give up.
+    with suppress(np.linalg.LinAlgError):
+        values, vectors = solve(lower=False, subset_by_index=subset)
+        if len(values) >= k:
+            return values, vectors
+    np.fill_diagonal(matrix, diagonal)
+    return solve(lower=True, driver="evd")  # type: ignore[no-any-return]
 
 
 def _fill_block(

@@ -11,7 +11,7 @@ import numpy as np
 from gpupca.backends import recovery
 from gpupca.backends.cuda import double, sliced
 from gpupca.backends.cuda.blas import multiply
-from gpupca.backends.cuda.card import Card, Block
+from gpupca.backends.cuda.card import Block, Card
 from gpupca.backends.cuda.densify import dense_part
 from gpupca.backends.cuda.errors import memory_errors
 from gpupca.backends.cuda.merge import merged

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpupca.backends.cuda.blas import lower_products
-from gpupca.backends.cuda.card import THREADS, Card, Block, square_grid
+from gpupca.backends.cuda.card import THREADS, Block, Card, square_grid
 from gpupca.base.dtypes import FLOAT64, Array
 from gpupca.base.ranges import ceil_div
 from gpupca.sums import Sums

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpupca.backends.cuda import double, sliced
 from gpupca.backends.cuda.blas import lower_products
-from gpupca.backends.cuda.card import Card, Block, Tuning
+from gpupca.backends.cuda.card import Block, Card, Tuning
 from gpupca.base.dtypes import FLOAT32, DType, Precision, working_dtype
 
 DOUBLE = 0  # a path is named by its number of int8 planes

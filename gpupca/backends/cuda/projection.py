@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from gpupca.backends.cuda.blas import multiply
-from gpupca.backends.cuda.card import THREADS, Card, Block, output_defines
+from gpupca.backends.cuda.card import THREADS, Block, Card, output_defines
 from gpupca.backends.protocol import Affine
 from gpupca.base.dtypes import Array, DType
 from gpupca.base.ranges import ceil_div

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpupca.backends.cuda.blas import lower_products
-from gpupca.backends.cuda.card import THREADS, Card, Block, square_grid
+from gpupca.backends.cuda.card import THREADS, Block, Card, square_grid
 from gpupca.base.dtypes import Array
 from gpupca.base.ranges import ceil_div
 from gpupca.sums import Sums
@@ -120,7 +120,13 @@ def slices_of(card: Card, rows: Block, planes: int, first_row: int, mask: Array 
 
 
 def _measure(
-    card: Card, rows: Block, planes: int, tile_rows: int, kept: Unmasked, anchor: Array, q_sums: Array
+    card: Card,
+    rows: Block,
+    planes: int,
+    tile_rows: int,
+    kept: Unmasked,
+    anchor: Array,
+    q_sums: Array,
 ) -> Ranges:
     """Also fills `anchor`, and clears `q_sums`."""
     xp, (tiles, d), defines = card.xp, q_sums.shape, _defines(rows, planes)

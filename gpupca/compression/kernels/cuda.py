@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpupca.backends.cuda.card import THREADS, Card, Block, output_defines
+from gpupca.backends.cuda.card import THREADS, Block, Card, output_defines
 from gpupca.backends.cuda.projection import CheckedStep, Projector
 from gpupca.base.dtypes import Array, DType
 from gpupca.base.ranges import ceil_div, slices

@@ -107,9 +107,7 @@ def _lists(lengths: Any, values: Any, like: Any) -> Any:
 
 
 def _is_spark_vector(arrow_type: Any) -> bool:
-    return (
-        bool(pa.types.is_struct(arrow_type)) and [f.name for f in arrow_type] == _SPARK_FIELDS
-    )
+    return bool(pa.types.is_struct(arrow_type)) and [f.name for f in arrow_type] == _SPARK_FIELDS
 
 
 def _element(arrow_type: Any) -> Any:

@@ -44,7 +44,11 @@ def _stream(path: Path) -> tuple[columnar.Columnar, None]:
             yield from pa.ipc.open_stream(source, options=_options(fields))
 
     def parts(names: Sequence[str], size: int) -> list[Iterator[Any]]:
-        return [columnar.split_batches(map(_checked, stored(list(map(schema.names.index, names)))), size)]
+        return [
+            columnar.split_batches(
+                map(_checked, stored(list(map(schema.names.index, names)))), size
+            )
+        ]
 
     # Counted by the plainest column, which costs the least to decompress.
     plainest = sorted(range(len(schema)), key=lambda j: schema.types[j].num_fields)[:1]
@@ -70,7 +74,9 @@ def _file(path: Path) -> tuple[columnar.Columnar, Any]:
             batches = map(
                 pa.ipc.open_file(source, options=options).get_batch, range(count)[numbers]
             )
-            yield from columnar.split_batches((_checked(batch.select(names)) for batch in batches), size)
+            yield from columnar.split_batches(
+                (_checked(batch.select(names)) for batch in batches), size
+            )
 
     def parts(names: Sequence[str], size: int) -> Iterator[Iterator[Any]]:
         return (part(names, size, numbers) for numbers in slices(count, count * size // rows))

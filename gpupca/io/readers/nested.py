@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.io.readers.arrow_types import is_list
 from gpupca.base.extras import pa, pc
+from gpupca.io.readers.arrow_types import is_list
 
 
 def paths_in(wanted: Iterable[str], names: Sequence[str]) -> dict[str, list[str]]:

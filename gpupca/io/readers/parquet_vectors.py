@@ -8,8 +8,8 @@ from typing import Any
 
 from gpupca.backends.cpu import limits, threads
 from gpupca.base import forks
-from gpupca.io.readers.arrow_types import is_list
 from gpupca.base.extras import pa
+from gpupca.io.readers.arrow_types import is_list
 
 # Polars reads the footer on each call, and holds whole row groups.
 LEAST_BYTES, LEAST_FOOTERS, MOST_BYTES = 4 << 20, 16, 256 << 20
@@ -46,9 +46,7 @@ def read(path: Path, column: int, rows: range) -> Any:
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
             return None
     is_whole = len(found) == len(rows)
-    return (
-        pa.record_batch([found.to_arrow()], [""]) if is_whole else None
-    )
+    return pa.record_batch([found.to_arrow()], [""]) if is_whole else None
 
 
 @functools.cache

@@ -96,7 +96,10 @@ def _by_python(dialect: Dialect) -> Iterator[list[Any]]:
             elif not dialect.is_no_row(line := dialect.separator.join(row)):
                 raise dialect.ragged(at, len(row), line)
 
-    with text.opened(dialect.path) as raw, io.TextIOWrapper(raw, "utf-8-sig", "replace", "") as file:
+    with (
+        text.opened(dialect.path) as raw,
+        io.TextIOWrapper(raw, "utf-8-sig", "replace", "") as file,
+    ):
         found = rows(itertools.islice(file, dialect.skip, None))
         while block := list(itertools.islice(found, max(1, WIDE_CELLS // dialect.width))):
             flat = pa.array(itertools.chain.from_iterable(zip(*block, strict=True)), pa.string())
