@@ -52,7 +52,7 @@ def test_the_t2_limit_against_a_table_of_f(rng):
     for n, k, confidence, f in [(15, 2, 0.95, 3.81), (25, 5, 0.99, 4.10)]:
         X = rng.standard_normal((n, 6))
         for ddof in (0, 1):
-            limit = hotelling_t2(PCA(k, ddof=ddof).fit(X), X, confidence).limit
+            limit = hotelling_t2(PCA(k, ddof=ddof).fit(X), X[:1] + 1, confidence).limit
             assert limit == pytest.approx(k * (n - ddof) * (n + 1) / (n * (n - k)) * f, rel=2e-3)
 
 
