@@ -76,7 +76,7 @@ def search(
 def _open_queries(path: str, key: str | None, request: Request) -> Any:
     """One vector saved alone is one query."""
     if Path(path).suffix.lower() == ".npy" and Path(path).is_file():
-        with suppress(ValueError, EOFError):  # opening it says what is wrong
+        with suppress(Exception):  # opening it says what is wrong
             if (vector := np.load(path, mmap_mode="r")).ndim == 1:
                 return _OneQuery(Path(path), vector)
     return open_inputs([path], key, request)

@@ -115,7 +115,9 @@ def _count_codes(path: Path, size: int) -> int:
 def _read_removed(path: Path, count: int) -> HostArray:
     try:
         rows: HostArray = np.load(path, mmap_mode="r")
-    except (ValueError, EOFError) as error:
+    except OSError:
+        raise
+    except Exception as error:  # NumPy parses the header as Python, with all of its errors
         raise ValueError(f"{path} is damaged: {error}") from None
     if rows.dtype != np.int64 or rows.ndim != 1 or not ((rows >= 0) & (rows < count)).all():
         raise ValueError(f"{path} is damaged: it does not list rows of this index")
