@@ -130,6 +130,14 @@ def test_sparse_rows_stay_sparse(rng, options):
     assert peak < 8 * np.prod(X.shape) / 3
 
 
+@pytest.mark.parametrize("size", [1e-200, 1e200])
+def test_sparse_rows_of_any_length_are_scaled(size):
+    X = rows_and_weights(0, False)[0]
+    pca = PCA(K, normalize=True).fit(X)
+    found = pca.transform(scipy.sparse.csr_array(X * size))
+    np.testing.assert_allclose(found, pca.transform(X), atol=1e-12)
+
+
 def test_a_dask_array_is_prepared_on_its_workers(monkeypatch):
     X = rows_and_weights(0, True)[0]
     monkeypatch.setattr("gpupca.inputs.chunks.computed_in_turn", None)

@@ -130,8 +130,12 @@ class Preparation:
         if not self.normalize:
             return rows, True
         counts = np.diff(rows.indptr)
-        # Unlike a sum of squares, this cannot overflow.
-        lengths = np.hypot.reduceat(abs(rows.data), rows.indptr[:-1][counts > 0], dtype=np.float64)
+        starts = rows.indptr[:-1][counts > 0]
+        lengths = np.sqrt(np.add.reduceat(np.square(rows.data, dtype=np.float64), starts))
+        if not (
+            (lengths > 1e-140) & (lengths < 1e140)
+        ).all():  # this is slower, but cannot overflow
+            lengths = np.hypot.reduceat(abs(rows.data), starts, dtype=np.float64)
         rows.data /= (lengths + (lengths == 0)).repeat(counts[counts > 0])
         return rows, bool(counts.all() and lengths.all() and np.isfinite(lengths).all())
 
