@@ -5,19 +5,19 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from gpupca.migrations.pickles import Record, as_tuple, data_set
+from gpupca.migrations.pickles import Fields, as_tuple, data_set
 
 # Each is a stand-in, or the name of a public class.
 OLD_NAMES: dict[str, dict[str, Any]] = {
-    "basis": {"Basis": Record},
-    "compression.design": {"Design": Record},
+    "basis": {"Basis": Fields},
+    "compression.design": {"Design": Fields},
     "estimator": {"PCA": "PCA"},
-    "fitted": {"Fitted": Record},
+    "fitted": {"Fitted": Fields},
     "io.dataset": {"Dataset": data_set, "_opened_again": data_set},
-    "model.preparation": {"Preparation": Record},
+    "model.preparation": {"Preparation": Fields},
     "moments": {"Moments": "Moments"},
-    "solve": {"Options": Record},
-    "torch.statistics": {"Statistics": Record, "_unpickled": as_tuple},
+    "solve": {"Options": Fields},
+    "torch.statistics": {"Statistics": Fields, "_unpickled": as_tuple},
 }
 
 

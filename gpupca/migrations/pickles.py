@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 State: TypeAlias = dict[str, Any]
 
 
-class Record:
+class Fields:
     """Takes the fields of any object."""
 
 
@@ -33,7 +33,7 @@ def _pca(state: State) -> State:
     if state.get("_fitted") is None:
         return state
     old = vars(state["_fitted"])
-    preparation = vars(old.get("preparation", Record()))
+    preparation = vars(old.get("preparation", Fields()))
     fitted = {
         "columns": vars(old["columns"]),
         "options": vars(old["options"]),
