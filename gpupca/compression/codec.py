@@ -13,7 +13,7 @@ from gpupca.compression.rerank import checked as checked_originals
 from gpupca.compression.search import search
 from gpupca.compression.training import ClusterCount, Training, check_options, usual_size
 from gpupca.gather.accumulate import Accumulator
-from gpupca.gather.moments import Moments, accumulator_of, are_unit, no_moments_to, typical_length
+from gpupca.gather.moments import Moments, accumulator_of, are_unit, mean_square, no_moments_to
 from gpupca.inputs import Columns, Matrix
 from gpupca.io.container import Contents
 from gpupca.io.paths import PathLike
@@ -209,7 +209,8 @@ def check_k(k: object) -> None:
 
 def _check_unit_rows(moments: Moments) -> None:
     if not are_unit(moments):
+        length = mean_square(moments) ** 0.5
         raise ValueError(
             f"cosine needs a model fitted on unit rows, but this one's have a typical length of "
-            f"{typical_length(moments):.4g}; fit the codec on the rows, or use the metric ip or l2"
+            f"{length:.4g}; fit the codec on the rows, or use the metric ip or l2"
         )

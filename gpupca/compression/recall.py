@@ -59,9 +59,7 @@ class Evaluation:
     fewest_bytes: int | None  # that reach it
     is_reranked: bool  # whether the wanted recall is that after re-ranking
     dtypes: dict[str, list[Quality]]  # of plain vectors in narrower dtypes
-    moments: Moments = field(
-        repr=False, compare=False
-    )  # of the rows, or for cosine their directions
+    moments: Moments = field(repr=False, compare=False)  # for cosine, of the rows' directions
 
 
 class Candidate(NamedTuple):
@@ -132,10 +130,8 @@ def evaluate(
     queries = int(queries) if isinstance(queries, Integral) else inputs.as_rows(queries)
     with repeatable(inputs.as_rows(X).suited(Needs(needs_length=metric == "cosine"))) as given:
         rows = inputs.as_rows(given).counted()
-        d, sizes = (
-            rows.shape[1],
-            [] if bytes_per_vector is None else np.unique(bytes_per_vector).tolist(),
-        )
+        d = rows.shape[1]
+        sizes = [] if bytes_per_vector is None else np.unique(bytes_per_vector).tolist()
         if bytes_per_vector is None and not (len(dims) or (recall and not dtypes)):
             sizes = [32, 64, 96] if d >= 96 else sorted({max(1, d // part) for part in (4, 2, 1)})
         trial = Trial(rows, metric, device, queries, max_rows, sizes, list(dims), clusters)

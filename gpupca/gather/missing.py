@@ -17,7 +17,7 @@ from gpupca.inputs import Columns, Matrix, Rows
 from gpupca.inputs.matrix import ChangedWhenRead
 
 BLOCK_VALUES = 1 << 17  # on the CPU, so that a block's copies stay in cache
-COPIED_VALUES = 1 << 24
+COPIED_VALUES = 1 << 24  # at a time, on a GPU
 
 
 class Fill(NamedTuple):

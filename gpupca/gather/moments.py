@@ -164,13 +164,12 @@ def moments_of(gathered: Accumulator) -> Moments:
         return Moments()._holding(copy.copy(gathered))  # noqa: SLF001
 
 
-def typical_length(moments: Moments) -> float:
-    """The root of the rows' mean square."""
-    return float(np.sqrt(moments.covariance().trace() + moments.mean @ moments.mean))
+def mean_square(moments: Moments) -> float:
+    return float(moments.covariance().trace() + moments.mean @ moments.mean)
 
 
 def are_unit(moments: Moments) -> bool:
-    return abs(typical_length(moments) - 1) <= 1e-3
+    return abs(mean_square(moments) - 1) <= 2e-3
 
 
 def no_moments_to(purpose: str) -> ValueError:

@@ -13,14 +13,13 @@ from gpupca.backends.protocol import Backend, Step
 from gpupca.backends.row_map import RowMap, scale_to_length_one
 from gpupca.base.dtypes import Array, DType, is_float, result_dtype
 from gpupca.base.ranges import first_true, slices
-from gpupca.gather.missing import Fill, find_fill
+from gpupca.gather.missing import COPIED_VALUES, Fill, find_fill
 from gpupca.inputs import Columns, Matrix, Needs, Rows
 from gpupca.inputs.faults import SEARCH_VALUES
 from gpupca.inputs.kinds import is_scipy_sparse
 from gpupca.inputs.matrix import ChangedWhenRead
 from gpupca.inputs.spool import repeatable
 
-COPIED_VALUES = 1 << 24  # at a time, on a GPU
 LEAST_SQUARED_LENGTH = 1e-30  # below it, float32 squares have lost digits
 
 

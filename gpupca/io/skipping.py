@@ -25,7 +25,7 @@ class Skipped:
     def from_rows(self, rows: Rows, request: Request) -> Rows:
         """Those without NaN or infinity. Their kept columns go as far as the last pass has."""
         kept = rows.kept and Kept(rows.kept.schema, partial(self._kept, rows.kept))
-        good = replace(rows, reopen=None).map(partial(self._good_batches, request))
+        good = rows.map(partial(self._good_batches, request))
         return replace(good, shape=(None, rows.shape[1]), kept=kept, reopen=rows.reopen)
 
     def _good_batches(self, request: Request, batches: Iterator[Matrix]) -> Iterator[Matrix]:

@@ -75,7 +75,6 @@ def t2_limit(fitted: Fitted, confidence: float, values: Any) -> float:
     """
     from scipy.special import betaincinv, fdtri
 
-    check_confidence(confidence)
     basis = fitted.basis
     k, n = int(np.count_nonzero(~basis.is_noise)), basis.divisor + fitted.options.ddof
     if not 0 < k < n - 1:

@@ -73,8 +73,11 @@ class Choice:
         def of_kind(*wanted: Kind) -> list[int]:
             return [j for j, kind in enumerate(kinds) if kind in wanted and names[j] not in aside]
 
-        keys = request.features if {*request.features} <= {*names} else ()
-        if keys := keys if key is None else [key] if key in names else key.split(","):
+        if key is None:
+            keys = request.features if {*request.features} <= {*names} else ()
+        else:
+            keys = [key] if key in names else key.split(",")
+        if keys:
             used = [names.index(pick(path, names, part, "column")) for part in keys]
             if both := [names[j] for j in used if names[j] in aside]:
                 raise BadFile(f"{listed(both)} of {path} cannot be both kept and a feature")

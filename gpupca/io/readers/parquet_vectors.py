@@ -1,14 +1,13 @@
 """A Parquet column of vectors by Polars, which decodes one in half of pyarrow's time."""
 
 import functools
-import importlib.metadata
 import re
 from pathlib import Path
 from typing import Any
 
 from gpupca.backends.cpu import limits, threads
 from gpupca.base import forks
-from gpupca.base.extras import pa
+from gpupca.base.extras import pa, require
 from gpupca.io.readers.arrow_types import is_list
 
 # Polars reads the footer on each call, and holds whole row groups.
@@ -31,14 +30,13 @@ def value_bytes(path: Path, kind: Any) -> int:
 
 
 def suits(size: int, footer_bytes: int) -> bool:
-    most = min(MOST_BYTES, limits.memory() / (8 * threads.available()))
-    return max(LEAST_BYTES, LEAST_FOOTERS * footer_bytes) <= size <= most
+    is_in_range = max(LEAST_BYTES, LEAST_FOOTERS * footer_bytes) <= size <= MOST_BYTES
+    return is_in_range and size <= limits.memory() / (8 * threads.available())
 
 
 def read(path: Path, column: int, rows: range) -> Any:
     """An Arrow batch; or None if Polars cannot read it, so that pyarrow may say why."""
-    import polars as pl
-
+    pl = require("polars", "formats")
     with path.open("rb") as file:  # a name might be taken for a glob or a URL
         try:
             wanted = pl.scan_parquet(file, parallel="none").select(pl.nth(column))
@@ -51,5 +49,6 @@ def read(path: Path, column: int, rows: range) -> Any:
 
 @functools.cache
 def _version() -> tuple[int, ...]:
-    found = next(iter(importlib.metadata.distributions(name="polars")), None)
+    metadata = require("importlib.metadata", "formats")  # only now, since it slows every start
+    found = next(iter(metadata.distributions(name="polars")), None)
     return tuple(map(int, found.version.split(".")[:2])) if found else ()
