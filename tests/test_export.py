@@ -122,7 +122,7 @@ def test_int8_and_bits_keep_the_neighbours_and_match_later_rows(X):
     pca = gpupca.load("model")
     truth, found = nearest(unit(pca.transform(X))), {}
     for dtype in ("int8", "bits"):
-        run(f"transform model rows.npy --dtype {dtype} --normalize -o out.npy")
+        run(f"transform model rows.npy --dtype {dtype} --normalize -o out.npy --force")
         found[dtype] = np.load("out.npy")
         later = pca.quantize(X[700:] * 2, dtype, normalize=True)
         assert (later != found[dtype][700:]).mean() < 1e-3

@@ -17,6 +17,7 @@ from gpupca.bench import contenders, growth, machine
 from gpupca.bench.rows import first_rows, made_up, repeated
 from gpupca.cli import sheet
 from gpupca.cli.common import Device, Json, Key, Plot, open_inputs, readable_size, whole_numbers
+from gpupca.cli.outputs import Force
 from gpupca.inputs import as_rows
 from gpupca.io.files import Files
 from gpupca.io.readers.choice import Request
@@ -52,6 +53,7 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, help="How long to go on repeating.")] = 50,
     as_json: Json = False,
     plot: Plot = None,
+    force: Force = False,
     key: Key = None,
     device: Device = "auto",
     *,
@@ -59,7 +61,7 @@ def bench(
 ) -> None:
     """Time a fit on each device, beside the other libraries that are installed."""
     start = time.monotonic()
-    sheet.check(plot)
+    sheet.check(plot, force)
     if inputs and columns:
         raise ValueError("--columns is for made-up rows; an input has its own")
     sizes = None if rows is None else _parse_rows(rows)

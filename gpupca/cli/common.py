@@ -5,13 +5,12 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
 import gpupca
-from gpupca.compression.training import ClusterCount
-from gpupca.io import container
+from gpupca.io import marks
 from gpupca.io.files import Files, described, open_files
 from gpupca.io.paths import located
 from gpupca.io.readers import ENDINGS
@@ -34,26 +33,7 @@ Key = Annotated[
     typer.Option(help="The column, tensor or data set to read; or columns, as a,b,c."),
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-MetricOption = Annotated[
-    Literal["cosine", "ip", "l2"] | None,
-    typer.Option(
-        case_sensitive=False, help="How the vectors will be searched; by default, cosine."
-    ),
-]
 Keep = Annotated[str | None, typer.Option(help="Columns that travel with their rows, as id,text.")]
-CodesFolder = Annotated[
-    Path,
-    typer.Argument(parser=located, metavar="FOLDER", help="What `gpupca compress` wrote."),
-]
-Clusters = Annotated[
-    str, typer.Option(help="Code residuals from this many centroids; none; or auto, if that helps.")
-]
-Where = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="COLUMN=VALUE", help="Only rows with this in a kept column; may be repeated."
-    ),
-]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Plot = Annotated[
     Path | None,
@@ -113,27 +93,12 @@ def suiting(pca: "gpupca.PCA") -> dict[str, Any]:
 
 def load_model(path: Path, device: str = "auto") -> "gpupca.PCA":
     is_named_as_data = ending(path) in ENDINGS and ending(path) != ".safetensors"
-    if is_named_as_data and path.is_file() and not container.kind_of(path):
+    if is_named_as_data and path.is_file() and not marks.kind_of(path):
         raise ValueError(f"{path} is data, but a model from `gpupca fit` goes in this place")
     model = gpupca.load(path, device)
     if not isinstance(model, gpupca.PCA):
         raise ValueError(f"{path} is a codec or an index, not a model from `gpupca fit`")
     return model
-
-
-def conditions_of(where: Sequence[str]) -> list[tuple[str, str]]:
-    for text in where:
-        if "=" not in text[1:]:
-            raise ValueError(f"--where takes column=value, as in lang=en; not {text!r}")
-    return [(name.strip(), value) for name, value in (text.split("=", 1) for text in where)]
-
-
-def clusters_of(text: str) -> ClusterCount:
-    if text.lower() in ("none", "0"):
-        return None
-    if not (text.isdecimal() or text.lower() == "auto"):
-        raise ValueError(f"--clusters takes a number, auto or none; not {text!r}")
-    return int(text) if text.isdecimal() else "auto"
 
 
 def kept_names(keep: str | None) -> list[str]:

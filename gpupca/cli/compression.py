@@ -10,18 +10,12 @@ from gpupca.base.dtypes import FLOAT32, HostArray
 from gpupca.cli import outputs
 from gpupca.cli.common import (
     AS_PATH,
-    Clusters,
-    CodesFolder,
     Device,
     Inputs,
     Keep,
     Key,
-    MetricOption,
     Output,
     SkipBadRows,
-    Where,
-    clusters_of,
-    conditions_of,
     kept_names,
     load_model,
     names_of,
@@ -29,6 +23,17 @@ from gpupca.cli.common import (
     readable_size,
     say,
 )
+from gpupca.cli.index_options import (
+    Clusters,
+    CodesFolder,
+    MetricOption,
+    Where,
+    check_apart,
+    check_folder,
+    clusters_of,
+    conditions_of,
+)
+from gpupca.cli.outputs import Force
 from gpupca.cli.reading import reading
 from gpupca.compression.codec import decoding_of
 from gpupca.compression.index import edits, stored
@@ -81,7 +86,7 @@ def compress(
         )
     metric = metric or "cosine"
     data = open_inputs(inputs, key, request, keep=kept_names(keep), bad_as_nan=skip_bad_rows)
-    outputs.check_folder(output, [*data.paths, *filter(None, (model, earlier))])
+    check_folder(output, [*data.paths, *filter(None, (model, earlier))])
     if codec is None and model is not None:
         codec = gpupca.Codec(load_model(model, device), size, metric)
     with reading(data, "compressing") as rows, written_here(output) as local:
@@ -107,7 +112,7 @@ def add(
     check_local(folder)
     schema = stored.read(folder).catalogue.schema
     data = open_inputs(inputs, key, request, keep=schema.names if schema else ())
-    outputs.check_apart(folder, data.paths)
+    check_apart(folder, data.paths)
     with reading(data, "encoding") as rows:
         count, replaced = edits.add(folder, rows, device)
     print(
@@ -152,15 +157,21 @@ def compact(folder: CodesFolder) -> None:
 
 
 def decompress(
-    folder: CodesFolder, output: Output, device: Device = "auto", keep: Keep = None
+    folder: CodesFolder,
+    output: Output,
+    device: Device = "auto",
+    keep: Keep = None,
+    force: Force = False,
 ) -> None:
     """Decode to float32 rows, in an .npy file, or in Parquet with the kept columns."""
     found = stored.read(folder, names_of(keep), device)
-    outputs.check_rows(output, (), Folder(Path(folder)).files())
+    outputs.check(output, "rows", force, Folder(Path(folder)).files())
     wants_columns = keep is not None or output.suffix.lower() in PARQUET_ENDINGS
     columns = found.catalogue.columns_from(0, only_live=True) if wants_columns else None
     decoding = decoding_of(found.codec)
     with reading(found.codes, "decoding") as codes:
         rows = decoding.of_batches(edits.live_codes(codes, found.catalogue.live))
-        count = write_rows(output, (batch.data for batch in rows), decoding.width, FLOAT32, columns)
+        count = write_rows(
+            output, (batch.data for batch in rows), decoding.width, FLOAT32, columns, kind="rows"
+        )
     print(f"wrote {count:,} × {decoding.width:,} float32 to {output}")

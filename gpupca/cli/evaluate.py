@@ -9,20 +9,23 @@ import typer
 import gpupca
 from gpupca.cli import sheet
 from gpupca.cli.common import (
-    Clusters,
     Device,
     Inputs,
     Json,
     Key,
-    MetricOption,
     Plot,
-    clusters_of,
     names_of,
     open_inputs,
     readable_size,
     share_of,
     whole_numbers,
 )
+from gpupca.cli.index_options import (
+    Clusters,
+    MetricOption,
+    clusters_of,
+)
+from gpupca.cli.outputs import Force
 from gpupca.cli.reading import reading
 from gpupca.compression import recall
 from gpupca.io.readers.choice import Request
@@ -44,6 +47,7 @@ def evaluate(
     ] = 1_000_000,
     as_json: Json = False,
     plot: Plot = None,
+    force: Force = False,
     key: Key = None,
     device: Device = "auto",
     wanted: Annotated[
@@ -63,7 +67,7 @@ def evaluate(
     request: Request,
 ) -> None:
     """Measure what each size costs in search quality."""
-    sheet.check(plot)
+    sheet.check(plot, force)
     target = None if wanted is None else share_of(wanted)
     if target is not None and not 0 < target <= 1:
         raise ValueError(f"--recall takes a share such as 0.95 or 95%; not {wanted!r}")

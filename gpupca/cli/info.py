@@ -13,6 +13,7 @@ import typer
 import gpupca
 from gpupca.cli import sheet
 from gpupca.cli.common import Json, Plot, printable, readable_size
+from gpupca.cli.outputs import Force
 from gpupca.compression.codec import layout_of
 from gpupca.compression.index import stored
 from gpupca.compression.index.catalogue import Catalogue
@@ -34,10 +35,11 @@ def info(
         ),
     ],
     plot: Plot = None,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Describe a model, and say whether PCA is worth it; or describe a codec or its folder."""
-    sheet.check(plot)
+    sheet.check(plot, force)
     codec, _, catalogue = stored.read(model) if model.is_dir() else (None,) * 3
     found = codec or gpupca.load(model)
     if isinstance(found, gpupca.Codec):

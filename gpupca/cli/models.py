@@ -23,6 +23,7 @@ from gpupca.cli.common import (
     share_of,
     suiting,
 )
+from gpupca.cli.outputs import Force
 from gpupca.cli.reading import reading
 from gpupca.gather.moments import are_unit
 from gpupca.io.atomic import check_output
@@ -65,6 +66,7 @@ def fit(
         Literal["raise", "mean"],
         typer.Option(case_sensitive=False, help="Refuse missing cells, or fill in column means."),
     ] = "raise",
+    force: Force = False,
     *,
     request: Request,
 ) -> None:
@@ -81,13 +83,13 @@ def fit(
         missing=missing,
     )
     data = open_inputs(inputs, key, request, bad_as_nan=skip_bad_rows, fills=missing == "mean")
-    outputs.check_model(output, inputs, data.paths)
+    outputs.check(output, "pca", force, data.paths, inputs)
     with reading(data, "fitting") as rows:
         pca.fit(rows)
     if missing == "mean":
         share = pca.n_filled_ / (pca.n_samples_ * pca.n_features_in_)
         say("note", f"filled {pca.n_filled_:,} missing cell(s), {share:.1%} of all")
-    pca.save(output, moments=moments)
+    pca.save(output, moments=moments, overwrite=force)
     _report(pca, output)
 
 
@@ -109,6 +111,7 @@ def transform(
     columns: Annotated[
         bool, typer.Option("--columns", help="Give Parquet the columns PC1, PC2, as CSV has.")
     ] = False,
+    force: Force = False,
     *,
     request: Request,
 ) -> None:
@@ -118,7 +121,7 @@ def transform(
     pca, is_csv = load_model(model, device), ending(output) == ".csv"
     request = request._replace(bad_as_nan=skip_bad_rows, keep=kept_names(keep))
     data = open_inputs(inputs, key, request, **suiting(pca))
-    outputs.check_rows(output, inputs, [*data.paths, model])
+    outputs.check(output, "scores", force, [*data.paths, model], inputs)
     if columns and not (is_csv or ending(output) in PARQUET_ENDINGS):
         raise ValueError(f"--columns is for a Parquet file, which {output} is not")
     with reading(data, "projecting") as rows:
@@ -131,7 +134,7 @@ def transform(
             projection = projection_of(pca, dtype=result, normalize=normalize)
             blocks, width = (batch.data for batch in projection.of_batches(rows)), projection.width
         names = [f"{prefix}{j + 1}" for j in range(width)] if columns or is_csv else None
-        count = write_rows(output, blocks, width, result, rows.kept, names)
+        count = write_rows(output, blocks, width, result, rows.kept, names, "scores")
     shown = f"{pca.n_components_:,} bits" if dtype == "bits" else f"{width:,} {result}"
     print(f"wrote {count:,} × {shown} to {output}")
 
@@ -142,13 +145,14 @@ def export(
     normalize: Annotated[
         bool, typer.Option("--normalize", help="Scale each row of scores to length 1.")
     ] = False,
+    force: Force = False,
 ) -> None:
     """Write a model's transform as an ONNX file, for any runtime."""
     if ending(output) != ".onnx":
         raise ValueError(f"export writes ONNX, so {output} should end in .onnx")
     pca = load_model(model)
     check_output(output, [model])
-    pca.to_onnx(output, normalize=normalize)
+    pca.to_onnx(output, normalize=normalize, overwrite=force)
     print(f"wrote {output}, from {pca.n_features_in_:,} 'rows' to {pca.n_components_:,} 'scores'")
 
 
@@ -160,12 +164,13 @@ def merge(
     output: Output,
     components: Components = None,
     device: Device = "auto",
+    force: Force = False,
 ) -> None:
     """Join models into the one that all their rows would give. Options follow the first."""
     from gpupca.model.estimator import fitted_of
 
     first, total = load_model(models[0], device), gpupca.Moments(device)
-    outputs.check_model(output, (), [path for path in models if path.exists()])
+    outputs.check(output, "pca", force, [path for path in models if path.exists()])
     seen: dict[Path, Path] = {}
     for path in models:
         model = load_model(path) if seen else first
@@ -189,7 +194,7 @@ def merge(
         total += model.moments_
     if components is not None:
         first.n_components = _parse_components(components)
-    first.fit_moments(total).save(output)
+    first.fit_moments(total).save(output, overwrite=force)
     _report(first, output)
 
 

@@ -24,6 +24,7 @@ from gpupca.cli.common import (
     share_of,
     suiting,
 )
+from gpupca.cli.outputs import Force
 from gpupca.cli.reading import reading
 from gpupca.inputs import Kept, as_rows
 from gpupca.io.kept import check_names
@@ -43,6 +44,7 @@ def outliers(
     key: Key = None,
     as_json: Json = False,
     plot: Plot = None,
+    force: Force = False,
     device: Device = "auto",
     *,
     request: Request,
@@ -50,7 +52,7 @@ def outliers(
     """List the rows that lie furthest out: along the components (T2), or away from them."""
     from gpupca.model.estimator import fitted_of
 
-    sheet.check(plot)
+    sheet.check(plot, force)
     if not 0 < (level := share_of(confidence)) < 1:
         raise ValueError(f"--confidence takes a share such as 0.99 or 99%; not {confidence!r}")
     pca = load_model(model, device)

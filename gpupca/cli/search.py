@@ -14,12 +14,15 @@ from gpupca.cli.common import (
     Device,
     Keep,
     Key,
-    Where,
     aligned,
-    conditions_of,
     names_of,
     open_inputs,
 )
+from gpupca.cli.index_options import (
+    Where,
+    conditions_of,
+)
+from gpupca.cli.outputs import Force
 from gpupca.compression.index import hits, stored
 from gpupca.compression.index.folder import Folder
 from gpupca.compression.index.hits import OWN_COLUMNS
@@ -48,6 +51,7 @@ def search(
     key: Key = None,
     device: Device = "auto",
     where: Where = None,
+    force: Force = False,
     *,
     request: Request,
 ) -> None:
@@ -68,8 +72,7 @@ def search(
         return
     own = [file for path in folders for file in Folder(Path(path)).files()]
     read = [*own, *asked.paths, *(originals.paths if originals else ())]
-    outputs.check_rows(output, [queries, *(rerank or ())], read)
-    outputs.check_hits(output, OWN_COLUMNS)
+    outputs.check(output, "hits", force, read, [queries, *(rerank or ())])
     print(f"wrote {hits.write(output, results, schema):,} hits to {output}")
 
 

@@ -12,18 +12,20 @@ from gpupca.base.dtypes import Floats
 from gpupca.base.extras import require
 from gpupca.compression.recall import Evaluation, Quality
 from gpupca.io.atomic import check_output, new_file
+from gpupca.io.marks import PLOT_MARK, check_replaceable
 
 FORMATS = (".png", ".svg", ".pdf")
 DEAD_SHARE = 1e-4  # of the usual variance
 
 
-def check(path: Path | None) -> None:
+def check(path: Path | None, force: bool) -> None:
     """Fail before the work, not after it."""
     if path is not None:
         require("matplotlib", "plot")
         if path.suffix.lower() not in FORMATS:
             raise ValueError(f"--plot takes a name that ends in {', '.join(FORMATS)}; not {path}")
         check_output(path, ())
+        check_replaceable(path, "plot", force)
 
 
 def of_model(path: Path, whole: "gpupca.PCA", k: int) -> None:
@@ -70,4 +72,6 @@ def save(path: Path, pictures: Sequence[Callable[..., Any]]) -> None:
     for place, picture in enumerate(pictures, 1):
         picture(ax=figure.add_subplot(down, across, place))
     with new_file(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
+        figure.savefig(
+            file, format=path.suffix[1:].lower(), dpi=110, metadata={"Creator": PLOT_MARK}
+        )

@@ -143,9 +143,9 @@ class Codec:
             rerank = checked_originals(rerank, self._layout, codes.shape[0] or 0)
         return search(self._layout, queries, codes, int(k), self._device, rerank, allowed)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write one safetensors file, which `gpupca.load` opens."""
-        layouts.write(path, self._layout, self._columns)
+        layouts.write(path, self._layout, self._columns, overwrite)
 
     def __repr__(self) -> str:
         return (

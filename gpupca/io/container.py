@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from gpupca.base.dtypes import HostArray
 from gpupca.inputs import Columns
 from gpupca.io.atomic import new_file
+from gpupca.io.marks import check_replaceable
 from gpupca.io.paths import PathLike, located
 
 _PREFIX = "gpupca."
@@ -73,8 +74,14 @@ class Contents:
 
 
 def write(
-    path: PathLike, kind: str, version: int, settings: dict[str, Any], tensors: dict[str, HostArray]
+    path: PathLike,
+    kind: str,
+    version: int,
+    settings: dict[str, Any],
+    tensors: dict[str, HostArray],
+    overwrite: bool = False,
 ) -> None:
+    check_replaceable(path, kind, overwrite)
     tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     text = json.dumps(settings, default=lambda scalar: scalar.item(), sort_keys=True)
     metadata = {
@@ -109,16 +116,6 @@ def read(path: PathLike, newest: Mapping[str, int]) -> Contents:
     except (ValueError, TypeError, RecursionError):
         raise _damaged(path, "its settings are not a JSON object") from None
     return Contents(path, kind, version, settings, tensors)
-
-
-def kind_of(path: Path) -> str | None:
-    """What gpupca stored in this file, if anything."""
-    try:
-        with safe_open(os.fspath(path), "numpy") as file:
-            name: str = (file.metadata() or {}).get("format", "")
-    except (SafetensorError, OSError):
-        return None
-    return name.removeprefix(_PREFIX) if name.startswith(_PREFIX) else None
 
 
 def _format(path: Path, metadata: dict[str, str], newest: Mapping[str, int]) -> tuple[str, int]:

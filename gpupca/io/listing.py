@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from gpupca.io import container, tables
+from gpupca.io import marks, tables
 from gpupca.io.paths import PathLike, is_remote, located
 from gpupca.io.readers import ARRAY_READERS, ENDINGS, FORMATS
 from gpupca.io.readers.shard import ending, listed
@@ -114,7 +114,7 @@ def is_own(file: Path) -> bool:
             file.parent.parent / file.name
         )
         return bool(is_in_part) or is_own(file.with_name("codec.safetensors"))
-    return ending(file) == ".safetensors" and container.kind_of(file) is not None
+    return ending(file) == ".safetensors" and marks.kind_of(file) is not None
 
 
 def _rank(file: Path, saved: dict[Path, set[Path]]) -> int:

@@ -23,6 +23,7 @@ from gpupca.gather.preparation import Preparation, prepared
 from gpupca.inputs import ALL, Columns, Matrix, Needs, Rows
 from gpupca.io import container
 from gpupca.io.atomic import new_file
+from gpupca.io.marks import check_replaceable
 from gpupca.model import export, model_file
 from gpupca.model.attributes import FittedAttributes
 from gpupca.model.fitted import Fitted
@@ -256,18 +257,26 @@ class PCA(FittedAttributes):
         return model
 
     @locked
-    def save(self, path: str | os.PathLike[str], *, moments: bool = True) -> None:
-        """Write one safetensors file. With the moments it can go on learning, or be merged."""
+    def save(
+        self, path: str | os.PathLike[str], *, moments: bool = True, overwrite: bool = False
+    ) -> None:
+        """Write one safetensors file. With the moments it can go on learning, or be merged.
+
+        It replaces a model, and anything else only with `overwrite`.
+        """
         parameters = {name: getattr(self, name) for name in model_file.PARAMETERS}
-        model_file.write(path, parameters, self._state, moments)
+        model_file.write(path, parameters, self._state, moments, overwrite)
 
     def to_faiss(self, index: Any = None) -> Any:
         """A trained `faiss.LinearTransform` equal to `transform`; or that before an `index`."""
         return export.to_faiss(self._state, index)
 
-    def to_onnx(self, path: str | os.PathLike[str], *, normalize: bool = False) -> None:
+    def to_onnx(
+        self, path: str | os.PathLike[str], *, normalize: bool = False, overwrite: bool = False
+    ) -> None:
         """Write `transform` as a graph from "rows" to "scores". `normalize` scales the scores."""
         graph = export.to_onnx(self._state, normalize)
+        check_replaceable(path, "onnx", overwrite)
         with new_file(path) as file:
             file.write(graph)
 

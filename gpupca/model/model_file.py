@@ -30,7 +30,9 @@ BASIS_TENSORS = {"mean": "d", "scale": "d", "components": "kd", "variances": "k"
 MOMENTS_TENSORS = {"weight": "", "anchor": "d", "offset": "d", "scatter": "dd"}
 
 
-def write(path: PathLike, parameters: dict[str, Any], fitted: Fitted, with_moments: bool) -> None:
+def write(
+    path: PathLike, parameters: dict[str, Any], fitted: Fitted, with_moments: bool, overwrite: bool
+) -> None:
     tensors = {name: getattr(fitted.basis, name) for name in BASIS_TENSORS}
     settings = {
         "parameters": parameters,
@@ -45,7 +47,7 @@ def write(path: PathLike, parameters: dict[str, Any], fitted: Fitted, with_momen
         cells = preparation.fill.cells if preparation.fill else 0
         settings["preparation"] = {"normalize": preparation.normalize, "filled": cells}
         tensors |= {"fill": preparation.fill.means} if preparation.fill else {}
-    container.write(path, KIND, VERSION if preparation else 1, settings, tensors)
+    container.write(path, KIND, VERSION if preparation else 1, settings, tensors, overwrite)
 
 
 def read_parameters(file: container.Contents) -> dict[str, Any]:

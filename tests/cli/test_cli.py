@@ -47,7 +47,7 @@ def test_fit_then_transform(backend, X, run):
     run("transform model 2.npy 1.npy -o out.npy")
     expected = np.roll(pca.transform(X), -400, axis=0)
     np.testing.assert_allclose(np.load("out.npy"), expected, atol=1e-5, strict=True)
-    run("transform model 2.npy 1.npy -o out.npy --dtype float16 --normalize")
+    run("transform model 2.npy 1.npy -o out.npy --dtype float16 --normalize --force")
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
     np.testing.assert_allclose(np.load("out.npy"), expected.astype("f2"), atol=1e-3, strict=True)
 
@@ -166,7 +166,7 @@ def test_demo(run, monkeypatch):
         ("fit 1.npy narrow.npy -o out", "narrow.npy has 2 features"),
         ("fit 1.npy -o 1.npy", "would replace the input"),
         ("fit 1.npy -o link", "would replace the input"),
-        ("transform model 1.npy nan.npy -o 2.npy", "row 3 of nan.npy holds NaN"),
+        ("transform model 1.npy nan.npy -o 2.npy --force", "row 3 of nan.npy holds NaN"),
         ("transform model narrow.npy -o out", "narrow.npy has 2 features"),
         ("transform model 1.npy -o model", "would replace the input"),
         ("transform model big.npy -o out --dtype float16", "overflow float16"),

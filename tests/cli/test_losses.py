@@ -54,7 +54,7 @@ def notes(capsys, line):
         ("search codes --queries a.npy --rerank data -o data/hits.parquet", "read as a part of"),
         ("fit data -o data/model.npz", "read as a part of data"),
         ("fit a.npy -o own/notes.md", "other than a model"),
-        ("transform model a.npy -o codes/codes.npy", "other than rows"),
+        ("transform model a.npy -o codes/codes.npy --force", "part of an index"),
         ("compress a.npy --bytes 2 -o own", "other than codes"),
         ("transform model data -o linked/out.npy", "read as a part of data"),
         ("fit data -o data", "not a plain file"),

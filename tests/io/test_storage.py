@@ -52,7 +52,7 @@ def test_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     (tmp_path / "model").write_text("old")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
-        PCA().fit(np.eye(3)).save(tmp_path / "model")
+        PCA().fit(np.eye(3)).save(tmp_path / "model", overwrite=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
@@ -66,7 +66,7 @@ def test_other_files_are_refused(tmp_path, monkeypatch):
         gpupca.load(path)
     with monkeypatch.context() as patch:
         patch.setattr(model_file, "VERSION", model_file.VERSION + 1)
-        pca.save(path)
+        pca.save(path, overwrite=True)
     with pytest.raises(ValueError, match=r"newer than .* upgrade gpupca"):
         gpupca.load(path)
 

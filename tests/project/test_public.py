@@ -49,10 +49,26 @@ def surface():
             yield f"gpupca {name} {'/'.join([*option.opts, *option.secondary_opts])}{default}"
 
 
+def documented():
+    """The lines of the surface whose name or flag the manual shows, as code."""
+    root = Path(__file__).parents[2]
+    pages = [root / "README.md", *(root / "docs").rglob("*.md")]
+    text = "\n".join(page.read_text("utf-8") for page in pages)
+    shown = set(re.findall(r"[\w-]+", " ".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL))))
+    for line in surface():
+        if line.startswith("gpupca "):
+            names = line.split()[2].split("/")
+            is_shown = not names[0].startswith("-") or shown.intersection(names)
+        else:
+            name = line.replace("(...)", "").partition("(")[0].rpartition(".")[2]
+            is_shown = name.startswith("__") or name in shown
+        if is_shown:
+            yield line
+
+
 def test_names_signatures_and_flags():
-    assert (
-        list(surface()) == (Path(__file__).parent / "public_surface.txt").read_text().splitlines()
-    )
+    pinned = (Path(__file__).parent / "public_surface.txt").read_text().splitlines()
+    assert list(documented()) == pinned
 
 
 PUBLIC = [

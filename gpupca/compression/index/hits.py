@@ -43,4 +43,4 @@ def write(path: Path, hits: Iterator[HitTable], kept_schema: Any) -> int:
     schema = pa.schema([*zip(OWN_COLUMNS, types, strict=True), *(kept_schema or ())])
     tables = (pa.Table.from_arrays([*own, *others], schema=schema) for own, others in hits)
     with new_file(path) as file:
-        return parquet.write_tables(file, schema, tables)
+        return parquet.write_tables(file, schema, tables, "hits")

@@ -13,7 +13,7 @@ from gpupca.compression.index.catalogue import Catalogue
 from gpupca.compression.index.folder import Folder, Part
 from gpupca.compression.maps import BYTES
 from gpupca.inputs import Kept, Matrix
-from gpupca.io import container, kept
+from gpupca.io import container, kept, marks
 from gpupca.io.atomic import new_file
 from gpupca.io.files import Files
 from gpupca.io.writers import parquet, write_rows
@@ -30,7 +30,7 @@ class StoredIndex(NamedTuple):
 def read_codec(path: Path, device: str) -> Codec:
     """From its file, or from a folder."""
     path = Folder(Path(path)).parts()[0].codec if path.is_dir() else path
-    if container.kind_of(path) not in (None, layouts.KIND):
+    if marks.kind_of(path) not in (None, layouts.KIND):
         raise ValueError(f"{path} is a model, not a codec")
     return codec_from(*layouts.read(container.read(path, {layouts.KIND: layouts.VERSION})), device)
 

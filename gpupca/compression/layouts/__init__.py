@@ -29,10 +29,10 @@ def design(spectrum: Spectrum, metric: Metric, size: int) -> Layout:
     return FORMAT_1[metric].design(spectrum, metric, size)
 
 
-def write(path: PathLike, layout: Layout, columns: Columns) -> None:
+def write(path: PathLike, layout: Layout, columns: Columns, overwrite: bool = False) -> None:
     settings, tensors = layout.contents()
     container.write(
-        path, KIND, layout.VERSION, settings | {"feature_names": columns.names}, tensors
+        path, KIND, layout.VERSION, settings | {"feature_names": columns.names}, tensors, overwrite
     )
 
 

@@ -22,10 +22,12 @@ def write_rows(
     dtype: DType,
     kept: Kept | None = None,
     names: Sequence[str] | None = None,
+    kind: str | None = None,
 ) -> int:
     """In the format that the name says, or as .npy if it says none.
 
-    With `names`, each value has a column of its own. CSV is written only so.
+    With `names`, each value has a column of its own. CSV is written only so. Parquet is marked
+    as this `kind` of output.
     """
     suffix = ending(path)
     if suffix in ENDINGS and suffix not in (".npy", *PARQUET_ENDINGS, *[".csv"] * bool(names)):
@@ -33,5 +35,5 @@ def write_rows(
         raise ValueError(f"the output is written as {formats}; so {path} would mislead")
     with new_file(path) as file:
         if suffix in TABLE_WRITERS:
-            return TABLE_WRITERS[suffix](file, *as_tables(blocks, width, dtype, kept, names))
+            return TABLE_WRITERS[suffix](file, *as_tables(blocks, width, dtype, kept, names), kind)
         return npy.write(file, blocks, width, dtype, kept)

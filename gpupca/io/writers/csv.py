@@ -10,7 +10,9 @@ _FORMULA = r"^\s*[-+=@]|^[\t\r]"
 _SIGNED_NUMBER = r"^[-+][\d.]+([eE][-+]?\d+)?$"
 
 
-def write_tables(file: BinaryIO, schema: Any, tables: Iterable[Any]) -> int:
+def write_tables(
+    file: BinaryIO, schema: Any, tables: Iterable[Any], kind: str | None = None
+) -> int:
     arrow_csv = require("pyarrow.csv", "formats")
     names, rows = _as_text(pa.array(schema.names)).to_pylist(), 0
 
