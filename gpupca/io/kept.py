@@ -68,6 +68,24 @@ def check_alike(schemas: Sequence[tuple[Path, Any]]) -> None:
             )
 
 
+def in_common(schemas: Sequence[tuple[Path, Any]]) -> Any:
+    """The schema of several files' columns. One that is all null in a file has no type there."""
+    typed = {f.name: f for _, schema in schemas[::-1] for f in schema if f.type != pa.null()}
+    filled = [
+        (path, pa.schema(typed.get(f.name, f) if f.type == pa.null() else f for f in schema))
+        for path, schema in schemas
+    ]
+    check_alike(filled)
+    return pa.schema(field.with_nullable(True) for field in filled[0][1])
+
+
+def typed_as(schema: Any, batch: Any) -> Any:
+    """A batch of one of those files, in the common schema."""
+    columns = zip(batch.columns, schema.types, strict=True)
+    filled = [pa.nulls(len(batch), kind) if own.type == pa.null() else own for own, kind in columns]
+    return type(batch).from_arrays(filled, schema=schema)
+
+
 def check_names(schema: Any, taken: Sequence[str]) -> None:
     for name in schema.names:
         if name in taken:
