@@ -44,8 +44,8 @@ def test_whiten_set_after_the_fit_is_obeyed(X, tmp_path, whiten, method):
         switched().inverse_transform(expected), theirs.inverse_transform(expected)
     )
     assert f"whiten={whiten}" in repr(PCALayer.from_pca(switched()))
-    with pytest.raises(ValueError, match="whiten must be True or False"):
-        switched().set_params(whiten="zca").transform(X)
+    with pytest.raises(ValueError, match="whiten must be True, False or"):
+        switched().set_params(whiten="yes").transform(X)
 
 
 @pytest.mark.parametrize("library", [gpupca, decomposition])

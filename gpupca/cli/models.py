@@ -47,6 +47,11 @@ def fit(
     components: Components = None,
     key: Key = None,
     whiten: Annotated[bool, typer.Option("--whiten", help="Give scores variance 1.")] = False,
+    zca: Annotated[bool, typer.Option("--zca", help="Whiten, and rotate back.")] = False,
+    eps: Annotated[float, typer.Option(help="Add this to each variance before whitening.")] = 0.0,
+    shrinkage: Annotated[
+        float, typer.Option(help="Move the variances this share of the way to their mean first.")
+    ] = 0.0,
     center: Annotated[bool, typer.Option(help="Subtract the mean.")] = True,
     standardize: Annotated[
         bool, typer.Option("--standardize", help="Give each column variance 1 first.")
@@ -71,9 +76,13 @@ def fit(
     request: Request,
 ) -> None:
     """Fit a model to the rows."""
+    if (eps or shrinkage) and not (whiten or zca):
+        raise typer.BadParameter("--eps and --shrinkage need --whiten or --zca")
     pca = gpupca.PCA(
         _parse_components(components),
-        whiten=whiten,
+        whiten="zca" if zca else whiten,
+        eps=eps,
+        shrinkage=shrinkage,
         center=center,
         standardize=standardize,
         device=device,
@@ -135,7 +144,9 @@ def transform(
             blocks, width = (batch.data for batch in projection.of_batches(rows)), projection.width
         names = [f"{prefix}{j + 1}" for j in range(width)] if columns or is_csv else None
         count = write_rows(output, blocks, width, result, rows.kept, names, "scores")
-    shown = f"{pca.n_components_:,} bits" if dtype == "bits" else f"{width:,} {result}"
+    shown = (
+        f"{len(pca.get_feature_names_out()):,} bits" if dtype == "bits" else f"{width:,} {result}"
+    )
     print(f"wrote {count:,} × {shown} to {output}")
 
 
@@ -153,7 +164,8 @@ def export(
     pca = load_model(model)
     check_output(output, [model])
     pca.to_onnx(output, normalize=normalize, overwrite=force)
-    print(f"wrote {output}, from {pca.n_features_in_:,} 'rows' to {pca.n_components_:,} 'scores'")
+    width = len(pca.get_feature_names_out())
+    print(f"wrote {output}, from {pca.n_features_in_:,} 'rows' to {width:,} 'scores'")
 
 
 def merge(
@@ -176,7 +188,7 @@ def merge(
         model = load_model(path) if seen else first
         if seen.setdefault(path.resolve(), path) is not path:
             raise ValueError(f"{path} is given twice, so its rows would count twice")
-        for name in ("whiten", "center", "standardize", "ddof"):
+        for name in ("whiten", "eps", "shrinkage", "center", "standardize", "ddof"):
             if getattr(model, name) != getattr(first, name):
                 raise ValueError(
                     f"{path} and {models[0]} were fitted with different {name} options"

@@ -30,6 +30,7 @@ def data_set(files: Iterable[Any], key: str | None, request: Any = None) -> Any:
 
 def _pca(state: State) -> State:
     state = {"moments": True, "batch_size": None, "normalize": False, "missing": "raise"} | state
+    state |= {"eps": 0.0, "shrinkage": 0.0}
     if state.get("_fitted") is None:
         return state
     old = vars(state["_fitted"])

@@ -12,10 +12,13 @@ from gpupca.base.loans import lend
 from gpupca.gather.moments import Moments, accumulator_of, moments_of
 from gpupca.model.fitted import Fitted
 from gpupca.solve.basis import Basis
+from gpupca.solve.options import Whiten
 
 
 class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    whiten: bool
+    whiten: Whiten
+    eps: float
+    shrinkage: float
     missing: str
     _fitted: Fitted | None = None
     # With metadata routing, weights pass this step by unless it asks for them.
@@ -121,8 +124,10 @@ class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
     def _state(self) -> Fitted:
         if self._fitted is None:
             raise NotFittedError("this PCA is not fitted yet; call fit first")
-        if self.whiten is not self._fitted.options.whiten:  # it was set after the fit
-            self._fitted.set_whiten(self.whiten)
+        own, terms = self._fitted.options, (self.eps, self.shrinkage)
+        is_same = self.whiten is own.whiten or self.whiten == own.whiten == "zca"
+        if not is_same or terms != (own.eps, own.shrinkage):  # one was set after the fit
+            self._fitted.set_whitening(self.whiten, *terms)
         return self._fitted
 
     @property
@@ -135,4 +140,4 @@ class FittedAttributes(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
 
     @property
     def _n_features_out(self) -> int:
-        return self.n_components_
+        return self._basis.width

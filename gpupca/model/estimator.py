@@ -31,7 +31,7 @@ from gpupca.model.likelihood import LogDensity
 from gpupca.model.quantize import KINDS, Quantizer
 from gpupca.solve.assemble import Solution
 from gpupca.solve.basis import Basis
-from gpupca.solve.options import Options, checked_flag, gathering_precision, is_count
+from gpupca.solve.options import Options, Whiten, checked_flag, gathering_precision, is_count
 from gpupca.solve.run import plan_of_rows, solve_rows, solve_sums
 
 
@@ -45,8 +45,9 @@ class PCA(FittedAttributes):
     ----------
     n_components : int, float, "mle" or None
         How many to keep; or the share of the variance to exceed; or Minka's estimate; or all.
-    whiten : bool
+    whiten : bool or "zca"
         Scale each score to variance 1. Directions that hold only rounding noise become 0.
+        "zca" then rotates back, to give d values and not k.
     center : bool
         If false, decompose the second moment about the origin, as `TruncatedSVD` does.
     standardize : bool
@@ -64,6 +65,9 @@ class PCA(FittedAttributes):
         Scale each row to length 1 first, in `fit` and in `transform`, as cosines need.
     missing : "raise" or "mean"
         What to do with NaN. "mean" puts its column's mean in its place, as `SimpleImputer` does.
+    eps, shrinkage : float
+        Whitening divides by √((1 − shrinkage) λ + shrinkage λ̄ + eps), where λ̄ is the mean of all
+        d variances. So `shrinkage`, from 0 to 1, does not depend on the features' scale.
 
     Attributes
     ----------
@@ -101,7 +105,7 @@ class PCA(FittedAttributes):
         self,
         n_components: int | float | str | None = None,
         *,
-        whiten: bool = False,
+        whiten: Whiten = False,
         center: bool = True,
         standardize: bool = False,
         ddof: float = 1,
@@ -118,6 +122,8 @@ class PCA(FittedAttributes):
         batch_size: int | None = None,
         normalize: bool = False,
         missing: str = "raise",
+        eps: float = 0.0,
+        shrinkage: float = 0.0,
     ) -> None:
         self.n_components = n_components
         self.whiten = whiten
@@ -137,6 +143,8 @@ class PCA(FittedAttributes):
         self.batch_size = batch_size
         self.normalize = normalize
         self.missing = missing
+        self.eps = eps
+        self.shrinkage = shrinkage
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to an array, a Dask array, or an iterable of batches."""
@@ -218,7 +226,7 @@ class PCA(FittedAttributes):
 
     def inverse_transform(self, X: Any) -> Any:
         """The rows that these scores stand for."""
-        affine, columns = self._state.affine(inverse=True), Columns(self.n_components_)
+        affine, columns = self._state.affine(inverse=True), Columns(self._basis.width)
         return apply_map(AffineMap(affine, columns, self.device, self.precision), X)
 
     def score_samples(self, X: Any) -> Any:
@@ -354,7 +362,7 @@ class PCA(FittedAttributes):
             raise file.damaged(str(error)) from None
         device = dispatch.for_applying(self.device, None, 0).name
         self._fitted = model_file.read_fitted(file, options, device)
-        self._fitted.set_whiten(self.whiten)
+        self._fitted.set_whitening(self.whiten, self.eps, self.shrinkage)
         if self._fitted.gathered is not None:
             self._configure(self._fitted.gathered)
         return self

@@ -16,7 +16,7 @@ from gpupca.gather.moments import accumulator_of, moments_of, no_moments_to
 from gpupca.gather.preparation import Preparation
 from gpupca.inputs import Columns
 from gpupca.solve.basis import Basis
-from gpupca.solve.options import Options, checked_flag
+from gpupca.solve.options import Options
 from gpupca.solve.run import solve_sums
 
 Built = TypeVar("Built")
@@ -50,11 +50,12 @@ class Fitted:
                 self.solved = solve_sums(gathered, self.options).basis
         return self.solved
 
-    def set_whiten(self, whiten: object) -> None:
-        """Whitening only scales the scores, so it takes no new solve."""
-        self.options = replace(self.options, whiten=checked_flag("whiten", whiten))
-        if self.solved is not None and self.solved.whiten != self.options.whiten:
-            self.solved = replace(self.solved, whiten=self.options.whiten)
+    def set_whitening(self, whiten: object, eps: object, shrinkage: object) -> None:
+        given = Options.checked(None, whiten, True, False, 0, eps, shrinkage).whitening
+        if given != self.options.whitening:
+            self.options = replace(self.options, **given)
+        if self.solved and any(getattr(self.solved, name) != given[name] for name in given):
+            self.solved = replace(self.solved, **given)
 
     def derived(self, key: Hashable, build: Callable[[Basis], Built]) -> Built:
         """`build(basis)`, kept until the basis is replaced, or is edited in place by a caller."""

@@ -14,7 +14,8 @@ from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options
 from gpupca.sums import Sums
 
-KIND, VERSION = "pca", 2  # format 2 adds the preparation, and is written only if there is one
+# Format 2 adds the preparation, and 3 the whitening. A model takes the first that can hold it.
+KIND, VERSION = "pca", 3
 
 PARAMETERS = ("n_components", "whiten", "center", "standardize", "ddof", "precision")
 BASIS_SCALARS = {
@@ -34,7 +35,7 @@ def write(
     path: PathLike, parameters: dict[str, Any], fitted: Fitted, with_moments: bool, overwrite: bool
 ) -> None:
     tensors = {name: getattr(fitted.basis, name) for name in BASIS_TENSORS}
-    settings = {
+    settings: dict[str, Any] = {
         "parameters": parameters,
         "feature_names": fitted.columns.names,
         "basis": {name: getattr(fitted.basis, name) for name in BASIS_SCALARS},
@@ -43,16 +44,26 @@ def write(
         sums = fitted.gathered.on_host()
         settings["moments"] = {name: getattr(sums, name) for name in MOMENTS_SCALARS}
         tensors |= {f"moments.{name}": getattr(sums, name) for name in MOMENTS_TENSORS}
-    if preparation := fitted.preparation:
+    preparation, whitening = fitted.preparation, fitted.options.whitening
+    version = 2 if preparation else 1
+    if whitening["whiten"] == "zca" or whitening["eps"] or whitening["shrinkage"]:
+        version = VERSION
+        settings["whitening"], settings["basis"]["whiten"] = whitening, bool(whitening["whiten"])
+    if version > 1:
         cells = preparation.fill.cells if preparation.fill else 0
         settings["preparation"] = {"normalize": preparation.normalize, "filled": cells}
         tensors |= {"fill": preparation.fill.means} if preparation.fill else {}
-    container.write(path, KIND, VERSION if preparation else 1, settings, tensors, overwrite)
+    container.write(path, KIND, version, settings, tensors, overwrite)
 
 
 def read_parameters(file: container.Contents) -> dict[str, Any]:
     found = _read_preparation(file, None)
-    own = {"normalize": found.normalize, "missing": "mean" if found.fill else "raise"}
+    own: dict[str, Any] = {
+        "normalize": found.normalize,
+        "missing": "mean" if found.fill else "raise",
+    }
+    if file.version >= 3:
+        own |= file.group("whitening", {"whiten": object, "eps": float, "shrinkage": float})
     return file.group("parameters", dict.fromkeys(PARAMETERS, object)) | own
 
 

@@ -26,12 +26,13 @@ class Quantizer:
         self, fitted: Fitted, kind: str, normalize: bool, device: str, precision: Precision
     ) -> None:
         basis, affine = fitted.basis, fitted.affine()
-        if not (k := len(basis.variances)):
+        if not (k := basis.width):
             raise ValueError("this model has no components")
         self._is_bits = kind == "bits"
         self.width = ceil_div(k, 8) if self._is_bits else k
         self.dtype: DType = np.dtype(np.uint8 if self._is_bits else np.int8)
-        variance = np.mean(~basis.is_noise if basis.whiten else basis.variances) or 1.0
+        variances = basis.variances / basis.divisors**2 if basis.whiten else basis.variances
+        variance = variances.sum() / k or 1.0
         # For each unit of the map's.
         self._steps = np.float32(127 / REACH * (k**0.5 if normalize else 1))
         rotated = replace(affine, matrix=affine.matrix @ rotation(k) / np.sqrt(variance))

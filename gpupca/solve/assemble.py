@@ -124,7 +124,7 @@ def assemble(summary: Summary, options: Options, variances: Floats, components: 
         max_rank=summary.max_rank,
         count=summary.count,
         divisor=float(summary.divisor),
-        whiten=bool(options.whiten),
+        **options.whitening,
     )
 
 

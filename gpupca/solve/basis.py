@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from gpupca.backends.protocol import Affine
 from gpupca.base.dtypes import Floats
+from gpupca.solve.options import Whiten
 
 FOLDING_LIMIT = 4  # how many deviations of a score the mean may add before it must be subtracted
 
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """y = V (x − μ) / s, and then y / √λ if whitening."""
+    """y = V (x − μ) / s, and then y / √λ if whitening, and then Vᵀy for ZCA."""
 
     mean: Floats  # (d,), μ
     scale: Floats  # (d,), s
@@ -25,7 +26,22 @@ class Basis:
     max_rank: int
     count: int
     divisor: float  # Σw − ddof
-    whiten: bool
+    whiten: Whiten
+    eps: float = 0.0
+    shrinkage: float = 0.0
+
+    @property
+    def width(self) -> int:
+        """Of the scores."""
+        return len(self.mean if self.whiten == "zca" else self.variances)
+
+    @property
+    def divisors(self) -> Floats:
+        """Of whitened scores. Noise is mapped to 0, unless shrinkage makes that needless."""
+        mean_variance = self.total_variance / len(self.mean)
+        shrunk = (1 - self.shrinkage) * self.variances + self.shrinkage * mean_variance
+        is_dropped = self.is_noise & (self.shrinkage * mean_variance == 0)
+        return np.where(is_dropped, np.inf, np.sqrt(shrunk + self.eps))
 
     @property
     def shares(self) -> Floats:
@@ -49,12 +65,16 @@ class Basis:
         )
 
     def projection(self, eps: float = 0.0) -> Affine:
-        """Rows to scores. `eps` is added to each variance before whitening."""
+        """Rows to scores."""
+        if eps:
+            return replace(self, eps=eps).projection()
         matrix = self.components.T
         if (self.scale != 1).any():
             matrix = matrix / self.scale[:, None]
         if self.whiten:
-            matrix = matrix / np.where(self.is_noise, np.inf, np.sqrt(self.variances + eps))
+            matrix = matrix / self.divisors
+        if self.whiten == "zca":
+            matrix = matrix @ self.components
         with np.errstate(over="ignore", invalid="ignore"):
             mean_parts = np.einsum("kj,j->k", self.components**2, (self.mean / self.scale) ** 2)
         foldable = bool((mean_parts / FOLDING_LIMIT**2 <= self.variances).all())
@@ -63,7 +83,9 @@ class Basis:
     def reconstruction(self) -> Affine:
         matrix = self.components * self.scale
         if self.whiten:
-            matrix *= np.where(self.is_noise, 0.0, np.sqrt(self.variances))[:, None]
+            matrix *= np.nan_to_num(self.divisors, posinf=0)[:, None]
+        if self.whiten == "zca":
+            matrix = self.components.T @ matrix
         return Affine(np.zeros(len(matrix)), matrix, self.mean, foldable=True)
 
     def covariance(self) -> Floats:

@@ -1,24 +1,38 @@
 """What the caller asked of a solve."""
 
+import math
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
 from gpupca.base.dtypes import Precision
 
+Whiten: TypeAlias = bool | Literal["zca"]
+
 
 @dataclass(frozen=True)
 class Options:
     n_components: int | float | str | None = None
-    whiten: bool = False
+    whiten: Whiten = False
     center: bool = True
     standardize: bool = False
     ddof: float = 1
+    eps: float = 0.0
+    shrinkage: float = 0.0
 
     @classmethod
-    def checked(cls, k: Any, whiten: Any, center: Any, standardize: Any, ddof: Any) -> Self:
+    def checked(
+        cls,
+        k: Any,
+        whiten: Any,
+        center: Any,
+        standardize: Any,
+        ddof: Any,
+        eps: Any = 0.0,
+        shrinkage: Any = 0.0,
+    ) -> Self:
         if is_count(k):
             k = int(k)
         elif not (k is None or k == "mle" or (isinstance(k, Real) and 0 < float(k) < 1)):
@@ -26,11 +40,27 @@ class Options:
                 "n_components must be a whole number, a fraction between 0 and 1, 'mle' or None, "
                 f"not {k!r}"
             )
-        named = {"whiten": whiten, "center": center, "standardize": standardize}
-        whiten, center, standardize = (checked_flag(*pair) for pair in named.items())
+        if not (
+            isinstance(whiten, bool | np.bool_) or (isinstance(whiten, str) and whiten == "zca")
+        ):
+            raise ValueError(f"whiten must be True, False or 'zca', not {whiten!r}")
+        whiten = whiten if isinstance(whiten, str) else bool(whiten)
+        if not (isinstance(eps, Real) and 0 <= float(eps) < math.inf):
+            raise ValueError(f"eps must be finite and not negative, not {eps!r}")
+        if not (isinstance(shrinkage, Real) and 0 <= float(shrinkage) <= 1):
+            raise ValueError(f"shrinkage must be from 0 to 1, not {shrinkage!r}")
+        center, standardize = (
+            checked_flag("center", center),
+            checked_flag("standardize", standardize),
+        )
         if not (isinstance(ddof, int | Real) and float(ddof) >= 0):
             raise ValueError(f"ddof must be a number that is not negative, not {ddof!r}")
-        return cls(k, whiten, center, standardize, ddof)  # type: ignore[arg-type]
+        return cls(k, whiten, center, standardize, ddof, float(eps), float(shrinkage))  # type: ignore[arg-type]
+
+    @property
+    def whitening(self) -> dict[str, Any]:
+        """Those that only scale the scores, and so take no new solve. A `Basis` has them too."""
+        return {"whiten": self.whiten, "eps": self.eps, "shrinkage": self.shrinkage}
 
     @property
     def count(self) -> int | None:
@@ -53,6 +83,6 @@ def is_count(value: object, least: int = 0) -> bool:
     return isinstance(value, int | Integral) and not isinstance(value, bool) and int(value) >= least
 
 
-def gathering_precision(precision: Precision, whiten: bool) -> Precision:
+def gathering_precision(precision: Precision, whiten: Whiten) -> Precision:
     """Whitening would magnify the noise that "fast" leaves in the small components."""
     return "auto" if whiten and precision == "fast" else precision

@@ -66,7 +66,7 @@ def test_other_files_are_refused(tmp_path, monkeypatch):
         gpupca.load(path)
     with monkeypatch.context() as patch:
         patch.setattr(model_file, "VERSION", model_file.VERSION + 1)
-        pca.save(path, overwrite=True)
+        pca.set_params(eps=1).save(path, overwrite=True)
     with pytest.raises(ValueError, match=r"newer than .* upgrade gpupca"):
         gpupca.load(path)
 
