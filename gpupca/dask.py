@@ -14,6 +14,8 @@ from gpupca.gather import cluster
 from gpupca.gather.moments import Moments
 from gpupca.inputs import Rows, chunks
 from gpupca.io.files import Files
+from gpupca.io.paths import Location
+from gpupca.io.remote import Remote
 
 __all__ = ["moments"]
 
@@ -24,7 +26,8 @@ def moments(data: Any, *, device: str = "auto", precision: Precision = "auto") -
     """The moments of a Dask array, or of `gpupca.open(...)` with each file read on a worker.
 
     This runs on the current scheduler. Only O(d²) numbers leave each task, and the order of the
-    merges is fixed, so neither timing nor a lost worker changes the result.
+    merges is fixed, so neither timing nor a lost worker changes the result. URLs with a
+    password or a query are read by this process, since a task would show them to the cluster.
 
     Parameters
     ----------
@@ -43,9 +46,13 @@ def moments(data: Any, *, device: str = "auto", precision: Precision = "auto") -
     if not (inputs.is_dask(data) or isinstance(data, Dataset)):
         raise TypeError(f"expected a Dask array or gpupca.open(...), not {type(data).__name__}")
     rows = inputs.as_rows(data)
-    if isinstance(data, Dataset) and rows.shape[1]:
+    if isinstance(data, Dataset) and rows.shape[1] and not any(map(_has_secrets, data.paths)):
         rows = replace(rows, on_workers=partial(_by_file, files_of(data)))
     return cluster.moments(rows, device, precision)
+
+
+def _has_secrets(path: Location) -> bool:
+    return isinstance(path, Remote) and bool(path.secrets)
 
 
 def _by_file(files: Files, job: Callable[[Rows], Any], join: Callable[..., Any]) -> Any:
@@ -53,7 +60,10 @@ def _by_file(files: Files, job: Callable[[Rows], Any], join: Callable[..., Any])
         return job(inputs.as_rows(opened()))
 
     # Partials, so that Dask does not look inside the arguments for tasks.
-    entries = (entry._replace(path=entry.path.absolute()) for entry in files.entries)
+    entries = (
+        e if isinstance(e.path, Remote) else e._replace(path=e.path.absolute())
+        for e in files.entries
+    )
     openers = (partial(Files, [entry], files.key, files.request) for entry in entries)
     total = chunks.joined(list(map(chunks.delayed(of_file), openers)), join)
     files.check_unchanged()

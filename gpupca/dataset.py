@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from gpupca import migrations
@@ -10,7 +9,7 @@ from gpupca.base.dtypes import HostArray
 from gpupca.inputs import Rows, as_rows
 from gpupca.io import kept
 from gpupca.io.files import Files, described, open_files
-from gpupca.io.paths import PathLike, located
+from gpupca.io.paths import Location, PathLike, located
 from gpupca.io.readers.choice import Request
 from gpupca.io.remote import Remote
 from gpupca.io.tables import Entry
@@ -36,7 +35,7 @@ class Dataset:
         self._files = files
 
     @property
-    def paths(self) -> tuple[Path, ...]:
+    def paths(self) -> tuple[Location, ...]:
         return self._files.paths
 
     @property
@@ -62,10 +61,10 @@ class Dataset:
         return as_rows(self._files)
 
     def __getstate__(self) -> dict[str, Any]:
-        files = [
-            (path.url if isinstance(path, Remote) else str(path), *rest)
-            for path, *rest in self._files.entries
-        ]
+        for path in self.paths:
+            if isinstance(path, Remote):
+                path.check_public()
+        files = [(str(path), *rest) for path, *rest in self._files.entries]
         request = self._files.request._asdict()
         return migrations.stamped({"files": files, "key": self._files.key, "request": request})
 

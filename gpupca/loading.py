@@ -1,6 +1,5 @@
 """Open whatever gpupca has stored."""
 
-from pathlib import Path
 from typing import Any
 
 from gpupca.backends import dispatch
@@ -8,7 +7,7 @@ from gpupca.compression import layouts
 from gpupca.compression.codec import codec_from
 from gpupca.compression.index import index
 from gpupca.io import container
-from gpupca.io.paths import PathLike, located
+from gpupca.io.paths import PathLike, local, located
 from gpupca.model import model_file
 
 
@@ -31,7 +30,7 @@ def load(path: PathLike, device: str = "auto") -> Any:
     """
     dispatch.check_device(device)
     if (path := located(path)).is_dir():
-        return index.load(Path(path), device)
+        return index.load(local(path), device)
     file = container.read(
         path, {model_file.KIND: model_file.VERSION, layouts.KIND: layouts.VERSION}
     )

@@ -23,6 +23,8 @@ from gpupca.cli import (
     search,
 )
 from gpupca.cli.common import say, with_file_options
+from gpupca.io.paths import URL, located
+from gpupca.io.remote import Remote
 
 app = typer.Typer(
     add_completion=False,
@@ -76,12 +78,21 @@ def run(arguments: list[str]) -> int:
             return int(app(_spelled_out(arguments), prog_name="gpupca", standalone_mode=False) or 0)
         except Exception as error:
             if hasattr(error, "format_message"):  # the parser's; typer does not export their base
-                say("error", f"{error.format_message()} (see --help)")
+                _say_error(f"{error.format_message()} (see --help)", arguments)
                 return 2
             if not isinstance(error, USER_ERRORS):
                 raise
-            say("error", str(error) or type(error).__name__)
+            _say_error(str(error) or type(error).__name__, arguments)
             return 1
+
+
+def _say_error(message: str, arguments: list[str]) -> None:
+    """A URL in the wrong place never becomes a `Remote`, and is quoted as it was typed."""
+    for word in arguments:
+        if (url := URL.search(word)) and isinstance(path := located(word[url.start() :]), Remote):
+            for secret in path.secrets:
+                message = message.replace(repr(secret)[1:-1], "").replace(secret, "")
+    say("error", message)
 
 
 def _spelled_out(arguments: list[str]) -> list[str]:

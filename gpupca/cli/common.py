@@ -4,30 +4,34 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import gpupca
 from gpupca.io import marks
 from gpupca.io.files import Files, described, open_files
-from gpupca.io.paths import located
+from gpupca.io.paths import Location, located
 from gpupca.io.readers import ENDINGS
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import ending
 
 MOST_CHARACTERS = 60  # of a cell on the terminal
 
+if TYPE_CHECKING:
+    Place = Location
+else:
+    Place = object  # typer takes no union
+
 Inputs = Annotated[
     list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs or URLs.")
 ]
 AS_PATH: dict[str, Any] = {"parser": located, "metavar": "PATH"}
 Model = Annotated[
-    Path,
+    Place,
     typer.Argument(parser=located, metavar="MODEL", help="A file that `gpupca fit` wrote."),
 ]
-Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write.", **AS_PATH)]
+Output = Annotated[Place, typer.Option("--output", "-o", help="Where to write.", **AS_PATH)]
 Key = Annotated[
     str | None,
     typer.Option(help="The column, tensor or data set to read; or columns, as a,b,c."),
@@ -36,7 +40,7 @@ Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Keep = Annotated[str | None, typer.Option(help="Columns that travel with their rows, as id,text.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Plot = Annotated[
-    Path | None,
+    Place | None,
     typer.Option(help="Draw the pictures to this PNG, SVG or PDF file.", **AS_PATH),
 ]
 
@@ -91,7 +95,7 @@ def suiting(pca: "gpupca.PCA") -> dict[str, Any]:
     return {"fills": pca.missing == "mean", "features": features}
 
 
-def load_model(path: Path, device: str = "auto") -> "gpupca.PCA":
+def load_model(path: Location, device: str = "auto") -> "gpupca.PCA":
     is_named_as_data = ending(path) in ENDINGS and ending(path) != ".safetensors"
     if is_named_as_data and path.is_file() and not marks.kind_of(path):
         raise ValueError(f"{path} is data, but a model from `gpupca fit` goes in this place")

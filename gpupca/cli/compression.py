@@ -39,6 +39,7 @@ from gpupca.compression.codec import decoding_of
 from gpupca.compression.index import edits, stored
 from gpupca.compression.index.catalogue import Catalogue
 from gpupca.compression.index.folder import Folder, check_local, written_here
+from gpupca.io.paths import local
 from gpupca.io.readers import ENDINGS
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import ending
@@ -75,7 +76,7 @@ def compress(
         raise ValueError(f"compress writes a folder, so {output} would mislead; drop the ending")
     if isinstance(wanted := clusters_of(clusters), int) and (model or earlier):
         raise ValueError("--clusters needs a fit to the rows; leave out --model and --codec")
-    earlier = Folder(Path(earlier)).parts()[0].codec if earlier and earlier.is_dir() else earlier
+    earlier = Folder(local(earlier)).parts()[0].codec if earlier and earlier.is_dir() else earlier
     codec = stored.read_codec(earlier, device) if earlier else None
     if codec and (
         model or size not in (None, codec.bytes_per_vector) or metric not in (None, codec.metric)
@@ -89,10 +90,10 @@ def compress(
     check_folder(output, [*data.paths, *filter(None, (model, earlier))])
     if codec is None and model is not None:
         codec = gpupca.Codec(load_model(model, device), size, metric)
-    with reading(data, "compressing") as rows, written_here(output) as local:
+    with reading(data, "compressing") as rows, written_here(output) as here:
         if codec is None:
             codec = gpupca.Codec.fit(rows, size, metric, device=device, clusters=wanted)
-        count = edits.compress(local, earlier or codec, rows, device)
+        count = edits.compress(here, earlier or codec, rows, device)
     size = codec.bytes_per_vector
     among = f", in {codec.clusters:,} clusters," if codec.clusters else ""
     print(
@@ -165,7 +166,7 @@ def decompress(
 ) -> None:
     """Decode to float32 rows, in an .npy file, or in Parquet with the kept columns."""
     found = stored.read(folder, names_of(keep), device)
-    outputs.check(output, "rows", force, Folder(Path(folder)).files())
+    outputs.check(output, "rows", force, Folder(local(folder)).files())
     wants_columns = keep is not None or output.suffix.lower() in PARQUET_ENDINGS
     columns = found.catalogue.columns_from(0, only_live=True) if wants_columns else None
     decoding = decoding_of(found.codec)

@@ -10,7 +10,7 @@ from gpupca.compression.index.folder import Folder, check_unused
 from gpupca.compression.training import ClusterCount
 from gpupca.io.atomic import check_output
 from gpupca.io.listing import is_own
-from gpupca.io.paths import located
+from gpupca.io.paths import Location, located
 from gpupca.io.remote import Remote
 
 MetricOption = Annotated[
@@ -49,12 +49,12 @@ def clusters_of(text: str) -> ClusterCount:
     return int(text) if text.isdecimal() else "auto"
 
 
-def check_folder(output: Path, inputs: Iterable[Path]) -> None:
+def check_folder(output: Location, inputs: Iterable[Location]) -> None:
     check_output(output, inputs, is_folder=True)
     check_unused(output) if isinstance(output, Remote) else Folder(output).check_replaceable()
 
 
-def check_apart(folder: Path, inputs: Iterable[Path]) -> None:
+def check_apart(folder: Path, inputs: Iterable[Location]) -> None:
     for path in inputs:
         if is_own(path):
             raise ValueError(f"{path} is part of an index, not rows to add to {folder}")

@@ -19,7 +19,7 @@ from gpupca.compression.index import stored
 from gpupca.compression.index.catalogue import Catalogue
 from gpupca.diagnostics import bartlett_sphericity
 from gpupca.io.atomic import check_output
-from gpupca.io.paths import located
+from gpupca.io.paths import Location, located
 
 SHARES = (0.90, 0.95, 0.99)
 SIGNIFICANCE = 0.01
@@ -86,7 +86,7 @@ def _codec_in_words(facts: dict[str, Any], own: list[str]) -> Iterator[str]:
     yield f"kept columns: {printable(', '.join(names)) or 'none'}"
 
 
-def _of_model(pca: "gpupca.PCA", plot: Path | None) -> dict[str, Any]:
+def _of_model(pca: "gpupca.PCA", plot: Location | None) -> dict[str, Any]:
     from gpupca.model.estimator import fitted_of
 
     whole, fitted = pca, fitted_of(pca)

@@ -27,7 +27,7 @@ from gpupca.compression.index import hits, stored
 from gpupca.compression.index.folder import Folder
 from gpupca.compression.index.hits import OWN_COLUMNS
 from gpupca.io import kept
-from gpupca.io.paths import located
+from gpupca.io.paths import local, located
 from gpupca.io.readers.choice import Request
 from gpupca.io.writers import PARQUET_ENDINGS
 
@@ -70,7 +70,7 @@ def search(
     if output is None:
         _print(results, names)
         return
-    own = [file for path in folders for file in Folder(Path(path)).files()]
+    own = [file for path in folders for file in Folder(local(path)).files()]
     read = [*own, *asked.paths, *(originals.paths if originals else ())]
     outputs.check(output, "hits", force, read, [queries, *(rerank or ())])
     print(f"wrote {hits.write(output, results, schema):,} hits to {output}")

@@ -99,6 +99,7 @@ def _file_target(path: PathLike) -> Path:
 
 
 def _resolved(path: PathLike) -> Path:
+    assert not isinstance(path, Remote)
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {Path(path).parent}")

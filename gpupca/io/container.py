@@ -2,11 +2,9 @@
 
 import json
 import math
-import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,7 @@ from gpupca.base.dtypes import HostArray
 from gpupca.inputs import Columns
 from gpupca.io.atomic import new_file
 from gpupca.io.marks import check_replaceable
-from gpupca.io.paths import PathLike, located
+from gpupca.io.paths import Location, PathLike, local, located
 
 _PREFIX = "gpupca."
 
@@ -26,7 +24,7 @@ _PREFIX = "gpupca."
 class Contents:
     """A file's settings and tensors, each checked as it is taken."""
 
-    path: Path
+    path: Location
     kind: str
     version: int
     settings: dict[str, Any]
@@ -102,7 +100,7 @@ def read(path: PathLike, newest: Mapping[str, int]) -> Contents:
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
     try:
-        with safe_open(os.fspath(path), "numpy") as file:
+        with safe_open(local(path), "numpy") as file:
             metadata = file.metadata() or {}
             kind, version = _format(path, metadata, newest)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -118,7 +116,7 @@ def read(path: PathLike, newest: Mapping[str, int]) -> Contents:
     return Contents(path, kind, version, settings, tensors)
 
 
-def _format(path: Path, metadata: dict[str, str], newest: Mapping[str, int]) -> tuple[str, int]:
+def _format(path: Location, metadata: dict[str, str], newest: Mapping[str, int]) -> tuple[str, int]:
     if not metadata.get("format", "").startswith(_PREFIX):
         raise ValueError(f"{path} is a safetensors file, but not a gpupca model or codec")
     kind, version = metadata["format"].removeprefix(_PREFIX), metadata.get("format_version", "")
@@ -134,7 +132,7 @@ def _format(path: Path, metadata: dict[str, str], newest: Mapping[str, int]) -> 
     return kind, int(version)
 
 
-def _damaged(path: Path, reason: str) -> ValueError:
+def _damaged(path: Location, reason: str) -> ValueError:
     return ValueError(f"{path} is damaged: {reason}")
 
 

@@ -8,25 +8,23 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from gpupca.backends.cpu import threads
 from gpupca.base.dtypes import DType, HostArray, result_dtype
-from gpupca.base.extras import pa
 from gpupca.inputs import Columns, Kept, Matrix, Needs, Rows, adapt
 from gpupca.inputs.matrix import is_sparse
 from gpupca.inputs.rows import picked_from
-from gpupca.io.kept import check_alike
-from gpupca.io.listing import expand
-from gpupca.io.paths import PathLike, is_remote
+from gpupca.io import kept
+from gpupca.io.listing import check_distinct, expand
+from gpupca.io.paths import Location, PathLike, each, version_of
 from gpupca.io.read_ahead import in_order
 from gpupca.io.readers import ARRAY_READERS, ENDINGS, FORMATS, TABLE_READERS
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import BadFile, BadRow, Shard, ending, listed
-from gpupca.io.remote import Remote, side_by_side
+from gpupca.io.remote import Remote
 from gpupca.io.skipping import Skipped
 from gpupca.io.tables import Entry, with_constants
 
@@ -39,7 +37,7 @@ class Files:
 
     def __init__(
         self,
-        files: Iterable[Path | Entry],
+        files: Iterable[Location | Entry],
         key: str | None,
         request: Request | None = None,
         skipped: Skipped | None = None,
@@ -48,11 +46,11 @@ class Files:
         self.paths = tuple(entry.path for entry in self.entries)
         self.key, self.request = key, request or Request()
         self.skipped = skipped or Skipped()
-        self._shards: list[tuple[Path, Shard]] = []
+        self._shards: list[tuple[Location, Shard]] = []
         self._columns = Columns(0)
-        self._stamps: dict[Path, object] = {}
-        self._has_urls = any(map(is_remote, self.paths))
-        shards = (side_by_side if self._has_urls else map)(self._opened, self.entries)
+        self._versions: dict[Location, object] = {}
+        self._has_urls = any(isinstance(path, Remote) for path in self.paths)
+        shards = each(self._opened, self.entries, self._has_urls)
         for path, shard in zip(self.paths, shards, strict=True):
             if shard.rows == 0:
                 continue
@@ -63,7 +61,7 @@ class Files:
             self._shards.append((path, shard))
 
     def _opened(self, entry: Entry) -> Shard:
-        self._stamps[entry.path] = _stamp(entry.path.stat())
+        self._versions[entry.path] = version_of(entry.path)
         with _naming(entry.path):
             return _shard(entry, self.key, self.request)
 
@@ -110,15 +108,16 @@ class Files:
     def _kept(self) -> Kept | None:
         """The columns to keep, from all the files."""
         parts = [(path, shard.kept) for path, shard in self._shards if shard.kept]
-        check_alike([(path, part.schema) for path, part in parts])
+        if not parts:
+            return None
+        schema = kept.in_common([(path, part.schema) for path, part in parts])
 
         def read() -> Iterator[Any]:
             for path, part in parts:
-                yield from self._guarded(path, part.read)
+                yield from map(partial(kept.typed_as, schema), self._guarded(path, part.read))
             self.check_unchanged()
 
-        fields = [field.with_nullable(True) for field in parts[0][1].schema] if parts else []
-        return Kept(pa.schema(fields), read) if parts else None
+        return Kept(schema, read)
 
     def _picked(self, numbers: HostArray) -> Iterator[tuple[HostArray, HostArray]]:
         end = 0
@@ -154,19 +153,18 @@ class Files:
         first = {shard.chosen: path for path, shard in reversed(self._shards) if shard.chosen}
         return [f"{path}: reading {chosen}" for chosen, path in reversed(first.items())]
 
-    def check_unchanged(self, *paths: Path) -> None:
+    def check_unchanged(self, *paths: Location) -> None:
         """Their headers were read at the start, so other contents would be misread or cut short."""
 
-        def check(path: Path) -> None:
-            status = path.stat_again() if isinstance(path, Remote) else path.stat()
-            if _stamp(status) != self._stamps[path]:
+        def check(path: Location) -> None:
+            if version_of(path, afresh=True) != self._versions[path]:
                 raise BadFile(f"{path} has changed since it was opened; open it again")
 
-        list((side_by_side if self._has_urls else map)(check, paths or self.paths))
+        each(check, paths or self.paths, self._has_urls)
 
-    def _glance_at(self, path: Path) -> None:
+    def _glance_at(self, path: Location) -> None:
         """For each batch. An object at a URL is checked only after a pass, since that is slow."""
-        if not is_remote(path) and _stamp(path.stat()) != self._stamps[path]:
+        if version_of(path) != self._versions[path]:
             self.check_unchanged(path)
 
     def batches(self) -> Iterator[Matrix]:
@@ -205,7 +203,7 @@ class Files:
             for blocks in self._guarded(path, shard.parts):
                 yield placed(file, next(numbers), blocks)
 
-    def _guarded(self, path: Path, read: Callable[[], Iterable[Item]]) -> Iterator[Item]:
+    def _guarded(self, path: Location, read: Callable[[], Iterable[Item]]) -> Iterator[Item]:
         self._glance_at(path)
         try:
             with _naming(path):
@@ -228,10 +226,6 @@ def _of_columns(
 
 def _again(reopen: Callable[[Needs], Rows], before: Needs, needs: Needs) -> Rows:
     return reopen(Needs(*(new or old for new, old in zip(needs, before, strict=True))))  # type: ignore[arg-type]
-
-
-def _stamp(status: Any) -> object:
-    return status.st_size, status.st_mtime_ns
 
 
 def _picked(shard: Shard, numbers: HostArray) -> Iterator[HostArray]:
@@ -288,18 +282,19 @@ def described(format: Any, delimiter: Any, decimal: Any, header_lines: Any) -> R
 def open_files(
     paths: PathLike | Iterable[PathLike], key: str | None, request: Request | None = None
 ) -> Files:
-    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    given = [paths] if isinstance(paths, str | os.PathLike | Remote) else list(paths)
     if not given:
         raise ValueError("no files were given")
     format = request.format if request else None
-    files = Files([file for path in given for file in expand(path, format)], key, request)
+    files = Files(expand(given, format), key, request)
+    check_distinct(files.paths)
     for note in files.notes():
         warnings.warn(note, UserWarning, stacklevel=3)
     return files
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming(path: Location) -> Iterator[None]:
     """Each format's library has errors of its own, and few of them say which file."""
     try:
         yield

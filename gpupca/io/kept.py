@@ -10,6 +10,7 @@ import numpy as np
 from gpupca.base.dtypes import HostArray
 from gpupca.base.extras import pa, pq
 from gpupca.inputs import Kept
+from gpupca.io.paths import Location
 from gpupca.io.readers import parquet
 from gpupca.io.readers.arrow_types import taken
 from gpupca.io.readers.columnar import KEPT_ROWS
@@ -56,7 +57,7 @@ class ColumnFile:
         return pa.Table.from_batches(tables, self.schema)
 
 
-def check_alike(schemas: Sequence[tuple[Path, Any]]) -> None:
+def check_alike(schemas: Sequence[tuple[Location, Any]]) -> None:
     def described(schema: Any) -> str:
         return ", ".join(f"{field.name} as {field.type}" for field in schema or ()) or "none"
 
@@ -68,7 +69,7 @@ def check_alike(schemas: Sequence[tuple[Path, Any]]) -> None:
             )
 
 
-def in_common(schemas: Sequence[tuple[Path, Any]]) -> Any:
+def in_common(schemas: Sequence[tuple[Location, Any]]) -> Any:
     """The schema of several files' columns. One that is all null in a file has no type there."""
     typed = {f.name: f for _, schema in schemas[::-1] for f in schema if f.type != pa.null()}
     filled = [

@@ -1,168 +1,206 @@
-"""The files that a path, a folder or a glob stands for."""
+"""The files that a path, a folder or a glob stands for. Where that is in doubt, it is refused."""
 
 import fnmatch
 import glob
 import json
 import os
 import re
-import warnings
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from gpupca.io import marks, tables
-from gpupca.io.paths import PathLike, is_remote, located
-from gpupca.io.readers import ARRAY_READERS, ENDINGS, FORMATS
+from gpupca.io.index_files import is_index_file
+from gpupca.io.paths import Location, PathLike, located, version_of
+from gpupca.io.readers import ENDINGS, FORMATS
 from gpupca.io.readers.shard import ending, listed
 from gpupca.io.remote import Remote
 from gpupca.io.tables import Entry
 
-# A folder gives only the files of its first rank. So one that opened before an ending was read, or
-# before gpupca wrote there, still gives the same rows.
-FIRST = {*ARRAY_READERS, ".h5", ".hdf5", ".parquet", ".pq", ".csv", ".tsv"}
-ANNDATA, LATER, TEXT, NO_DATA = range(1, 5)
 PART_NAME = re.compile(r"part-([1-9][0-9]*)")  # of a change to an index
-_NO_DATA = re.compile(r"(readme|licen[cs]e)\b.*\.txt|cache-[0-9a-f]{16}.*\.arrow", re.IGNORECASE)
-_BESIDE = re.compile(r"_.*|readme.*|licen[cs]e.*|.*\.(md|json|ya?ml|crc|log)", re.IGNORECASE)
+_HIDDEN = ".", "_temporary", "__MACOSX", "lost+found"
+_NO_DATA = re.compile(
+    r"(readme|licen[cs]e|requirements)(\b.*\.txt)?|cache-[0-9a-f]{16}.*\.arrow|_[a-z_]+"
+    r"|.*\.(md|json|ya?ml|crc|log)",
+    re.IGNORECASE,
+)
+_UNREAD = ".bz2", ".gz", ".lz4", ".xz", ".zip", ".zst", ".part", ".crdownload", ".incomplete"
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|test|val(?:id(?:ation)?)?|dev|eval|holdout|base|learn|corpus|query|queries)"
+    r"(?:ing|set)?(?![a-z])"
+)
+_NUMBERED = re.compile(r"(.*?)(\d+)(?:[-_]of[-_](\d+)(?:-[\da-f]{16})?)?(\.[a-z].*)")
+_IS_NARROWED = re.compile(r"[\[?]|\d\*")  # a glob that picks some shards on purpose
 _NAME_ONE = f"expected {FORMATS}. --format (format=) names one of those, whatever the ending"
+_NAME_THEM = "to mean just these, pass their names"
 
 
-def expand(given: PathLike, format: str | None = None) -> list[Entry]:
+def expand(paths: Sequence[PathLike], format: str | None = None) -> list[Entry]:
     """`format` is an ending that the user says the files have, whatever their names."""
-    path = located(given)
-    if path.is_file():
-        if not format and ending(path) not in ENDINGS:
+    entries: list[Entry] = []
+    logs: dict[Location, list[Entry] | None] = {}
+    for path in map(located, paths):
+        is_named = path.is_file()
+        if is_named and not format and ending(path) not in ENDINGS:
             raise ValueError(f"{path} is of no known format; {_NAME_ONE}")
-        if (
-            ending(path) == ".parquet"
-            and not is_remote(path)
-            and (root := tables.table_above(path))
-        ):
-            message = f"files of the Delta table {root} may hold deleted rows; pass its folder"
-            warnings.warn(message, UserWarning, stacklevel=2)
-        return [Entry(path)]
-    is_folder = path.is_dir()
-    if isinstance(path, Remote):
-        within = len(path.parts) - path.is_glob()
-        found = [f for f in path.files() if not any(map(_is_hidden, f.parts[within:]))]
-    else:
-        found = list(_files_within(path)) if is_folder else _matches(path)
-    if not found and not is_folder:
-        raise FileNotFoundError(f"there is no file {path}")
-    logged, found = tables.by_their_logs(path, found)
-    if logged and not any(ending(file) in ENDINGS for file in found):
-        return logged
-    return logged + list(map(Entry, _chosen(path, found, is_folder, format)))
+        files = [path] if is_named else _of_one_format(path, format)
+        # A link to one file on the web gives no way to look around it.
+        is_alone = is_named and str(path).startswith(("http://", "https://"))
+        if (format or ending(files[0])) == ".parquet" and not is_alone:
+            logged, files = tables.current(path, files, logs)
+            _check_one_split(path, [entry.path for entry in logged])
+            entries += logged
+        _check_one_split(path, files)
+        if not (is_named or _IS_NARROWED.search(path.name)):
+            _check_no_gap(path, files)
+        entries += map(Entry, sorted(files, key=_natural_order))
+    return entries
 
 
-def _chosen(path: Path, found: list[Path], is_folder: bool, format: str | None) -> list[Path]:
-    # A broken link stays, and fails when it is opened: to pass over it would lose a shard.
-    found = [file for file in found if is_remote(file) or not file.is_dir()]
-    known = [file for file in found if ending(file) in ENDINGS]
-    saved = _hugging_face_shards(known)
-    if format:
-        named = [file for file in known if ending(file).removesuffix(".gz") == format]
-        unknown = [f for f in found if ending(f) not in ENDINGS and not _BESIDE.fullmatch(f.name)]
-        known = (named or unknown or known) if is_folder else found
-    ranks = {file: 0 if format and not is_folder else _rank(file, saved) for file in known}
-    if not ranks:
-        raise ValueError(f"{path} has no files of a known format; {_NAME_ONE}")
-    best = min(ranks.values())
-    files = [file for file, rank in ranks.items() if rank == best]
-    passed = {ending(file) for file, rank in ranks.items() if best < rank < NO_DATA}
-    passed |= {"".join(file.suffixes[-2:]) for file in found if _is_packed_shard(file)}
-    for name in sorted(passed):
-        message = f"{path}: its {name} files were passed over; a glob or --format chooses others"
-        warnings.warn(message, UserWarning, stacklevel=2)
-    if len({file.resolve() for file in files}) < len(files):
-        message = f"{path}: links lead to one file more than once, so its rows are repeated"
-        warnings.warn(message, UserWarning, stacklevel=2)
-    endings = sorted(set(map(ending, files)))
-    if is_folder and len(endings) > 1:  # such as labels.csv beside the embeddings
-        example = path / f"*{endings[0]}"
-        raise ValueError(f"{path} has {listed(endings)} files; choose with a glob: '{example}'")
-    if is_folder:
-        _check_complete(files, saved)
-    tables.warn_of_splits(path, files)
-    tables.warn_of_gaps(path, files)
-    return sorted(files, key=_natural_order)
-
-
-def would_take(text: str, output: Path) -> bool:
-    """Whether `expand` would find a file of rows that was written to `output`."""
-    path = located(text)
-    if is_remote(path) or is_remote(output):
-        pattern = str(path) if glob.has_magic(str(path)) else f"{str(path).rstrip('/')}/*"
-        return ending(output) in ENDINGS and fnmatch.fnmatch(str(output), pattern)
-    output = output.expanduser().absolute()
-    if ending(output) not in ENDINGS or path.is_file():
-        return False
-    if path.is_dir():
-        folders, pattern = [folder for folder, _ in _walk(path)], "*"
-    else:
-        folders, pattern = _matches(path.parent), path.name
-    is_within = output.parent.resolve() in map(Path.resolve, folders)
-    return is_within and fnmatch.fnmatch(output.name, pattern) and not _is_hidden(output.name)
-
-
-def is_own(file: Path) -> bool:
-    """A model, a codec, or part of what `compress` wrote."""
-    if is_remote(file):  # to look inside would be to download it
-        return False
-    if file.name in ("codes.npy", "columns.parquet", "removed.npy"):
-        is_in_part = PART_NAME.fullmatch(file.parent.name) and is_own(
-            file.parent.parent / file.name
-        )
-        return bool(is_in_part) or is_own(file.with_name("codec.safetensors"))
-    return ending(file) == ".safetensors" and marks.kind_of(file) is not None
-
-
-def _rank(file: Path, saved: dict[Path, set[Path]]) -> int:
-    if _NO_DATA.fullmatch(file.name) or is_own(file) or _is_left_over(file, saved):
-        return NO_DATA
-    if ending(file) in FIRST:
-        return 0
-    return {".h5ad": ANNDATA, ".txt": TEXT, ".txt.gz": TEXT}.get(ending(file), LATER)
-
-
-def _is_left_over(file: Path, saved: dict[Path, set[Path]]) -> bool:
-    """Hugging Face leaves caches and earlier shards beside those that it lists."""
-    return ending(file) == ".arrow" and file.parent in saved and file not in saved[file.parent]
-
-
-def _check_complete(files: list[Path], saved: dict[Path, set[Path]]) -> None:
-    for folder in _arrow_folders(files):
-        for shard in sorted(saved.get(folder, ())):
-            if not shard.exists():
-                raise FileNotFoundError(
-                    f"{shard} is missing, though the state.json beside it lists it; to read the "
-                    "others alone, name them or use a glob"
+def check_distinct(files: Sequence[Location]) -> None:
+    seen: dict[object, int] = {}
+    for at, file in enumerate(files):
+        if isinstance(file, Remote):  # the query may be all that tells two files apart
+            own: object = file.parts, version_of(file)[1] or file.url
+        else:
+            own = (
+                (status.st_dev, status.st_ino) if (status := file.stat()).st_ino else file.resolve()
+            )
+        for mark in (own, str(file).removesuffix(".gz") if isinstance(file, Path) else own):
+            if (first := seen.setdefault(mark, at)) != at:
+                raise ValueError(
+                    f"{files[first]} and {file} are the same file, so its rows would count "
+                    "twice; pass it once"
                 )
 
 
-def _hugging_face_shards(files: list[Path]) -> dict[Path, set[Path]]:
-    """What each folder's state.json lists, where it has one."""
-    saved = {}
-    for folder in _arrow_folders(files):
+def would_take(text: str, output: Location) -> bool:
+    """Whether `expand` would find a file of rows that was written to `output`."""
+    path = located(text)
+    if isinstance(path, Remote) or isinstance(output, Remote):
+        taken = path if glob.has_magic(str(path)) else path / "*"
+        return ending(output) in ENDINGS and fnmatch.fnmatch(str(output), str(taken))
+    if ending(output) not in ENDINGS or path.is_file() or output.name.startswith(_HIDDEN):
+        return False
+    pattern = path / "**" / "*" if path.is_dir() else path
+    is_within = output.parent.resolve() in map(Path.resolve, _matches(pattern.parent))
+    return is_within and fnmatch.fnmatch(output.name, pattern.name)
+
+
+def is_own(file: Location) -> bool:
+    """A model, a codec, or part of an index. At a URL, only its name is looked at."""
+    if is_index_file(file.name) or isinstance(file, Remote):
+        return is_index_file(file.name)
+    if file.name in ("codes.npy", "columns.parquet", "removed.npy"):
+        tops = file.parents[: 2 if PART_NAME.fullmatch(file.parent.name) else 1]
+        return any(is_own(top / "codec.safetensors") for top in tops)
+    return ending(file) == ".safetensors" and marks.kind_of(file) is not None
+
+
+def _of_one_format(path: Location, format: str | None) -> list[Location]:
+    found: list[Location]
+    if isinstance(path, Remote):
+        top = len(path.parts) - path.is_glob()
+        found = [f for f in path.files() if not any(p.startswith(_HIDDEN) for p in f.parts[top:])]
+    else:
+        # A broken link stays, and fails when it is opened: to pass over it would lose a shard.
+        here = [f for f in (_within(path) if path.is_dir() else _matches(path)) if not f.is_dir()]
+        found = [*here]
+        if lost := [file for file in here if not file.suffix and not file.exists()]:
+            raise FileNotFoundError(
+                f"{lost[0]} is a broken link, perhaps to rows; mend or remove it"
+            )
+    if not found and not path.is_dir():
+        raise FileNotFoundError(f"there is no file {path}")
+    if format and not path.is_dir():
+        return found
+    groups: dict[str, list[Location]] = defaultdict(list)
+    for file in _as_saved(found, path.is_dir()):
+        if not (_NO_DATA.fullmatch(file.name) or is_own(file)):
+            groups[_format_of(file)].append(file)
+    unknown = groups.pop("", [])
+    if format and (files := groups.get(format) or unknown):
+        return files
+    if len(groups) > 1:  # such as labels.csv beside the embeddings
+        raise ValueError(
+            f"{path} has {listed(sorted(groups))} files; choose with a glob, or --format (format=)"
+        )
+    if not groups.keys() & ENDINGS:
+        raise ValueError(f"{path} has no files of a known format; {_NAME_ONE}")
+    return groups.popitem()[1]
+
+
+def _format_of(file: Location) -> str:
+    """Its ending; or two, for a shard that is packed or half downloaded; or none."""
+    if ending(file) in ENDINGS:
+        return ending(file).removesuffix(".gz")
+    inner, outer = ending(Path(Path(file.name).stem)), file.suffix.lower()
+    return inner + outer if inner in ENDINGS and outer in _UNREAD else ""
+
+
+def _as_saved(files: list[Location], is_whole: bool) -> list[Location]:
+    """Without the earlier shards that Hugging Face leaves beside those in its state.json."""
+    saved: dict[Location, set[str]] = {}
+    for folder in {file.parent for file in files if ending(file) == ".arrow"}:
         with suppress(OSError, ValueError, LookupError, TypeError):
             state = json.loads((folder / "state.json").read_bytes())
-            saved[folder] = {folder / entry["filename"] for entry in state["_data_files"]}
-    return saved
+            saved[folder] = {entry["filename"] for entry in state["_data_files"]}
+    for folder, names in saved.items() if is_whole else ():
+        if lost := names - {file.name for file in files if file.parent == folder}:
+            raise FileNotFoundError(
+                f"{folder / min(lost)} is missing, though the state.json beside it lists it; to "
+                "read the others alone, name them or use a glob"
+            )
+    return [f for f in files if ending(f) != ".arrow" or f.name in saved.get(f.parent, [f.name])]
 
 
-def _arrow_folders(files: list[Path]) -> list[Path]:
-    return sorted({file.parent for file in files if ending(file) == ".arrow"})
+def _check_one_split(given: Location, files: Sequence[Location]) -> None:
+    common = len(os.path.commonprefix([file.parts[:-1] for file in files]))  # noqa: RUF071
+    splits: dict[str, Location] = {}
+    for file in files:
+        if found := _SPLIT.findall("/".join(file.parts[common:]).lower()):
+            splits.setdefault("/".join(dict.fromkeys(found)), file)
+    if len(splits) > 1:
+        file = splits[name := "train" if "train" in splits else min(splits)]
+        pattern = f"*{name}*" if name in file.name.lower() else "*"
+        raise ValueError(
+            f"{given} mixes the splits {listed(sorted(splits))}; for one alone, pass "
+            f"'{file.parent / pattern}', or for several, a glob for each"
+        )
+    aside = [f for f in files if any(p[0] == "_" and "=" not in p for p in f.parts[common:])]
+    if 0 < len(aside) < len(files):
+        raise ValueError(
+            f"{given} has {aside[0]}, which its leading _ may set aside; move it, or pass the "
+            "files or folders that are meant"
+        )
 
 
-def _is_packed_shard(file: Path) -> bool:
-    is_packed = file.suffix.lower() in (".bz2", ".gz", ".lz4", ".xz", ".zip", ".zst")
-    return (
-        is_packed and ending(file) not in ENDINGS and ending(Path(Path(file.name).stem)) in ENDINGS
-    )
+def _check_no_gap(given: Location, files: Sequence[Location]) -> None:
+    """Among shards that say how many they are, or that count up from 0 or 1."""
+    runs: dict[tuple[Location, str], dict[tuple[int, int], re.Match[str]]] = defaultdict(dict)
+    for file in files:
+        if name := _NUMBERED.fullmatch(file.name):
+            runs[file.parent, name[1]][int(name[3] or 0), int(name[2])] = name
+    for run in runs.values():
+        (total, first), (most, last) = min(run), max(run)
+        if total != most:
+            raise ValueError(
+                f"{given} mixes shards such as {run[min(run)][0]} and {run[max(run)][0]}"
+            )
+        start = int(last == total) if total else first  # some count from 1
+        count = total or last - first + 1
+        if len(run) < count and (total or (first <= 1 and count < 2 * len(run))):
+            lost = next(n for n in range(start, start + count) if (total, n) not in run)
+            name = run[total, first]
+            raise FileNotFoundError(
+                f"{given} lacks {count - len(run):,} of {count:,} shards, such as {name[1]}"
+                f"{lost:0{len(name[2])}}{name[0][name.end(2) :]}; fetch them, or {_NAME_THEM}"
+            )
 
 
-def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder once, with its files. Links come last, so that a folder goes by its own name."""
+def _within(root: Path) -> Iterator[Path]:
+    """Each folder once, and its files. Links come last, so that a folder goes by its own name."""
     seen, tops = set(root.resolve().parents), [root]
     for top in tops:
         for folder, folders, names in os.walk(top, onerror=_unreadable):
@@ -170,31 +208,22 @@ def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
                 folders.clear()
                 continue
             seen.add(real)
-            folders[:] = sorted(name for name in folders if not _is_hidden(name))
+            folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN))
             tops += [Path(folder, name) for name in folders if Path(folder, name).is_symlink()]
-            yield Path(folder), [name for name in names if not _is_hidden(name)]
-
-
-def _files_within(root: Path) -> Iterator[Path]:
-    for file in (folder / name for folder, names in _walk(root) for name in names):
-        if not file.suffix and not file.exists():  # it may be a folder on a lost disk
-            warnings.warn(f"{file} is a broken link", UserWarning, stacklevel=2)
-        yield file
+            yield from (Path(folder, name) for name in ("", *names) if not name.startswith(_HIDDEN))
 
 
 def _matches(pattern: Path) -> list[Path]:
     """As `glob`, which would pass over unreadable folders, and follow a loop of links for ever."""
-    if not glob.has_magic(str(pattern)):
+    if not glob.has_magic(str(pattern)) or pattern.is_dir():
         return [pattern] if os.path.lexists(pattern) else []
     found: list[Path] = []
     for folder in filter(Path.is_dir, _matches(pattern.parent)):
         if pattern.name == "**":
-            found += [
-                path for at, names in _walk(folder) for path in (at, *(at / n for n in names))
-            ]
+            found += _within(folder)
         elif os.access(folder, os.R_OK | os.X_OK if glob.has_magic(pattern.name) else os.X_OK):
             found += [folder / name for name in glob.glob(pattern.name, root_dir=folder)]
-        elif not _is_hidden(folder.name):
+        elif not folder.name.startswith(_HIDDEN):
             _unreadable(PermissionError(None, "Permission denied", os.fspath(folder)))
     return found
 
@@ -205,11 +234,6 @@ def _unreadable(error: OSError) -> None:
     )
 
 
-def _is_hidden(name: str) -> bool:
-    """Dot files, and the folders that Spark, macOS and fsck leave."""
-    return name.startswith((".", "_temporary", "__MACOSX", "lost+found"))
-
-
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
-    pieces = re.split(r"(\d+)", str(path).casefold())
+def _natural_order(path: Location) -> tuple[list[str | int], str]:
+    pieces = re.split(r"(\d+)", "/".join(path.parts).casefold())
     return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], str(path)

@@ -2,11 +2,10 @@
 
 import json
 import re
-from pathlib import Path
 from typing import IO, Any
 
 from gpupca.base.extras import pq
-from gpupca.io.paths import PathLike, located
+from gpupca.io.paths import Location, PathLike, located, size_of
 
 PARQUET_KEY = "gpupca.output"
 PLOT_MARK = "a plot by gpupca"
@@ -19,7 +18,7 @@ _IN_WORDS = {"pca": "a model", "codec": "a codec", "onnx": "a model's graph", "p
 def check_replaceable(path: PathLike, kind: str, overwrite: bool) -> None:
     """Refuse to write `kind` in the place of anything else. An empty file loses nothing."""
     file = located(path)
-    if overwrite or not file.is_file() or not file.stat().st_size or kind_of(file) == kind:
+    if overwrite or not file.is_file() or not size_of(file) or kind_of(file) == kind:
         return
     raise FileExistsError(
         f"{file} exists, and may hold something other than {_IN_WORDS.get(kind, kind)} that gpupca "
@@ -33,7 +32,7 @@ def parquet_mark(kind: str, schema: Any, rows: int) -> str:
     return json.dumps([kind, rows, schema.names])
 
 
-def kind_of(path: Path) -> str | None:
+def kind_of(path: Location) -> str | None:
     """What gpupca wrote in this file, if that can be proved. An .npy or CSV file has no mark."""
     try:
         with path.open("rb") as file:

@@ -2,25 +2,54 @@
 
 import os
 import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeAlias, cast
+from typing import TypeAlias, TypeVar
 
 from gpupca.io.remote import Remote
 
-PathLike: TypeAlias = str | os.PathLike[str]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Location: TypeAlias = Path | Remote
+PathLike: TypeAlias = str | os.PathLike[str] | Remote
 
-_URL = re.compile(r"([a-z][a-z\d+.-]+):/(/?)", re.IGNORECASE)  # `Path` leaves one of the slashes
+AT_ONCE = 16  # requests to a store
+URL = re.compile(r"([a-z][a-z\d+.-]+):/(/?)", re.IGNORECASE)  # `Path` leaves one of the slashes
 
 
-def located(path: PathLike) -> Path:
-    """A URL gives a `Remote`, which stands in for a `Path` as far as this package uses one."""
+def located(path: PathLike) -> Location:
     if isinstance(path, Remote):
-        return cast(Path, path)
+        return path
     text = os.fspath(path)
-    if (url := _URL.match(text)) and (url[2] or not os.path.lexists(text.partition("/")[0])):
-        return cast(Path, Remote(f"{url[1].lower()}://{text[url.end() :]}"))
-    return Path(text).expanduser()
+    if not (url := URL.match(text)) or (not url[2] and os.path.lexists(text.partition("/")[0])):
+        return Path(text).expanduser()
+    from gpupca.io.web import Web  # only now, since its imports slow every start
+
+    scheme = url[1].lower()
+    return (Web if scheme in ("http", "https") else Remote)(f"{scheme}://{text[url.end() :]}")
 
 
-def is_remote(path: object) -> bool:
-    return isinstance(path, Remote)
+def local(path: Location) -> Path:
+    """For a library that needs a file on disk. A copy lasts as long as its `Remote`."""
+    return path.download() if isinstance(path, Remote) else path
+
+
+def size_of(path: Location) -> int:
+    return path.size if isinstance(path, Remote) else path.stat().st_size
+
+
+def version_of(path: Location, afresh: bool = False) -> tuple[object, object]:
+    """It differs after a change. A URL's is as it first was, unless `afresh`."""
+    if isinstance(path, Remote):
+        return path.version(afresh)
+    return (status := path.stat()).st_size, status.st_mtime_ns
+
+
+def each(function: Callable[[Item], Result], items: Sequence[Item], overlap: bool) -> list[Result]:
+    """`map`, with the waits for a store overlapped if so asked."""
+    pool = ThreadPoolExecutor(AT_ONCE)
+    try:
+        return list((pool.map if overlap else map)(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,5 +1,6 @@
-"""An object at a URL, by fsspec. No message shows a URL's password or query."""
+"""A file or a folder at a URL, by fsspec."""
 
+import glob
 import os
 import re
 import shutil
@@ -8,48 +9,42 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from io import BufferedReader
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, BinaryIO, Self, TypeVar
 
-from gpupca.base.extras import require
+from gpupca.base.extras import fsspec
 from gpupca.io.ranged import RangedFile
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 PAUSES = 0.1, 0.5, 2.0  # seconds, before each further attempt
-AT_ONCE = 16  # objects that are looked up side by side
-DRIVERS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub", "http": "aiohttp"}
+PATIENCE = 300  # seconds in all that a server may ask one request to wait
 VERSION_FIELDS = "ETag", "etag", "blob_id", "generation", "Last-Modified", "mtime"
-_SECRETS = re.compile(
-    r"(?<=://)[^/\s]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*"
-)
-
-
-class Status(NamedTuple):
-    st_size: int
-    st_mtime_ns: object  # or whatever else tells one version from another
+# What follows a colon is a port, or else a password, in which people leave / and @ unescaped.
+PASSWORD = r"[^/:@\[]*:(?!\d*(?:[/?]|$))[^@]*@(?:[^/?]*@)?"
 
 
 class Remote:
-    """As much of `pathlib.Path` as readers use. For a library that needs a local file,
-    `os.fspath` downloads a copy, which lasts as long as this object."""
+    """Its password and query are set apart here, and go to the store alone."""
+
+    PIECES = re.compile(rf"({PASSWORD})?(.*?)(\?[\w-]+=.*)?", re.DOTALL)  # a lone ? is a glob's
 
     def __init__(self, url: str) -> None:
-        self.url, self._is_http = url, url.startswith(("http://", "https://"))
-        self._bare, mark, query = url.partition("?") if self._is_http else (url, "", "")
-        self._query, self._lock = mark + query, threading.Lock()
+        self.url, (self._scheme, _, rest) = url, url.partition("://")
+        pieces = self.PIECES.fullmatch(rest)
+        assert pieces
+        self._user, self._place, self._query = pieces.groups("")
+        self.secrets = [piece for piece in (self._user, self._query) if piece]
+        own = PurePosixPath(self._place)
+        self.name, self.suffix, self.parts = own.name, own.suffix, own.parts
         self._copy: Path | None = None
-        own = PurePosixPath(self._bare.partition("://")[2])
-        self.name, self.suffix, self.suffixes = own.name, own.suffix, own.suffixes
-        self.parts = own.parts
+        self._lock = threading.Lock()
 
     def __str__(self) -> str:
-        return _SECRETS.sub("", self._bare)
+        return f"{self._scheme}://{self._place}"
 
     def __repr__(self) -> str:
         return f"<{self}>"
@@ -58,101 +53,82 @@ class Remote:
         return isinstance(other, Remote) and self.url.rstrip("/") == other.url.rstrip("/")
 
     def __hash__(self) -> int:
-        return hash(self.url.rstrip("/"))
-
-    def __lt__(self, other: "Remote") -> bool:
-        return self.url < other.url
+        return hash(self.parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Remote, (self.url,)
+        self.check_public()
+        return type(self), (self.url,)
 
-    def __truediv__(self, name: str) -> "Remote":
-        return Remote(f"{self._bare.rstrip('/')}/{name}{self._query}")
+    def check_public(self) -> None:
+        if self.secrets:
+            raise TypeError(
+                f"{self} has a password or a query, which a pickle would give away; open it "
+                "where it is needed"
+            )
+
+    def __truediv__(self, name: str) -> Self:
+        return self._at(f"{self._place.rstrip('/')}/{name}")
 
     @property
-    def parent(self) -> "Remote":
-        above = self._bare.rstrip("/").rpartition("/")[0]
-        return Remote(above + self._query) if len(self.parts) > 1 else self
-
-    def resolve(self) -> "Remote":
-        return self
-
-    absolute = expanduser = resolve
+    def parent(self) -> Self:
+        return self._at(self._place.rstrip("/").rpartition("/")[0]) if self.parts[1:] else self
 
     def is_glob(self) -> bool:
-        return any(mark in "/".join(self.parts[1:]) for mark in "*?[")
-
-    def exists(self) -> bool:
-        return self.is_file() or self.is_dir()
+        return any(map(glob.has_magic, self.parts[1:]))
 
     def is_file(self) -> bool:
-        if self.is_glob() or (self._is_http and self._bare.endswith("/")):
-            return False
-        try:
-            return self._info["type"] == "file" and not self._is_web_page()
-        except FileNotFoundError:
-            return False
+        return self._type() == "file"
 
     def is_dir(self) -> bool:
-        if self.is_glob():
-            return False
-        try:
-            return self._info["type"] == "directory" or self._is_web_page()
-        except FileNotFoundError:
-            return False
+        return self._type() == "directory"
 
-    def stat(self) -> Status:
-        """As it was when first asked."""
-        return self._status_of(self._info)
-
-    def stat_again(self) -> Status:
-        return self._status_of(self._look_up())
-
-    def files(self) -> list["Remote"]:
+    def files(self) -> list[Self]:
         """Those that match this glob, or that lie at any depth in this folder."""
-        store, key = self._store
-        if self.is_glob():
-            found = self._tried(lambda: store.glob(key, detail=True))
-        else:
-            found = self._tried(
-                lambda: store.find(key.rstrip("/") + "/" * self._is_http, detail=True)
-            )
-        keys = (name for name, info in found.items() if info["type"] == "file" and name[-1] != "/")
-        scheme = "" if self._is_http else self.url.partition("://")[0] + "://"
-        return [Remote(scheme + name) for name in keys]
+        folder = self
+        while folder.is_glob():
+            folder = folder.parent
+        return folder.glob("/".join(self.parts[len(folder.parts) :]) or "**")
+
+    def glob(self, pattern: str) -> list[Self]:
+        """The files within this folder that match."""
+        store, top = self._store[0], self._store[1].rstrip("/") + "/"
+        found = self._tried(lambda: store.glob(top + pattern, detail=True))
+        names = (name for name, info in found.items() if info["type"] == "file" and name[-1] != "/")
+        return [self / name.removeprefix(top) for name in names]
+
+    @property
+    def size(self) -> int:
+        size: int | None = self._info.get("size")
+        return self.download().stat().st_size if size is None else size
+
+    def version(self, afresh: bool = False) -> tuple[object, object]:
+        """It differs after a change. Unless `afresh`, it is as when first asked."""
+        info = self._look_up() if afresh else self._info
+        return info.get("size"), next(filter(None, map(info.get, VERSION_FIELDS)), None)
 
     def open(self, mode: str = "rb", planned: Sequence[range] | None = None) -> IO[bytes]:
         """`planned` is the bytes that will be read in order, if not all of them."""
-        file = RangedFile(self.read_range, self.stat().st_size, planned)
+        file = RangedFile(self._read_range, self.size, planned)
         return BufferedReader(file, 1 << 16 if planned is None else 1)
 
     def read_bytes(self) -> bytes:
-        return Path(self).read_bytes()
+        return self.download().read_bytes()
 
-    def read_range(self, start: int, stop: int) -> bytes:
-        def fetch() -> bytes:
-            store, key = self._store
-            found: bytes = store.cat_file(key, start=start, end=stop)
-            if len(found) not in (stop - start, self.stat().st_size):
-                raise OSError(f"it gave {len(found):,} bytes, not {stop - start:,}")
-            return found
-
-        if not self._copy and len(found := self._tried(fetch)) == stop - start:
-            return found
-        with Path(self).open("rb") as file:  # the server knows nothing of ranges
-            file.seek(start)
-            return file.read(stop - start)
-
-    def __fspath__(self) -> str:
+    def download(self) -> Path:
+        """A copy of this file or folder, which lasts as long as this object."""
         with self._lock:
             if self._copy is None:
                 weakref.finalize(self, _remove, folder := tempfile.mkdtemp(), os.getpid())
-                self.download(copy := Path(folder, "copy"))
+                copy = Path(folder, "copy")
+                for file in self.files() if self.is_dir() else [self]:
+                    if ".." not in (within := file.parts[len(self.parts) :]):
+                        copy.joinpath(*within).parent.mkdir(parents=True, exist_ok=True)
+                        file._fetch(copy.joinpath(*within))  # noqa: SLF001
                 self._copy = copy
-        return str(self._copy)
+        return self._copy
 
     @contextmanager
-    def new_file(self) -> Iterator[IO[bytes]]:
+    def new_file(self) -> Iterator[BinaryIO]:
         """It is written here and then sent, so it appears whole or not at all."""
         self.check_writable()
         with tempfile.TemporaryDirectory() as folder:
@@ -161,43 +137,66 @@ class Remote:
             self.upload(path)
 
     def check_writable(self) -> None:
-        if self._is_http:
-            raise PermissionError(f"cannot write {self}: HTTP is only read")
+        """Only a write tells, unless the scheme has none."""
 
     def upload(self, path: Path) -> None:
         store, key = self._store
         if "file" in store.protocol:
-            store.makedirs(store._parent(key), exist_ok=True)  # noqa: SLF001
+            os.makedirs(os.path.dirname(key), exist_ok=True)
         self._tried(lambda: store.put_file(str(path), key))
         vars(self).pop("_info", None)
         self._copy = None
 
-    def download(self, to: Path) -> None:
-        if self._info["type"] == "directory" or self._is_web_page():
-            for file in self.files():
-                if ".." not in (within := file.parts[len(self.parts) :]):
-                    to.joinpath(*within).parent.mkdir(parents=True, exist_ok=True)
-                    file.download(to.joinpath(*within))
-            return
+    def reason(self, error: BaseException) -> str:
+        """A library's own words may quote the URL, so are given only if that has no secret."""
+        return ("" if self.secrets else " ".join(str(error).split())[:300]) or type(error).__name__
 
+    def _at(self, place: str) -> Self:
+        return type(self)(f"{self._scheme}://{self._user}{place}{self._query}")
+
+    def _type(self) -> str | None:
+        try:
+            return None if self.is_glob() else str(self._info["type"])
+        except FileNotFoundError:
+            return None
+
+    def _read_range(self, start: int, stop: int) -> bytes:
+        def fetch() -> bytes:
+            found: bytes = self._store[0].cat_file(self._store[1], start=start, end=stop)
+            if len(found) != stop - start:
+                raise OSError(f"it gave {len(found):,} bytes, not {stop - start:,}")
+            return found
+
+        try:
+            if not self._copy:
+                return self._tried(fetch)
+        except NotImplementedError:  # it knows nothing of ranges
+            pass
+        with self.download().open("rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+    def _fetch(self, to: Path) -> None:
         def fetch() -> None:
-            store, key = self._store
             store.get_file(key, str(to))
-            if self._info.get("size") not in (None, to.stat().st_size):
+            if size not in (None, to.stat().st_size):
                 raise OSError("it was cut short, or has changed since it was opened")
 
+        (store, key), size = self._store, self._info.get("size")
         self._tried(fetch)
 
     @cached_property
     def _store(self) -> tuple[Any, str]:
-        fsspec, scheme = require("fsspec", "remote"), self.url.partition("://")[0]
         try:
-            store, key = fsspec.url_to_fs(self.url, use_listings_cache=False)
-        except ImportError as error:
-            package = DRIVERS.get(scheme.removesuffix("s") if self._is_http else scheme)
-            advice = f"run pip install {package}" if package else str(error)
-            raise ImportError(f"{self} needs a driver for {scheme}://; {advice}") from None
+            store, key = self._connect()
+        except ImportError as error:  # fsspec names the package
+            raise ImportError(f"{self} needs a driver for {self._scheme}://: {error}") from None
+        except ValueError as error:
+            raise ValueError(f"{self} cannot be opened: {self.reason(error)}") from None
         return store, key
+
+    def _connect(self) -> Any:
+        return fsspec.url_to_fs(self.url, use_listings_cache=False)
 
     @cached_property
     def _info(self) -> dict[str, Any]:
@@ -208,45 +207,30 @@ class Remote:
         store.invalidate_cache(key)
         return dict(self._tried(lambda: store.info(key)))
 
-    def _is_web_page(self) -> bool:
-        """As a server's list of a folder is."""
-        return self._info.get("mimetype") == "text/html"
-
-    def _status_of(self, info: dict[str, Any]) -> Status:
-        size = Path(self).stat().st_size if info.get("size") is None else info["size"]
-        return Status(size, next(filter(None, map(info.get, VERSION_FIELDS)), None))
+    def _fault(self, error: BaseException) -> tuple[BaseException, float]:
+        """What went wrong, and the seconds that the server asks to be left alone."""
+        return error, 0
 
     def _tried(self, call: Callable[[], Result]) -> Result:
-        for pause in (*PAUSES, None):
+        pauses, waited = iter(PAUSES), 0.0
+        while True:
             try:
                 return call()
+            except NotImplementedError:
+                raise
             except Exception as error:
-                cause = error.__cause__ if self._is_http and error.__cause__ else error
-                status, reason = getattr(cause, "status", None), scrubbed(cause)
-                if isinstance(cause, FileNotFoundError) or status == 404:
-                    raise FileNotFoundError(f"there is no file {self}") from None
-                if isinstance(cause, PermissionError) or status in (401, 403):
-                    raise PermissionError(f"access to {self} is denied: {reason}") from None
-                if pause is None or "Credentials" in type(cause).__name__:
-                    raise ConnectionError(f"{self} could not be reached: {reason}") from None
+                cause, asked = self._fault(error)
+            if isinstance(cause, FileNotFoundError):
+                raise FileNotFoundError(f"there is no file {self}")
+            if isinstance(cause, PermissionError) or getattr(cause, "status", None) in (401, 403):
+                raise PermissionError(f"access to {self} is denied: {self.reason(cause)}")
+            pause, waited = asked or next(pauses, None), waited + asked
+            if pause is None or waited > PATIENCE or "Credentials" in type(cause).__name__:
+                later = f"; try again in {asked:,.0f} s" if asked else ""
+                raise ConnectionError(f"{self} could not be reached: {self.reason(cause)}{later}")
             time.sleep(pause)
-        raise AssertionError
-
-
-def scrubbed(error: BaseException) -> str:
-    return _SECRETS.sub("", " ".join(str(error).split()))[:300] or type(error).__name__
-
-
-def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`map`, with the waits for a store overlapped."""
-    pool = ThreadPoolExecutor(AT_ONCE)
-    try:
-        return list(pool.map(function, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _remove(folder: str, owner: int) -> None:
     if os.getpid() == owner:  # and not a forked child
-        with suppress(OSError):
-            shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,31 +1,32 @@
-"""Folders that are more than their files: Delta tables, Hive's partitions, and numbered splits."""
+"""Folders that are more than their files: lakehouse tables, and Hive's partitions."""
 
-import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from gpupca.base.dtypes import HostArray
-from gpupca.base.extras import pa, require
+from gpupca.base.extras import deltalake, pa
 from gpupca.inputs import Kept
-from gpupca.io.readers.shard import Shard, ending, listed
-from gpupca.io.remote import Remote, scrubbed
+from gpupca.io.paths import Location, each
+from gpupca.io.readers.shard import Shard
+from gpupca.io.remote import Remote
 
-DELTA_LOG = "_delta_log"
-_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
-_NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)(?:-[\da-f]{16})?(\..*)")
+# A table's folder has a subfolder with such files. Delta is first, since it may pose as the others.
+MARKS = {
+    "Delta": ("_delta_log", "*.json"),
+    "Iceberg": ("metadata", "*.metadata.json*"),
+    "Hudi": (".hoodie", "hoodie.properties"),
+}
 
 
 class Entry(NamedTuple):
     """A file, and what its table's log says of it."""
 
-    path: Path
+    path: Location
     partition: dict[str, str | None] | None = None
     live: HostArray | None = None
 
@@ -39,50 +40,87 @@ class Entry(NamedTuple):
         }
 
 
-def by_their_logs(given: Path, found: list[Path]) -> tuple[list[Entry], list[Path]]:
-    """The current files of the Delta tables among `found`; and the files that are in no table."""
-    for file in found:
-        if file.name.endswith(".metadata.json") and file.parent.name == "metadata":
+def current(
+    given: Location, files: Sequence[Location], logs: dict[Location, list[Entry] | None]
+) -> tuple[list[Entry], list[Location]]:
+    """Of these Parquet files, those that a table's log lists; and those that are in no table.
+
+    `logs` holds what is known of each folder, so that none is asked twice.
+    """
+    real = {file: _real(file) for file in files}
+    above = {folder: list(_folders(folder)) for folder in {file.parent for file in real.values()}}
+    unknown = list({folder for chain in above.values() for folder in chain} - logs.keys())
+    logs |= zip(unknown, each(_log, unknown, isinstance(given, Remote)), strict=True)
+    by_root: dict[Location | None, dict[tuple[str, ...], Location]] = defaultdict(dict)
+    for file, place in real.items():
+        root = next((folder for folder in above[place.parent] if logs[folder] is not None), None)
+        by_root[root][place.parts if root else file.parts] = file
+    top, entries = _real(given).parts, []
+    for root in sorted(filter(None, by_root), key=str):
+        found = by_root[root]
+        own = [  # one that is listed, but lost, fails when it is opened
+            entry._replace(path=found.get(parts, entry.path))
+            for entry in logs[root] or ()
+            if (parts := entry.path.parts) in found or parts[: len(top)] == top
+        ]
+        if not own and len(top) > len(root.parts):
             raise ValueError(
-                f"{file.parent.parent} is an Iceberg table, whose files include deleted rows, and "
-                "is not read; write its rows to Parquet with pyiceberg, or pass its scan's batches"
+                f"{given} holds no current rows of the Delta table {root}; pass the table's folder"
             )
-    inner = {file.parent.parent for file in found if file.parent.name == DELTA_LOG}
-    has_parquet = any(ending(file) == ".parquet" for file in found)
-    outer = table_above(given) if has_parquet and not inner else None
-    if outer:
-        taken = {file.resolve() for file in found}
-        return [entry for entry in _delta(outer) if entry.path.resolve() in taken], []
-    others = [f for f in found if not any(f.parts[: len(r.parts)] == r.parts for r in inner)]
-    return [entry for root in sorted(inner) for entry in _delta(root)], others
+        entries += own
+    return entries, list(by_root[None].values())
 
 
-def table_above(path: Path) -> Path | None:
-    """The Delta table that a file, a glob or a partition's folder is in."""
-    folder = (path if isinstance(path, Remote) else path.absolute()).parent
-    while "=" in folder.name or "*" in folder.name:
-        folder = folder.parent
-    with suppress(OSError):
-        if not str(path).startswith("http") and (folder / DELTA_LOG).is_dir():
-            return folder
-    return None
+def _real(path: Location) -> Location:
+    """Where a link leads, unless it only lends the table a file, as a cache of downloads does."""
+    if isinstance(path, Remote):
+        return path
+    is_moved = path.is_dir() or path.resolve().suffix == path.suffix
+    return path.resolve() if is_moved else path.parent.resolve() / path.name
 
 
-def _delta(root: Path) -> list[Entry]:
-    deltalake = require("deltalake", "delta")
+def _folders(folder: Location) -> Iterator[Location]:
+    """This one and those above it. A store is not asked about each partition."""
+    if isinstance(folder, Path) or "=" not in folder.name:
+        yield folder
+    if folder.parent != folder:
+        yield from _folders(folder.parent)
+
+
+def _log(folder: Location) -> list[Entry] | None:
+    """The current files, if this is a table."""
+
+    def has(name: str, pattern: str) -> bool:
+        with suppress(FileNotFoundError, PermissionError, NotImplementedError):
+            return any((folder / name).glob(pattern))
+        return False
+
+    kind = next((kind for kind, mark in MARKS.items() if has(*mark)), None)
+    if kind in ("Iceberg", "Hudi"):
+        raise ValueError(
+            f"{folder} is a table of {kind}'s, whose files include old and deleted rows, and is "
+            "not read; write its rows to Parquet, or pass the batches of a scan"
+        )
+    return _delta(folder) if kind else None
+
+
+def _delta(root: Location) -> list[Entry]:
+    opened = deltalake.DeltaTable
     try:
-        table = deltalake.DeltaTable(root.url if isinstance(root, Remote) else root)
+        table = opened(root.url if isinstance(root, Remote) else root)
         metadata, files = table.metadata(), pa.table(table.get_add_actions(flatten=True))
         has_deletions = "deletionVectors" in (table.protocol().reader_features or ())
         masks = pa.table(table.deletion_vectors()) if has_deletions else None
     except Exception as error:  # its library has many kinds
-        raise ValueError(f"the Delta table {root} cannot be read: {scrubbed(error)}") from None
+        reason = root.reason(error) if isinstance(root, Remote) else error
+        raise ValueError(f"the Delta table {root} cannot be read: {reason}") from None
     if metadata.configuration.get("delta.columnMapping.mode", "none") != "none":
         raise ValueError(f"the Delta table {root} maps its column names, which is not read")
+    top = unquote(table.table_uri).rstrip("/") + "/"
     live = {
-        unquote(uri.as_py()).rpartition("/")[2]: mask.values.to_numpy(zero_copy_only=False)
-        for uri, mask in zip(
-            *(masks.select(["filepath", "selection_vector"]).columns if masks else ()), strict=True
+        unquote(uri.as_py()).removeprefix(top): mask.values.to_numpy(zero_copy_only=False)
+        for uri, mask in (
+            zip(masks["filepath"], masks["selection_vector"], strict=True) if masks else ()
         )
     }
 
@@ -92,11 +130,14 @@ def _delta(root: Path) -> list[Entry]:
         if "://" in name or ".." in name.split("/") or name.startswith("/"):
             raise ValueError(f"the Delta table {root} has files outside itself, which are not read")
         partition = {k: None if value is None else str(value) for k, value in values.items()}
-        return Entry(root / name, partition, live.get(name.rpartition("/")[2]))
+        return Entry(root / name, partition, live.pop(name, None))
 
     own = [name for name in files.column_names if name == "path" or name.startswith("partition.")]
     in_order = files.sort_by([("modification_time", "ascending"), ("path", "ascending")])
-    return list(map(entry, in_order.select(own).to_pylist()))
+    entries = list(map(entry, in_order.select(own).to_pylist()))
+    if live:
+        raise ValueError(f"the Delta table {root} has deletions that match none of its files")
+    return entries
 
 
 def with_constants(shard: Shard, names: Sequence[str], constants: dict[str, str | None]) -> Shard:
@@ -118,40 +159,3 @@ def with_constants(shard: Shard, names: Sequence[str], constants: dict[str, str 
             )
 
     return replace(shard, kept=Kept(schema, read))
-
-
-def warn_of_splits(given: Path, files: list[Path]) -> None:
-    folders = {file.parts[:-1] for file in files}
-    common = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))))
-    splits: dict[str, Path] = {}
-    for file in files:
-        if found := _SPLIT.search("/".join(file.parts[common:]).lower()):
-            splits.setdefault(found[1], file)
-    if len(splits) > 1:
-        name = "train" if "train" in splits else min(splits)
-        file = splits[name]
-        pattern = f"*{name}*" if name in file.name.lower() else "*"
-        warnings.warn(
-            f"{given} mixes the splits {listed(sorted(splits))}; for one alone, pass "
-            f"'{file.parent / pattern}'",
-            UserWarning,
-            stacklevel=2,
-        )
-
-
-def warn_of_gaps(given: Path, files: list[Path]) -> None:
-    sets: dict[tuple[Path, str, str, str], set[int]] = defaultdict(set)
-    for file in files:
-        if name := _NUMBERED.fullmatch(file.name):
-            sets[file.parent, name[1], name[3], name[4]].add(int(name[2]))
-    for (_, stem, total, rest), numbers in sets.items():
-        if len(numbers) < int(total):
-            first = int(total) in numbers  # some count from 1
-            lost = next(n for n in range(first, int(total) + 1) if n not in numbers)
-            warnings.warn(
-                f"{given} lacks {int(total) - len(numbers):,} of {int(total):,} shards, such as "
-                f"{stem}{lost:0{len(total)}}-of-{total}{rest}; fetch them, or to mean these "
-                "alone, pass their names",
-                UserWarning,
-                stacklevel=2,
-            )

@@ -34,13 +34,13 @@ def test_linked_folders_are_read_and_each_only_once():
         Path("data", name).symlink_to(target)
     for given in ("data", "data/**/*.npy", "data/**"):
         np.testing.assert_array_equal(read(given), X)
-    with pytest.warns(UserWarning, match="its rows are repeated"):
+    with pytest.raises(ValueError, match="are the same file"):
         gpupca.open("data/*/*.npy")
 
 
-def test_a_link_to_a_lost_folder_is_reported():
+def test_a_link_to_a_lost_folder_is_refused():
     Path("data/2").symlink_to("../unmounted")
-    with pytest.warns(UserWarning, match="data/2 is a broken link"):
+    with pytest.raises(FileNotFoundError, match="data/2 is a broken link"):
         gpupca.open("data")
 
 
@@ -62,14 +62,32 @@ def test_an_unreadable_folder_is_refused(monkeypatch, given):
 
 
 @pytest.mark.parametrize("given", ["data", "data/1/*"])
-def test_later_endings_leave_a_folder_as_it_was(given):
+def test_candidates_in_two_formats_are_refused(given):
     Path("data/1/README.txt").write_text("1\n2\n")
     np.testing.assert_array_equal(read(given), X[:20])
-    for suffix in (".jsonl", ".csv.gz", ".arrow", ".vec", ".txt", ".csv.bz2"):
+    for suffix in (".jsonl", ".csv.gz", ".arrow", ".txt", ".h5ad", ".npy.bz2", ".npy.part"):
         path = write(Path(f"data/1/meta{suffix}"), X)
-        with pytest.warns(UserWarning, match=f"its {suffix} files were passed over"):
-            np.testing.assert_array_equal(read(given), X[:20])
+        with pytest.raises(ValueError, match=rf"\{suffix.removesuffix('.gz')}'.* files; choose"):
+            read(given)
+        np.testing.assert_array_equal(read("data", format="npy"), X[:20])
         path.unlink()
+
+
+def test_gzipped_shards_are_read_with_plain_ones_but_not_as_copies():
+    write(Path("data/1/1.csv.gz"), X[20:])
+    write(Path("data/1/0.csv"), X[:20])
+    Path("data/1/0.npy").unlink()
+    np.testing.assert_array_equal(read("data"), X)
+    write(Path("data/1/1.csv"), X[20:])
+    with pytest.raises(ValueError, match="are the same file"):
+        read("data")
+
+
+def test_a_file_that_is_reached_twice_is_refused():
+    Path("hard.npy").hardlink_to("data/1/0.npy")
+    for again in ("data", "data/1/../1/0.npy", "hard.npy", "d*/*/*.npy"):
+        with pytest.raises(ValueError, match="are the same file"):
+            gpupca.open(["data", again])
 
 
 def test_a_hugging_face_folder_and_one_of_text():

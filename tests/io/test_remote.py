@@ -1,17 +1,26 @@
 """URLs, against an S3 server and an HTTP server on 127.0.0.1. conftest.py keeps clients there."""
 
+import base64
+import email.utils
+import gzip
 import pickle
 import subprocess
 import sys
+import time
+import traceback
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 import gpupca
 from gpupca import PCA, cli
 from gpupca.io import remote
+from gpupca.io.paths import located
 from tests.support.files import rows_for, write
 from tests.support.reference import assert_same_fit, correlated
 from tests.support.server import serving
@@ -111,8 +120,10 @@ class TestS3:
         for rows, mode in ((X[:50] + 5, "error"), (X[:90], "overwrite")):
             deltalake.write_deltalake("table", pd.DataFrame({"v": list(rows)}), mode=mode)
         fsspec.filesystem("s3").put("table", f"{s3}/table", recursive=True)
-        for place in ("table", "table/*.parquet"):
+        for place in ("table", "table/*.parquet", "t*/**/*.parquet"):
             np.testing.assert_array_equal(everything(f"{s3}/{place}"), X[:90])
+        with pytest.raises(ValueError, match="no current rows"):
+            gpupca.open([f"{s3}/{file}" for file in Path("table").glob("*.parquet")])
 
 
 @pytest.mark.parametrize(
@@ -170,12 +181,147 @@ def test_credentials_are_never_shown_or_stored(http, capsys, status, user):
     assert status or b"secret" not in Path("model").read_bytes()
 
 
-def test_a_missing_driver_is_named(monkeypatch):
-    def no_driver(*_, **__):
-        raise ImportError
+@pytest.mark.parametrize(
+    "form",
+    [
+        "me:a secret@{}/no.npy",
+        "me:a/secret@{}/no.npy",
+        "me:a@secret@{}/no.npy",
+        "{}/no.npy?secret",
+        "{}/no.npy#secret",
+        "{}/no/*.npy?a=secret",
+        "me:secret@{}x/no.npy",
+    ],
+)
+def test_a_token_of_any_form_is_in_no_traceback(http, capsys, form):
+    url = "http://" + form.format(http.url.removeprefix("http://"))
+    with pytest.raises(OSError, match=r"127\.0\.0\.1:\d+x?/no") as caught:
+        gpupca.open(url)
+    assert "secret" not in "".join(traceback.format_exception(caught.value))
+    for misplaced in (
+        ["fit", "rows", "-o", "m", "-k", url],
+        ["info", "m", url],
+        [f"--version={url}"],
+    ):
+        assert cli.run(misplaced)
+        assert "secret" not in capsys.readouterr().err
 
-    monkeypatch.setattr(fsspec, "url_to_fs", no_driver)
-    with pytest.raises(ImportError, match="pip install gcsfs"):
+
+def test_a_password_reaches_the_server_but_no_pickle_or_task(http):
+    import dask
+
+    def schedule(graph, keys, **_):
+        pytest.fail("a task would hold the URL")
+
+    wanted = "Basic " + base64.b64encode(b"me:a b/c@d").decode()
+    http.answer = lambda request: request.headers["Authorization"] != wanted and (401, {}, b"")
+    data = gpupca.open(http.url.replace("//", "//me:a b/c@d@") + "/rows/")
+    with dask.config.set(scheduler=schedule):
+        assert gpupca.dask.moments(data).count == len(X)
+    for holder in (data, data.paths):
+        with pytest.raises(TypeError, match="a pickle would give away"):
+            pickle.dumps(holder)
+
+
+def test_a_url_is_no_path_and_is_never_downloaded_as_one(http):
+    [url] = gpupca.open(f"{http.url}/rows/0.parquet").paths
+    with pytest.raises(TypeError):
+        Path(url)
+
+
+def test_a_signature_is_sent_unchanged_even_through_a_redirect(http):
+    def answer(request):
+        if request.path == "/to.npy?id=a%2fb%7E":
+            return 302, {"Location": signed}, b""
+        return request.path != signed and (403, {}, b"")
+
+    np.save("a~ é.npy", X)
+    signed, http.answer = "/a%7E%20%C3%A9.npy?key=a%2Fb&sum=c%3d+", answer
+    for path in (signed, signed.replace("%20%C3%A9", " é"), "/to.npy?id=a%2fb%7E"):
+        np.testing.assert_array_equal(everything(http.url + path), X)
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_a_busy_server_is_left_alone_as_long_as_it_asks(http, monkeypatch, as_date):
+    def answer(_):
+        after = email.utils.formatdate(time.time() + seconds) if as_date else seconds
+        return sum(slept) < 40 and (503, {"Retry-After": after}, b"")
+
+    slept, seconds, http.answer = [], 9, answer
+    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=slept.append))
+    assert len(everything(f"{http.url}/rows/0.parquet")) == 2000
+    assert 7 < min(slept) <= max(slept) <= 9
+    slept[:], seconds = [], 3000
+    with pytest.raises(ConnectionError, match=r"HTTP 503; try again in [23],\d+ s"):
+        gpupca.open(f"{http.url}/rows/0.parquet")
+    assert not slept
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.parquet", "a.csv"])
+def test_content_encoding_is_undone(http, name):
+    packed = gzip.compress(write(Path(name), X[:50]).read_bytes())
+    http.answer = lambda _: (200, {"Content-Encoding": "gzip"}, packed)
+    np.testing.assert_array_equal(everything(f"{http.url}/{name}"), X[:50])
+
+
+def test_only_silence_times_out(http, monkeypatch):
+    def trickle(request):
+        request.reply(200, len(body))
+        for at in range(len(body) * (request.command == "GET")):
+            time.sleep(pause)
+            request.wfile.write(body[at : at + 1])
+        raise ConnectionError  # which ends the reply
+
+    monkeypatch.setattr("gpupca.io.web.SILENCE", 0.3)
+    monkeypatch.setattr(remote, "PAUSES", ())
+    monkeypatch.setattr(fsspec.get_filesystem_class("http"), "cachable", False)
+    body, pause, http.answer = b"0123456789", 0.05, trickle
+    assert located(f"{http.url}/a.bin").read_bytes() == body
+    pause = 0.6
+    with pytest.raises(ConnectionError, match="Timeout"):
+        located(f"{http.url}/a.bin").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("links", "message"),
+    [
+        (
+            [
+                "?C=N;O=D",
+                "../",
+                "0.parquet",
+                "/rows/%30.parquet",
+                "{}/rows/1.parquet#a",
+                "./2.parquet",
+            ],
+            None,
+        ),
+        (["0.parquet", "?page=2"], "has several pages"),
+        (["0.parquet", "/mirror/1.parquet"], "elsewhere too"),
+    ],
+)
+def test_a_listing_gives_each_shard_once_or_is_refused(http, links, message):
+    page = "".join(f"<a href='{link.format(http.url)}'>x</a>" for link in links).encode()
+    http.answer = lambda r: r.path == "/rows/" and (200, {"Content-Type": "text/html"}, page)
+    with pytest.raises(ValueError, match=message) if message else nullcontext():
+        np.testing.assert_array_equal(everything(f"{http.url}/rows/"), X)
+
+
+def test_a_listing_of_subfolders_odd_names_and_an_empty_row_group(http):
+    Path("rows/3 é").mkdir()
+    table = pq.read_table("rows/0.parquet")
+    with pq.ParquetWriter("rows/3 é/http#1.parquet", table.schema, use_dictionary=False) as writer:
+        for part in (table[:5], table[:0], table[5:9]):
+            writer.write_table(part)
+    for place in ("rows", "**/*.parquet"):
+        np.testing.assert_array_equal(everything(f"{http.url}/{place}"), np.r_[X, X[:9]])
+    with pytest.raises(ValueError, match="the same file"):
+        gpupca.open([f"{http.url}/rows", f"{http.url}/rows/0.parquet?download=1"])
+
+
+def test_a_missing_driver_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(ImportError, match="install gcsfs"):
         gpupca.open("gs://bucket/a.npy")
 
 

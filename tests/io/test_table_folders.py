@@ -55,8 +55,13 @@ def test_a_delta_table_is_what_its_log_says():
             v or "" for v in TABLE["lang"].to_pylist()[10:]
         ]
     assert len(everything("lake/t/lang=en")) == 16
-    with pytest.warns(UserWarning, match="may hold deleted rows"):
-        gpupca.open(next(Path("lake/t/lang=en").iterdir()))
+    Path("link").symlink_to("lake/t/lang=en")
+    assert len(everything("link")) == len(everything("l*e/**/lang=en/*")) == 16
+    with pytest.raises(ValueError, match="no current rows of the Delta table"):
+        gpupca.open(list(Path("lake/t/lang=en").iterdir()))
+    gpupca.open("link").paths[0].unlink()
+    with pytest.raises(FileNotFoundError):
+        gpupca.open("lake")
 
 
 def test_deletion_vectors():
@@ -78,15 +83,36 @@ def test_deletion_vectors():
     }
     log.write_text("\n".join(map(json.dumps, actions)))
     np.testing.assert_array_equal(everything("t"), np.delete(X, gone, axis=0))
-    assert len(kept("t --keep id")) == 57
+    assert len(kept("t --keep id")) == len(everything(f"t/{added['path']}")) == 57
 
 
-def test_iceberg_is_refused_by_name():
-    Path("t/metadata").mkdir(parents=True)
-    Path("t/metadata/00001-a.metadata.json").write_text("{}")
-    pq.write_table(TABLE, "t/a.parquet")
-    with pytest.raises(ValueError, match="Iceberg"):
-        gpupca.open("t")
+@pytest.mark.parametrize(
+    ("kind", "mark"),
+    [("Iceberg", "metadata/00001-a.metadata.json"), ("Hudi", ".hoodie/hoodie.properties")],
+)
+def test_other_tables_are_refused_however_they_are_reached(kind, mark):
+    for name in (mark, "data/k=1/a.parquet"):
+        Path("t", name).parent.mkdir(parents=True)
+        pq.write_table(TABLE, Path("t", name))
+    Path("link.parquet").symlink_to("t/data/k=1/a.parquet")
+    for given in ("t", ".", "t/data", "t/data/k=1/a.parquet", "**/a.parquet", "link.parquet"):
+        with pytest.raises(ValueError, match=kind):
+            gpupca.open(given)
+
+
+def test_a_deletion_is_of_its_own_file_and_not_of_its_namesake():
+    test_deletion_vectors()
+    log = Path("t/_delta_log/00000000000000000000.json")
+    [added] = (a["add"] for a in map(json.loads, log.read_text().splitlines()) if "add" in a)
+    Path("t/b c").mkdir()
+    pq.write_table(TABLE, other := Path("t/b c", added["path"]))
+    added |= {
+        "path": f"b%20c/{added['path']}",
+        "size": other.stat().st_size,
+        "deletionVector": None,
+    }
+    log.with_stem(f"{1:020}").write_text(json.dumps({"add": added}))
+    assert len(everything("t")) == 57 + 60
 
 
 def test_hives_partitions_can_be_kept():
@@ -108,15 +134,22 @@ def test_hives_partitions_can_be_kept():
         (["train/0", "validation/0"], r"'d/train/\*'"),
         (["train-00000-of-00003", "train-00002-of-00003"], "lacks 1 of 3 .*train-00001-of-00003"),
         (["a-00002-of-00002"], "a-00001-of-00002"),
+        (["a-00000-of-00001", "a-00000-of-00002", "a-00001-of-00002"], "mixes shards"),
+        (["emb_00", "emb_01", "emb_03"], "lacks 1 of 4 .*emb_02"),
+        (["sift_base", "sift_query"], "mixes the splits"),
+        (["0", "_old/0"], "_old/0.npy, which its leading _"),
         (["a-00001-of-00002", "a-00002-of-00002", "latest", "train"], None),
+        (["2019", "2021", "2022", "at/0", "at/1000", "_k=1/0"], None),
     ],
 )
 def test_splits_and_gaps(names, message):
     for name in names:
         Path("d", name).parent.mkdir(parents=True, exist_ok=True)
         np.save(f"d/{name}.npy", X)
-    with pytest.warns(UserWarning, match=message) if message else nullcontext():
-        assert gpupca.open("d").shape[0] == len(names) * len(X)
+    for given in ("d", "d/**/*.npy"):
+        with pytest.raises((ValueError, OSError), match=message) if message else nullcontext():
+            assert gpupca.open(given).shape[0] == len(names) * len(X)
+    assert len(gpupca.open([f"d/{name}.npy" for name in names]).paths) == len(names)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "arrow"])

@@ -12,8 +12,12 @@ from urllib.parse import parse_qs, urlsplit
 
 @contextmanager
 def serving(root, delay=0.0):
-    """`cuts` is how many of the next large replies to break off. `on_read` precedes each."""
+    """`cuts` is how many of the next large replies to break off. `on_read` precedes each.
+
+    `answer` is given each request, and may give (status, headers, body) in the place of the file.
+    """
     state = SimpleNamespace(sent=0, cuts=0, has_ranges=True, status=None, on_read=lambda: None)
+    state.answer = lambda request: None
 
     class Handler(SimpleHTTPRequestHandler):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
@@ -45,7 +49,11 @@ def serving(root, delay=0.0):
             self.wfile.write(body.encode())
 
         def do_GET(self):
-            time.sleep(delay)
+            if delay:
+                time.sleep(delay)
+            if answer := state.answer(self):
+                self.reply(answer[0], len(answer[2]), **answer[1])
+                return self.wfile.write(answer[2] * (self.command == "GET"))
             path, query = Path(self.translate_path(self.path)), parse_qs(urlsplit(self.path).query)
             if state.status or not path.exists():
                 return self.reply(state.status or 404, 0)

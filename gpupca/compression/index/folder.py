@@ -16,6 +16,7 @@ from typing import Any
 
 from gpupca.io import atomic
 from gpupca.io.listing import PART_NAME
+from gpupca.io.paths import Location
 from gpupca.io.remote import Remote
 
 CODEC, CODES, COLUMNS, REMOVED = "codec.safetensors", "codes.npy", "columns.parquet", "removed.npy"
@@ -147,7 +148,7 @@ class Folder:
 
 
 @contextmanager
-def written_here(path: Path) -> Iterator[Path]:
+def written_here(path: Location) -> Iterator[Path]:
     """`path`; or for a URL a new local folder, which is then sent, with its codec last.
 
     A store has neither locks nor renames, so nothing there is ever replaced.

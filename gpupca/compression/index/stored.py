@@ -16,6 +16,7 @@ from gpupca.inputs import Kept, Matrix
 from gpupca.io import container, kept, marks
 from gpupca.io.atomic import new_file
 from gpupca.io.files import Files
+from gpupca.io.paths import local
 from gpupca.io.writers import parquet, write_rows
 
 
@@ -29,7 +30,7 @@ class StoredIndex(NamedTuple):
 
 def read_codec(path: Path, device: str) -> Codec:
     """From its file, or from a folder."""
-    path = Folder(Path(path)).parts()[0].codec if path.is_dir() else path
+    path = Folder(local(path)).parts()[0].codec if path.is_dir() else path
     if marks.kind_of(path) not in (None, layouts.KIND):
         raise ValueError(f"{path} is a model, not a codec")
     return codec_from(*layouts.read(container.read(path, {layouts.KIND: layouts.VERSION})), device)
@@ -39,7 +40,7 @@ def read(
     path: Path, names: Sequence[str] | None = None, device: str = "auto", is_held: bool = False
 ) -> StoredIndex:
     """With the kept columns of `names`, or all. `is_held` is as in `kept.ColumnFile.open`."""
-    parts = Folder(Path(path)).parts()
+    parts = Folder(local(path)).parts()
     codec = read_codec(parts[0].codec, device)
     filled = [
         part for part in parts if part is parts[0] or part.codes.exists() or part.columns.exists()
@@ -72,7 +73,7 @@ def read_joined(paths: Sequence[Path], names: Sequence[str] | None, device: str)
                 f"{path} and {paths[0]} were made by different codecs, so their codes cannot be "
                 f"compared; compress one again with --codec {paths[0]}"
             )
-        if any(Path(path).samefile(other) or path == other for other in paths[:at]):
+        if any(local(path).samefile(local(other)) or path == other for other in paths[:at]):
             raise ValueError(f"{path} is given twice, so its rows would be found twice")
     kept.check_alike([(path, one.catalogue.schema) for path, one in zip(paths, found, strict=True)])
     return StoredIndex(

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
+from gpupca.io.paths import Location
 from gpupca.io.readers import (
     anndata,
     binary,
@@ -18,7 +18,7 @@ from gpupca.io.readers import (
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import Shard
 
-ARRAY_READERS: dict[str, Callable[[Path, str | None], Shard]] = {
+ARRAY_READERS: dict[str, Callable[[Location, str | None], Shard]] = {
     ".npy": npy.read_npy,
     ".npz": npy.read_npz,
     ".safetensors": tensors.read,
@@ -33,7 +33,7 @@ TEXT_READERS = {
     ".txt": words.read_any_text,
 }
 # These have named columns.
-TABLE_READERS: dict[str, Callable[[Path, str | None, Request], Shard]] = {
+TABLE_READERS: dict[str, Callable[[Location, str | None, Request], Shard]] = {
     **dict.fromkeys(HDF5_ENDINGS, anndata.read),
     **dict.fromkeys((".parquet", ".pq"), parquet.read),
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), ipc.read),

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,18 @@ from gpupca.base.dtypes import HostArray, is_real
 from gpupca.base.extras import h5py, pa
 from gpupca.base.ranges import slices
 from gpupca.inputs import Kept
+from gpupca.io.paths import Location, local
 from gpupca.io.readers import hdf5, sparse
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array, listed, pick
 
 
-def read(path: Path, key: str | None, request: Request) -> Shard:
+def read(path: Location, key: str | None, request: Request) -> Shard:
     """`X`, unless `key` names a layer, an entry of `obsm` or any other matrix.
 
     An HDF5 file that is not AnnData's is read as such, whatever its name ends in.
     """
-    with h5py.File(path, "r") as file:
+    with h5py.File(local(path), "r") as file:
         if not (_text(file.attrs.get("encoding-type")) == "anndata" or _has_old_layout(file)):
             if request.keep:
                 raise BadFile(f"{path} has no named columns to keep; only tables and AnnData do")
@@ -33,7 +33,7 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
 
             @contextmanager
             def opened() -> Any:
-                with h5py.File(path, "r") as again:
+                with h5py.File(local(path), "r") as again:
                     yield again[name]
 
             shape, values = item.attrs.get("shape", item.attrs.get("h5sparse_shape")), item["data"]
@@ -48,7 +48,7 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
     return replace(shard, names=names, chosen=f"matrix {listed([name])}", kept=kept)
 
 
-def _frame(path: Path, name: str, frame: Any) -> Shard:
+def _frame(path: Location, name: str, frame: Any) -> Shard:
     names = tuple(map(_text, frame.attrs["column-order"]))
     if odd := [n for n in names if not is_real(getattr(frame[n], "dtype", np.dtype(object)))]:
         raise BadFile(f"column {odd[0]!r} of {name!r} in {path} does not hold plain numbers")
@@ -56,14 +56,14 @@ def _frame(path: Path, name: str, frame: Any) -> Shard:
     n, d = check_array(path, (len(frame[names[0]]) if names else 0, len(names)), dtype)
 
     def batches() -> Iterator[HostArray]:
-        with h5py.File(path, "r") as file:
+        with h5py.File(local(path), "r") as file:
             for rows in slices(n, DECODED_VALUES // d):
                 yield np.array([file[name][column][rows] for column in names], dtype).T
 
     return Shard(n, d, dtype, lambda: [batches()], names)
 
 
-def _observations(path: Path, frame: Any, wanted: Sequence[str]) -> Kept:
+def _observations(path: Location, frame: Any, wanted: Sequence[str]) -> Kept:
     """Columns of `obs`. Its index is `obs_names`, unless it has a name of its own."""
     if not _is_frame(frame):
         raise BadFile(f"the obs of {path} is in an old form; save it with a newer anndata")
@@ -93,7 +93,7 @@ def _has_old_layout(file: Any) -> bool:
     return all(name in file for name in ("X", "obs", "var")) and not _is_matrix(file["obs"])
 
 
-def _choose(path: Path, names: list[str], key: str | None) -> str:
+def _choose(path: Location, names: list[str], key: str | None) -> str:
     if key is None and "X" not in names:
         raise BadFile(f"{path} has no X; choose among {listed(names)} with --key (key=)")
     key = key or "X"

@@ -2,21 +2,21 @@
 
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from gpupca.base.dtypes import HostArray
 from gpupca.base.ranges import first_true
+from gpupca.io.paths import Location, size_of
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard, check_array, check_length, mapped
 
 VECS_DTYPES = {".fvecs": "<f4", ".bvecs": "u1"}
 BIN_DTYPES = {".fbin": "<f4", ".f16bin": "<f2", ".u8bin": "u1", ".i8bin": "i1"}
 
 
-def read_vecs(stored: str, path: Path, key: str | None) -> Shard:
+def read_vecs(stored: str, path: Location, key: str | None) -> Shard:
     """Each row is an int32 d, then d values."""
-    size, dtype = path.stat().st_size, np.dtype(stored)
+    size, dtype = size_of(path), np.dtype(stored)
     if not size:
         return EMPTY
     _, d = check_array(path, (1, *_header(path, "<i")), dtype)
@@ -39,15 +39,15 @@ def read_vecs(stored: str, path: Path, key: str | None) -> Shard:
     return Shard(n, d, dtype, lambda: [read()])
 
 
-def read_bin(stored: str, path: Path, key: str | None) -> Shard:
+def read_bin(stored: str, path: Location, key: str | None) -> Shard:
     """uint32 n and d, then the rows."""
     dtype = np.dtype(stored)
     n, d = check_array(path, _header(path, "<II"), dtype)
-    check_length(path, path.stat().st_size - 8, n, d * dtype.itemsize)
+    check_length(path, size_of(path) - 8, n, d * dtype.itemsize)
     return Shard(n, d, dtype, lambda: [mapped(path, 8, (n, d), dtype)])
 
 
-def _header(path: Path, layout: str) -> tuple[int, ...]:
+def _header(path: Location, layout: str) -> tuple[int, ...]:
     with path.open("rb") as file:
         raw = file.read(struct.calcsize(layout))
     if len(raw) < struct.calcsize(layout):

@@ -4,12 +4,12 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from gpupca.base.dtypes import Floats, HostArray
+from gpupca.io.paths import Location
 from gpupca.io.readers.cells import Kind
 from gpupca.io.readers.shard import BadFile, listed, pick
 
@@ -46,7 +46,7 @@ class Request(NamedTuple):
 class Choice:
     """One column of vectors, or several of numbers."""
 
-    path: Path
+    path: Location
     names: Sequence[str]
     used: Sequence[int]
     is_vector: bool
@@ -60,7 +60,7 @@ class Choice:
     @classmethod
     def of(
         cls,
-        path: Path,
+        path: Location,
         names: Sequence[str],
         kinds: Sequence[Kind],
         key: str | None,
@@ -153,7 +153,7 @@ def like_ids(sample: Floats | None) -> set[int]:
     return set(np.flatnonzero(is_whole & (in_order | dwarfs)).tolist())
 
 
-def _unread(path: Path, names: Sequence[str]) -> BadFile:
+def _unread(path: Location, names: Sequence[str]) -> BadFile:
     return BadFile(
         f"column {listed(names)} of {path} seems to hold vectors, in a form that is not read "
         "unasked; --key (key=) can name base64 of float32, a field such as doc.vector, or other "

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from gpupca.base.dtypes import FLOAT32, HostArray
 from gpupca.base.extras import pa
 from gpupca.inputs import Kept
+from gpupca.io.paths import Location
 from gpupca.io.readers import arrow_types, nested
 from gpupca.io.readers.cells import Kind, kind_of_column, with_index
 from gpupca.io.readers.choice import Choice, Request
@@ -75,7 +75,7 @@ class Columnar(NamedTuple):
 
 
 def shard(
-    path: Path,
+    path: Location,
     file: Columnar,
     key: str | None,
     request: Request,

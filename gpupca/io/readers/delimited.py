@@ -10,12 +10,12 @@ import io
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from gpupca.base.dtypes import FLOAT64
 from gpupca.base.extras import pa
 from gpupca.inputs import Kept
+from gpupca.io.paths import Location
 from gpupca.io.readers import cells, header, quotes, text, text_cells
 from gpupca.io.readers.choice import Choice, Request
 from gpupca.io.readers.header import Record
@@ -28,7 +28,7 @@ SAMPLE_CHARACTERS = 1 << 20
 TOTALS = {b"total", b"totals", b"grand total", b"sum", b"average", b"mean"}
 
 
-def read(path: Path, key: str | None, request: Request) -> Shard:
+def read(path: Location, key: str | None, request: Request) -> Shard:
     lines = _sample(path, request.header_lines or 0)
     separator, records = _best_split(path, lines, request)
     numeric = [r for r in records if r.line >= (request.header_lines or 0) and _digits([r])]
@@ -96,7 +96,7 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
     )
 
 
-def _sample(path: Path, header_lines: int) -> list[str]:
+def _sample(path: Location, header_lines: int) -> list[str]:
     """The lines of the first rows. A quoted cell may span many, as NumPy's printed vectors do."""
     lines: list[str] = []
     rows, size, marks = -header_lines, 0, 0
@@ -121,7 +121,7 @@ def _is_only_a_heading(lines: list[str], records: list[Record]) -> bool:
     return names_only and len(titles) < 4 and all(len(title) < len(last) for title in titles)
 
 
-def _best_split(path: Path, lines: list[str], request: Request) -> tuple[str, list[Record]]:
+def _best_split(path: Location, lines: list[str], request: Request) -> tuple[str, list[Record]]:
     def quality(split: tuple[str, list[Record]]) -> tuple[int, int]:
         return _digits(split[1]), sum(len(record.cells) for record in split[1])
 
@@ -169,7 +169,7 @@ def _kinds(rows: list[list[str]]) -> list[cells.Kind]:
     return [cells.kind_of_column(column) for column in zip(*rows, strict=True)]
 
 
-def _without_totals(path: Path, batches: Batches, labels: list[int]) -> Batches:
+def _without_totals(path: Location, batches: Batches, labels: list[int]) -> Batches:
     """Refuse a spreadsheet's last row of totals, which would pass for one huge outlier."""
     count, last = 0, set()
     for batch in batches:

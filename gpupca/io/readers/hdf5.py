@@ -11,6 +11,7 @@ from gpupca.base.dtypes import FLOAT64, HostArray, is_real, result_dtype
 from gpupca.base.extras import h5py
 from gpupca.base.ranges import slices
 from gpupca.inputs import stored
+from gpupca.io.paths import Location, local
 from gpupca.io.readers.hdf5_layout import filters_of, parts_of
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array, listed, pick
 
@@ -19,17 +20,17 @@ NETCDF_FILL = 15 * 2.0**119  # its mark for floats, where none is named
 UNPACKING = {"scale_factor": 1, "add_offset": 0}
 
 
-def read(path: Path, key: str | None) -> Shard:
+def read(path: Location, key: str | None) -> Shard:
     @contextmanager
     def opened() -> Iterator[Any]:
-        with h5py.File(path, "r") as file:
+        with h5py.File(local(path), "r") as file:
             try:
                 yield file[name]
             except OSError:
                 _check_filters(path, file[name])
                 raise
 
-    with h5py.File(path, "r") as file:
+    with h5py.File(local(path), "r") as file:
         name = pick(path, candidates(path, file, key, is_table), key, "2-D data set")
         data = file[name]
         n, d = check_array(path, data.shape, dtype := data.dtype)
@@ -66,7 +67,9 @@ def is_table(item: Any) -> bool:
     return getattr(item, "ndim", 0) == 2 and is_real(item.dtype)
 
 
-def candidates(path: Path, file: Any, key: str | None, suits: Callable[[Any], bool]) -> list[str]:
+def candidates(
+    path: Location, file: Any, key: str | None, suits: Callable[[Any], bool]
+) -> list[str]:
     """The items that suit, and links to other files. A second name counts only as the `key`."""
     external = h5py.ExternalLink
     names: list[str] = []
@@ -86,16 +89,16 @@ def candidates(path: Path, file: Any, key: str | None, suits: Callable[[Any], bo
     return list(dict.fromkeys([*names, *found]))
 
 
-def _check_sources(path: Path, data: Any) -> None:
+def _check_sources(path: Location, data: Any) -> None:
     """HDF5 fills in for the missing parts of a virtual data set, without a word."""
     for source in data.virtual_sources() if data.is_virtual else ():
         name = source.file_name
-        places = Path(name), Path(path).parent / name, Path(path).parent / Path(name).name
+        places = Path(name), local(path).parent / name, local(path).parent / Path(name).name
         if name != "." and "%" not in name and not any(map(Path.exists, places)):
             raise BadFile(f"some rows of {path} are in {name}, which is missing")
 
 
-def _check_filters(path: Path, data: Any) -> None:
+def _check_filters(path: Location, data: Any) -> None:
     for number in filters_of(data):
         if not h5py.h5z.filter_avail(number):
             raise BadFile(

@@ -17,6 +17,7 @@ from gpupca.base.dtypes import DType, HostArray
 from gpupca.base.extras import h5py
 from gpupca.base.ranges import ceil_div, slices
 from gpupca.inputs import stored
+from gpupca.io.paths import Location, local
 from gpupca.io.readers.shard import DECODED_VALUES, mapped
 
 Opener: TypeAlias = Callable[[], AbstractContextManager[Any]]
@@ -24,14 +25,16 @@ Opener: TypeAlias = Callable[[], AbstractContextManager[Any]]
 GZIP, SHUFFLE = 1, 2  # HDF5's numbers for these filters
 
 
-def parts_of(path: Path, data: Any, opened: Opener) -> Callable[[], Iterable[Iterator[HostArray]]]:
+def parts_of(
+    path: Location, data: Any, opened: Opener
+) -> Callable[[], Iterable[Iterator[HostArray]]]:
     """As `Shard.parts`. `opened` gives the data set again."""
     (n, d), dtype, chunk, filters = data.shape, data.dtype, data.chunks, filters_of(data)
-    is_plain = Path(data.file.filename) == Path(path) and data.id.get_type() == h5py.h5t.py_create(
+    is_plain = Path(data.file.filename) == local(path) and data.id.get_type() == h5py.h5t.py_create(
         dtype
     )
     if is_plain and n and data.id.get_storage_size() and (start := data.id.get_offset()):
-        return lambda: [mapped(Path(path), start, (n, d), dtype)]
+        return lambda: [mapped(local(path), start, (n, d), dtype)]
 
     def by_h5py() -> Iterator[HostArray]:
         with opened() as data:

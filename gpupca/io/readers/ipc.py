@@ -1,13 +1,12 @@
 """Arrow's own files (Feather) and streams (as Hugging Face saves data sets)."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from gpupca.base.extras import pa, require
+from gpupca.base.extras import arrow_dataset, pa
 from gpupca.base.ranges import slices
+from gpupca.io.paths import Location, local, size_of
 from gpupca.io.readers import columnar
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
@@ -19,10 +18,10 @@ UNCLOSED = (
 )
 
 
-def read(path: Path, key: str | None, request: Request) -> Shard:
+def read(path: Location, key: str | None, request: Request) -> Shard:
     with path.open("rb") as file:
         start = file.read(6)
-        file.seek(max(path.stat().st_size - len(END_MARK), 0))
+        file.seek(max(size_of(path) - len(END_MARK), 0))
         is_stream, is_closed = start != b"ARROW1", file.read() == END_MARK
     if start.startswith(b"FEA1"):
         raise BadFile(f"{path} is Feather version 1, which is not read; save it as version 2")
@@ -35,12 +34,12 @@ def read(path: Path, key: str | None, request: Request) -> Shard:
     return shard
 
 
-def _stream(path: Path) -> tuple[columnar.Columnar, None]:
-    with pa.memory_map(os.fspath(path)) as source:
+def _stream(path: Location) -> tuple[columnar.Columnar, None]:
+    with pa.memory_map(str(local(path))) as source:
         schema = pa.ipc.open_stream(source).schema
 
     def stored(fields: Sequence[int]) -> Iterator[Any]:
-        with pa.memory_map(os.fspath(path)) as source:
+        with pa.memory_map(str(local(path))) as source:
             yield from pa.ipc.open_stream(source, options=_options(fields))
 
     def parts(names: Sequence[str], size: int) -> list[Iterator[Any]]:
@@ -55,9 +54,9 @@ def _stream(path: Path) -> tuple[columnar.Columnar, None]:
     return columnar.Columnar(schema, sum(map(len, stored(plainest))), parts), None
 
 
-def _file(path: Path) -> tuple[columnar.Columnar, Any]:
+def _file(path: Location) -> tuple[columnar.Columnar, Any]:
     """And its first batch."""
-    with pa.memory_map(os.fspath(path)) as source:
+    with pa.memory_map(str(local(path))) as source:
         whole = source.read_buffer()
     reader = pa.ipc.open_file(whole, options=_options([]))
     schema, count = reader.schema, reader.num_record_batches
@@ -66,11 +65,11 @@ def _file(path: Path) -> tuple[columnar.Columnar, Any]:
     # and it loses the dictionaries of some files.
     picks = bool(head) and not _lies_within(head, whole)
     picks = picks and not any(map(pa.types.is_dictionary, schema.types))
-    rows = require("pyarrow.dataset", "formats").IpcFileFormat().make_fragment(whole).count_rows()
+    rows = arrow_dataset.IpcFileFormat().make_fragment(whole).count_rows()
 
     def part(names: Sequence[str], size: int, numbers: slice) -> Iterator[Any]:
         options = _options(list(map(schema.names.index, names)) if picks else [])
-        with pa.memory_map(os.fspath(path)) as source:  # afresh, so that read pages are not held
+        with pa.memory_map(str(local(path))) as source:  # afresh, so that read pages are not held
             batches = map(
                 pa.ipc.open_file(source, options=options).get_batch, range(count)[numbers]
             )

@@ -4,17 +4,17 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from gpupca.base.extras import pa, require
+from gpupca.base.extras import arrow_json, pa
+from gpupca.io.paths import Location
 from gpupca.io.readers import columnar, nested, text
 from gpupca.io.readers.cells import Kind, kind_of_column
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
 
 
-def read(path: Path, key: str | None, request: Request) -> Shard:
+def read(path: Location, key: str | None, request: Request) -> Shard:
     if not (lines := text.sample(path)):
         return EMPTY
     is_bare = lines[0].lstrip().startswith(b"[")
@@ -107,7 +107,7 @@ def _kept_type(values: list[Any]) -> Any:
     return pa.bool_() if found == {bool} else pa.string()
 
 
-def _kept(path: Path, lines: list[bytes], schema: Any, first: int) -> Any:
+def _kept(path: Location, lines: list[bytes], schema: Any, first: int) -> Any:
     """Not by Arrow, which would drop the members that an object gains later. Those stay JSON."""
     allowed = {pa.int64(): (int,), pa.float64(): (int, float), pa.bool_(): (bool,)}
     columns: dict[str, list[Any]] = {name: [] for name in schema.names}
@@ -129,9 +129,8 @@ def _kept(path: Path, lines: list[bytes], schema: Any, first: int) -> Any:
     return pa.table(columns, schema)
 
 
-def _parsed(path: Path, lines: list[bytes], schema: Any, first: int, bad_as_null: bool) -> Any:
+def _parsed(path: Location, lines: list[bytes], schema: Any, first: int, bad_as_null: bool) -> Any:
     """A table of the lines. A bad one is found by halving."""
-    arrow_json = require("pyarrow.json", "formats")
     data = b"".join(lines)
     try:
         return arrow_json.read_json(

@@ -7,13 +7,13 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from gpupca.base.dtypes import DType, HostArray, is_real
 from gpupca.base.ranges import slices
+from gpupca.io.paths import Location, local, size_of
 from gpupca.io.readers import sparse
 from gpupca.io.readers.shard import (
     DECODED_VALUES,
@@ -28,19 +28,19 @@ from gpupca.io.readers.shard import (
 SPARSE_MEMBERS = {"format.npy", "shape.npy", "data.npy"}
 
 
-def read_npy(path: Path, key: str | None) -> Shard:
+def read_npy(path: Location, key: str | None) -> Shard:
     with path.open("rb") as file:
         shape, by_column, dtype = _header(file)
         start = file.tell()
     n, d = check_array(path, shape, dtype)
-    check_length(path, path.stat().st_size - start, n, d * dtype.itemsize)
+    check_length(path, size_of(path) - start, n, d * dtype.itemsize)
     read = partial(mapped, path, start, (n, d), dtype, "F" if by_column else "C")
     return Shard(n, d, dtype, lambda: [read()])
 
 
-def read_npz(path: Path, key: str | None) -> Shard:
+def read_npz(path: Location, key: str | None) -> Shard:
     tables = {}
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(local(path)) as archive:
         if key is None and set(archive.namelist()) >= SPARSE_MEMBERS:
             return _read_sparse(path, archive)
         for member in archive.infolist():
@@ -55,7 +55,7 @@ def read_npz(path: Path, key: str | None) -> Shard:
     check_length(path, member.file_size - start, n, d * dtype.itemsize)
 
     def read() -> Iterator[HostArray]:
-        with zipfile.ZipFile(path) as archive, archive.open(member.filename) as file:
+        with zipfile.ZipFile(local(path)) as archive, archive.open(member.filename) as file:
             file.read(start)
             if by_column:  # a row's values lie all over the member, so it is unpacked to disk
                 with tempfile.TemporaryFile() as unpacked:
@@ -70,7 +70,7 @@ def read_npz(path: Path, key: str | None) -> Shard:
     return Shard(n, d, dtype, lambda: [read()], chosen=f"array {listed([name])}")
 
 
-def _read_sparse(path: Path, archive: zipfile.ZipFile) -> Shard:
+def _read_sparse(path: Location, archive: zipfile.ZipFile) -> Shard:
     """What `scipy.sparse.save_npz` wrote."""
     with ExitStack() as stack:
         layout, shape, values = (
@@ -80,7 +80,7 @@ def _read_sparse(path: Path, archive: zipfile.ZipFile) -> Shard:
 
     @contextmanager
     def opened() -> Iterator[dict[str, "_Member"]]:
-        with zipfile.ZipFile(path) as again, ExitStack() as stack:
+        with zipfile.ZipFile(local(path)) as again, ExitStack() as stack:
             names = ("data", "row", "col") if name == "coo" else ("data", "indices", "indptr")
             yield {name: _Member(again, name, stack) for name in names}
 

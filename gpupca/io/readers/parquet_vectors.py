@@ -7,7 +7,7 @@ from typing import Any
 
 from gpupca.backends.cpu import limits, threads
 from gpupca.base import forks
-from gpupca.base.extras import pa, require
+from gpupca.base.extras import pa, pl
 from gpupca.io.readers.arrow_types import is_list
 
 # Polars reads the footer on each call, and holds whole row groups.
@@ -36,7 +36,6 @@ def suits(size: int, footer_bytes: int) -> bool:
 
 def read(path: Path, column: int, rows: range) -> Any:
     """An Arrow batch; or None if Polars cannot read it, so that pyarrow may say why."""
-    pl = require("polars", "formats")
     with path.open("rb") as file:  # a name might be taken for a glob or a URL
         try:
             wanted = pl.scan_parquet(file, parallel="none").select(pl.nth(column))
@@ -49,6 +48,7 @@ def read(path: Path, column: int, rows: range) -> Any:
 
 @functools.cache
 def _version() -> tuple[int, ...]:
-    metadata = require("importlib.metadata", "formats")  # only now, since it slows every start
+    with forks.held_off():
+        from importlib import metadata  # only now, since it slows every start
     found = next(iter(metadata.distributions(name="polars")), None)
     return tuple(map(int, found.version.split(".")[:2])) if found else ()

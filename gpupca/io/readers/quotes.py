@@ -2,12 +2,12 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpupca.base.extras import pc
+from gpupca.io.paths import Location
 from gpupca.io.readers import cells
 from gpupca.io.readers.shard import BadFile
 from gpupca.io.readers.table import Batches
@@ -17,7 +17,7 @@ from gpupca.io.readers.table import Batches
 class Guard:
     """Text may truly span lines. It is refused only if its lines would be whole rows of numbers."""
 
-    path: Path
+    path: Location
     separator: str
     width: int
     used: Sequence[int]

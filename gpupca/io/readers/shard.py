@@ -10,6 +10,7 @@ import numpy as np
 from gpupca.base.dtypes import FLOAT32, DType, HostArray, is_real
 from gpupca.base.ranges import slices
 from gpupca.inputs import Kept
+from gpupca.io.paths import Location, local
 from gpupca.io.remote import Remote
 
 MAX_COLUMNS = 1 << 24
@@ -53,13 +54,13 @@ class Shard:
 EMPTY = Shard(0, 0, FLOAT32, list)
 
 
-def ending(path: Path) -> str:
+def ending(path: Location) -> str:
     """In lower case, as ".csv" or ".csv.gz"."""
     last = path.suffix.lower()
-    return "".join(path.suffixes[-2:]).lower() if last == ".gz" else last
+    return "".join(Path(path.name).suffixes[-2:]).lower() if last == ".gz" else last
 
 
-def check_array(path: Path, shape: Sequence[int], dtype: DType) -> tuple[int, int]:
+def check_array(path: Location, shape: Sequence[int], dtype: DType) -> tuple[int, int]:
     """The rows and columns of an array, if it is a table of numbers."""
     if len(shape) and shape[0] == 0:
         return 0, 0
@@ -72,7 +73,7 @@ def check_array(path: Path, shape: Sequence[int], dtype: DType) -> tuple[int, in
     return shape[0], shape[1]
 
 
-def check_length(path: Path, found: int, rows: int, row_bytes: int) -> None:
+def check_length(path: Location, found: int, rows: int, row_bytes: int) -> None:
     """Hold a header's claim against the bytes that follow it, before anything is sized by it."""
     if found < rows * row_bytes:
         raise BadFile(
@@ -84,7 +85,7 @@ def check_length(path: Path, found: int, rows: int, row_bytes: int) -> None:
 
 
 def mapped(
-    file: Path | IO[bytes],
+    file: Location | IO[bytes],
     offset: int,
     shape: tuple[int, int],
     dtype: DType,
@@ -99,11 +100,12 @@ def mapped(
                 raw = opened.read((rows.stop - rows.start) * row_bytes)
                 yield np.frombuffer(raw, dtype).reshape(-1, shape[1])
         return
+    file = local(file) if isinstance(file, Remote) else file
     for rows in slices(shape[0], MAPPED_VALUES // max(shape[1], 1)):
         yield np.asarray(np.memmap(file, dtype, "r", offset, shape, order)[rows])
 
 
-def pick(path: Path, candidates: Sequence[str], key: str | None, noun: str) -> str:
+def pick(path: Location, candidates: Sequence[str], key: str | None, noun: str) -> str:
     """The candidate that `key` names, or the only one. Letter case matters only if it must."""
     if key is None and len(candidates) == 1:
         return candidates[0]

@@ -4,13 +4,13 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpupca.base.dtypes import DType, HostArray, result_dtype
 from gpupca.base.ranges import ceil_div, slices
+from gpupca.io.paths import Location
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array
 
 # Opens the file, and gives its 1-D arrays by SciPy's names. Each is sliced only from start to end.
@@ -21,7 +21,9 @@ EMPTY_ROWS, ROWS_AN_ENTRY = 1 << 24, 1024  # they take no room in a file, but do
 MOST_ROWS = 1 << 20  # in a block, however few their entries
 
 
-def shard(path: Path, layout: str, shape: Any, dtype: DType, count: int, opened: Opener) -> Shard:
+def shard(
+    path: Location, layout: str, shape: Any, dtype: DType, count: int, opened: Opener
+) -> Shard:
     """`count` is the number of entries."""
     if layout not in LAYOUTS:
         raise BadFile(f"{path} holds a sparse matrix as {layout[:20]!r}; save it as CSR")

@@ -1,21 +1,20 @@
 """safetensors."""
 
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from safetensors import safe_open
 
 from gpupca.base.dtypes import HostArray, named
 from gpupca.base.ranges import slices
+from gpupca.io.paths import Location, local
 from gpupca.io.readers.shard import DECODED_VALUES, EMPTY, BadFile, Shard, check_array, listed, pick
 
 PICKED_ROWS = 1024  # for one map of the file
 
 
-def read(path: Path, key: str | None) -> Shard:
-    with safe_open(os.fspath(path), "numpy") as file:
+def read(path: Location, key: str | None) -> Shard:
+    with safe_open(str(local(path)), "numpy") as file:
         shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
         name = pick(path, [name for name in shapes if len(shapes[name]) == 2], key, "2-D tensor")
         if not shapes[name][0]:
@@ -29,7 +28,9 @@ def read(path: Path, key: str | None) -> Shard:
     n, d = check_array(path, shapes[name], dtype)
 
     def part(rows: slice) -> Iterator[HostArray]:
-        with safe_open(os.fspath(path), "numpy") as file:  # afresh, so that read pages are not held
+        with safe_open(
+            str(local(path)), "numpy"
+        ) as file:  # afresh, so that read pages are not held
             yield file.get_slice(name)[rows]
 
     def parts() -> Iterator[Iterator[HostArray]]:
@@ -37,7 +38,7 @@ def read(path: Path, key: str | None) -> Shard:
 
     def picked(numbers: HostArray) -> Iterator[HostArray]:
         for span in slices(len(numbers), PICKED_ROWS):
-            with safe_open(os.fspath(path), "numpy") as file:
+            with safe_open(str(local(path)), "numpy") as file:
                 rows = file.get_slice(name)
                 yield np.concatenate([rows[row : row + 1] for row in numbers[span].tolist()])
 

@@ -3,15 +3,14 @@
 import csv
 import io
 import itertools
-import os
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca.base.extras import pa, pc, require
+from gpupca.base.extras import arrow_csv, pa, pc
+from gpupca.io.paths import Location, local
 from gpupca.io.readers import text
 from gpupca.io.readers.shard import BadFile
 
@@ -20,7 +19,7 @@ WIDE_CELLS = 1 << 21  # in a batch of more columns than that
 
 
 class Dialect(NamedTuple):
-    path: Path
+    path: Location
     separator: str
     skip: int  # lines above the data
     width: int
@@ -54,7 +53,6 @@ def batches(dialect: Dialect) -> Iterator[dict[int, Any]]:
 
 
 def _by_arrow(dialect: Dialect) -> Iterator[list[Any]]:
-    arrow_csv = require("pyarrow.csv", "formats")
     path, ragged, names = dialect.path, [], [str(j) for j in range(dialect.width)]
 
     def on_uneven_row(row: Any) -> str:
@@ -77,7 +75,7 @@ def _by_arrow(dialect: Dialect) -> Iterator[list[Any]]:
     )
     try:
         with (
-            pa.input_stream(os.fspath(path), "gzip" if text.is_gzipped(path) else None) as source,
+            pa.input_stream(str(local(path)), "gzip" if text.is_gzipped(path) else None) as source,
             arrow_csv.open_csv(source, *options) as reader,
         ):
             yield from (batch.columns for batch in reader)

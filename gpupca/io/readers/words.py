@@ -8,12 +8,12 @@ import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpupca.base.extras import pa, pc
+from gpupca.io.paths import Location
 from gpupca.io.readers import columnar, delimited, text
 from gpupca.io.readers.choice import Request, like_ids
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
@@ -22,7 +22,7 @@ _NUMBER = re.compile(rb"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORE
 _ENDS_IN_A_VALUE = r"^\x01\s+\S|\S\s+[-+]?\d*\.\d+([eE][-+]?\d+)?$"  # \x01 stands in for no word
 
 
-def read_any_text(path: Path, key: str | None, request: Request) -> Shard:
+def read_any_text(path: Location, key: str | None, request: Request) -> Shard:
     """Word vectors if the first lines are, and else a table as a spreadsheet or NumPy saves it."""
     lines, skip = text.sample(path), request.header_lines or 0
     is_plain = request.delimiter in (None, " ") and request.decimal != ","
@@ -34,7 +34,7 @@ def read_any_text(path: Path, key: str | None, request: Request) -> Shard:
     return (read if is_words else delimited.read)(path, key, request)
 
 
-def read(path: Path, key: str | None, request: Request) -> Shard:
+def read(path: Location, key: str | None, request: Request) -> Shard:
     lines = text.sample(path)
     skip = request.header_lines
     n, d = (skip != 0 and _counts(lines)) or (None, _width(lines[skip:]))
@@ -59,7 +59,7 @@ def _noting_ids(shard: Shard, lines: list[bytes]) -> Shard:
 
 
 def _shard(
-    path: Path,
+    path: Location,
     key: str | None,
     request: Request,
     n: int | None,

@@ -1,11 +1,11 @@
 """One module for each format of results. Each writes batches, and returns the number of rows."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from gpupca.base.dtypes import DType, HostArray
 from gpupca.inputs import Kept
 from gpupca.io.atomic import new_file
+from gpupca.io.paths import Location
 from gpupca.io.readers import ENDINGS
 from gpupca.io.readers.shard import ending
 from gpupca.io.writers import csv, npy, parquet
@@ -16,7 +16,7 @@ TABLE_WRITERS = {".csv": csv.write_tables, **dict.fromkeys(PARQUET_ENDINGS, parq
 
 
 def write_rows(
-    path: Path,
+    path: Location,
     blocks: Iterable[HostArray],
     width: int,
     dtype: DType,

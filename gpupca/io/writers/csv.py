@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-from gpupca.base.extras import pa, pc, require
+from gpupca.base.extras import arrow_csv, pa, pc
 from gpupca.io.readers.arrow_types import is_number
 
 _FORMULA = r"^\s*[-+=@]|^[\t\r]"
@@ -13,7 +13,6 @@ _SIGNED_NUMBER = r"^[-+][\d.]+([eE][-+]?\d+)?$"
 def write_tables(
     file: BinaryIO, schema: Any, tables: Iterable[Any], kind: str | None = None
 ) -> int:
-    arrow_csv = require("pyarrow.csv", "formats")
     names, rows = _as_text(pa.array(schema.names)).to_pylist(), 0
 
     def plain(table: Any) -> Any:
