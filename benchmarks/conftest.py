@@ -1,10 +1,11 @@
 """Interleaved timing, and the tables that `make bench` prints."""
 
 from collections import defaultdict
+from statistics import median
 
 import pytest
 
-from gpupca.bench import contenders, machine
+from gpupca.bench import machine, peers
 from gpupca.bench.timing import Race
 
 TABLES = defaultdict(list)
@@ -14,7 +15,7 @@ PATIENCE = 20  # seconds; a peer that has used them sits out the remaining round
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore")
     config.option.benchmark_quiet = True
-    contenders.import_faiss()
+    peers.import_faiss()
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def race(benchmark):
         benchmark.pedantic(ours, setup=run_the_others, rounds=rounds)
         timed.times[first] = benchmark.stats.stats.data
         benchmark.extra_info["seconds"] = dict(timed.times)
-        seconds = {name: min(timed.times[name]) if best else timed.median(name) for name in jobs}
+        seconds = {name: (min if best else median)(timed.times[name]) for name in jobs}
         return seconds, timed.results
 
     return race

@@ -2,7 +2,7 @@
 # Everything that needs a GPU, from a checkout, installing nothing. Each form stops within 8 minutes.
 #
 #   benchmarks/gpu.sh FOLDER             the headline, the tests of both GPU backends, then the other benchmarks:
-#                                        gpu.json, tests.log, doctor.log, bench.json
+#                                        gpu.json, tests.log, doctor.json, doctor.log, bench.json
 #   benchmarks/gpu.sh FOLDER --tiny      the same at the smallest sizes, to rehearse
 #   benchmarks/gpu.sh FOLDER --sweep     tile and block sizes: sweep.json
 #   benchmarks/gpu.sh FOLDER --sanitize  compute-sanitizer on the kernels: memcheck.log, racecheck.log
@@ -54,7 +54,7 @@ case ${2:-} in
     OPENBLAS_NUM_THREADS=2 OMP_NUM_THREADS=2 timeout -s INT -k 10 180 "${pytest[@]}" --maxfail 40 \
       --continue-on-collection-errors >"$out/tests.log" 2>&1 || status=1
     tail -n 25 "$out/tests.log"
-    until_second $((SECONDS + 60)) "$python" -m gpupca doctor --device cuda >"$out/doctor.log" 2>&1 || status=1
+    until_second $((SECONDS + 60)) "$python" -m gpupca doctor --device cuda --json >"$out/doctor.json" 2>"$out/doctor.log" || status=1
     benchmark 400 "${@:2}"
     rows=100000,1000000
     [ $# = 1 ] || rows=300

@@ -207,11 +207,10 @@ class Benchmark:
         X = self.rows(d, dtype, share=2)
         job, pca = f"transform {len(X):,} × {d:,} {dtype}", self.pca(X).fit(X)
         ms, results = self.timer.race({"time": lambda: pca.transform(X)})
-        expected = (X[:300].get().astype(np.float64) - pca.mean_) @ pca.components_.T
         yield {
             "job": job,
             **ms,
-            "error": np.abs(results["time"][:300].get() - expected).max() / expected.std(),
+            "error": score_error(results["time"], X, pca),
             "allowed error": reference.LIMITS["auto"],
         }
         mean, W = (self.xp.asarray(a.astype(np.float32)) for a in (pca.mean_, pca.components_.T))
@@ -259,29 +258,43 @@ class Benchmark:
         jobs = {
             "double_tile_rows": lambda: self.moments(X, "double"),
             "transfer_bytes": lambda: self.moments(host),
-            "map_bytes": lambda: pca.transform(X),
+            "map_bytes": lambda: pca.transform(X)[:300].copy(),
         }
+        whole, part = true_covariance(X), true_covariance(X[: len(host)])
+
+        def error(name, answer):
+            if name == "map_bytes":
+                return score_error(answer, X, pca)
+            return reference.error(answer.covariance(), part if name == "transfer_bytes" else whole)
+
         for name, values in SWEEPS.items():
 
             def tuned(value, name=name):
                 card.tuning = replace(default, **{name: value})
-                jobs.get(name, lambda: self.moments(X))()
+                answer = jobs.get(name, lambda: self.moments(X))()
                 card.tuning = default
+                return answer
 
-            ms, _ = self.timer.race({str(v): lambda v=v, tuned=tuned: tuned(v) for v in values})
-            yield {"job": f"sweep of {name}, d={d:,}", "default": str(getattr(default, name)), **ms}
+            ms, answers = self.timer.race({str(v): functools.partial(tuned, v) for v in values})
+            yield {
+                "job": f"sweep of {name}, d={d:,}",
+                "default": str(getattr(default, name)),
+                **ms,
+                "error": np.max([error(name, answer) for answer in answers.values()]),
+                "allowed error": reference.LIMITS["auto"],
+            }
 
     def jobs(self, sweep):
         """The most wanted first, in case time runs out."""
         if sweep:
             return [self.sweep(d) for d in self.widths]
-        first, *others = self.widths
+        (first, *others), has_pyarrow = self.widths, importlib.util.find_spec("pyarrow")
         return [
             self.fits(first, "float32", 1),
             self.fits(first, "bfloat16", 1),
             self.from_host(first),
             self.from_files(first, write_npy),
-            self.from_files(first, write_parquet),
+            *([self.from_files(first, write_parquet)] if has_pyarrow else []),
             self.index(first),
             *(self.fits(d, "float32", 1) for d in others),
             self.codes(first),
@@ -290,6 +303,11 @@ class Benchmark:
             *(self.in_batches(d, size) for d in self.widths for size in self.batches),
             *(self.fits(d, dtype, 4) for d in self.widths for dtype in DTYPES[1:]),
         ]
+
+
+def score_error(scores, X, pca):
+    expected = (X[:300].get().astype(np.float64) - pca.mean_) @ pca.components_.T
+    return np.abs(scores[:300].get() - expected).max() / expected.std()
 
 
 def write_npy(stem, rows):

@@ -1,1 +1,1 @@
-"""What `gpupca bench` and benchmarks/ share: the rows, the contenders and the timing."""
+"""What `gpupca bench` and benchmarks/ share: the rows, the jobs, their peers and the timing."""

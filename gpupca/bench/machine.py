@@ -3,8 +3,6 @@
 import os
 import platform
 import re
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.native import kernels
 
 PACKAGES = re.compile(r"numpy|scipy|scikit-learn|torch|(cupy|faiss|cuml)(-.*)?")
-PIN = "OPENBLAS_CORETYPE"
+PINNED = "OPENBLAS_CORETYPE holds the peers to {}, which may flatter gpupca; unset it"
 
 
 def facts() -> dict[str, Any]:
@@ -35,10 +33,8 @@ def facts() -> dict[str, Any]:
         "threads": threads.available(),
         "memory_bytes": CPU.memory() if CPU.memory() < float("inf") else None,
         "kernel": kernels.describe(),
-        "blas": [
-            f"{Path(pool['filepath']).parent.name}: {_kernel(pool)}, {pool['num_threads']} threads"
-            for pool in _blas_pools()
-        ],
+        "blas": sorted(_blas(pool) for pool in threadpool_info() if pool["user_api"] == "blas"),
+        "pinned_blas": os.environ.get("OPENBLAS_CORETYPE"),
         "gpus": report.cards(),
     }
 
@@ -49,41 +45,15 @@ def in_words(facts: dict[str, Any]) -> list[str]:
         f"gpupca {facts['gpupca']}, Python {facts['python']}, {packages}",
         f"processor: {facts['processor']}, using {facts['threads']} of {facts['cores']} threads",
         f"BLAS: {'; '.join(facts['blas']) or 'unknown'}",
+        *([PINNED.format(facts["pinned_blas"])] if facts["pinned_blas"] else []),
         f"CPU kernel: {facts['kernel']}",
         *facts["gpus"],
     ]
 
 
-def blas_of(package: str) -> str:
-    """The library and kernel that take a package's products."""
-    if package == "torch" and sys.modules["torch"].backends.mkl.is_available():
-        return "mkl"  # it is linked in, where threadpoolctl cannot see it
-    own = [pool for pool in _blas_pools() if Path(pool["filepath"]).parent.name.startswith(package)]
-    return " and ".join(dict.fromkeys(map(_kernel, own or _blas_pools()))) or "an unknown BLAS"
-
-
-def pinned_blas() -> str | None:
-    """Says so if the environment keeps NumPy's OpenBLAS from the kernel that it would choose."""
-    if PIN not in os.environ:
-        return None
-    program = "from gpupca.bench.machine import blas_of; print(blas_of('numpy'))"
-    free = {name: value for name, value in os.environ.items() if name != PIN}
-    run = subprocess.run([sys.executable, "-c", program], env=free, capture_output=True, text=True)
-    if (natural := run.stdout.strip()) == blas_of("numpy"):
-        return None
-    return (
-        f"{PIN} holds the peers to {blas_of('numpy')}, where they would take "
-        f"{natural or 'their own choice'}, so these ratios may flatter gpupca; unset it"
-    )
-
-
-def _blas_pools() -> list[dict[str, Any]]:
-    pools = (pool for pool in threadpool_info() if pool["user_api"] == "blas")
-    return sorted(pools, key=lambda pool: pool["filepath"])
-
-
-def _kernel(pool: dict[str, Any]) -> str:
-    return f"{pool['internal_api']} {pool.get('architecture') or pool['version']}"
+def _blas(pool: dict[str, Any]) -> str:
+    kernel = f"{pool['internal_api']} {pool.get('architecture') or pool['version']}"
+    return f"{Path(pool['filepath']).parent.name}: {kernel}, {pool['num_threads']} threads"
 
 
 def _processor() -> str:

@@ -1,8 +1,8 @@
 """Rows to be timed on, and the right answer for them."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -46,20 +46,14 @@ def head(rows: inputs.Rows, most: int) -> inputs.Rows:
 
 def first_rows(source: inputs.Rows, most: int, dtype: DType | None) -> HostArray:
     """Up to `most` rows of some files, in memory."""
-    blocks = []
-    for batch in faults.checked(head(source, most).dense_batches()):
-        blocks.append(batch.data if dtype is None else _converted(batch.data, dtype))
+    blocks = [batch.data for batch in faults.checked(head(source, most).dense_batches())]
     if (count := sum(map(len, blocks))) < 2:
-        raise ValueError(f"timing a fit takes at least 2 rows, not {count}")
-    return np.ascontiguousarray(np.concatenate(blocks))
-
-
-def _converted(block: HostArray, dtype: DType) -> HostArray:
+        raise ValueError(f"timing takes at least 2 rows, not {count}")
     with np.errstate(all="ignore"):
-        converted = block.astype(dtype)
-    if not (np.isfinite(converted) if is_float(dtype) else converted == block).all():
+        X = (read := np.concatenate(blocks)).astype(dtype or read.dtype, "C", copy=False)
+    if not (np.isfinite(X) if is_float(X.dtype) else read == X).all():
         raise ValueError(f"these rows hold values that {dtype} cannot; leave out --dtype")
-    return converted
+    return X
 
 
 def repeated(rows: HostArray, n: int) -> HostArray:
@@ -67,19 +61,36 @@ def repeated(rows: HostArray, n: int) -> HostArray:
     return rows[:n] if n <= len(rows) else rows.take(np.arange(n), axis=0, mode="wrap")
 
 
+def widened(X: HostArray) -> HostArray:
+    """In float32, or float64 if that is too narrow."""
+    return X.astype(np.promote_types(X.dtype, np.float32), copy=False)
+
+
+def sample(rows: Any, count: int = 1000) -> HostArray:
+    """At least so many, evenly spaced, on the host."""
+    return np.array(inputs.adapt(rows[:: max(1, len(rows) // count)]).host(inputs.ALL))
+
+
 def true_variances(X: HostArray, k: int) -> Floats:
-    """By two passes in float64, which use nothing of gpupca's."""
-    spans = list(slices(len(X), max(BLOCK_VALUES // X.shape[1], 4096)))
-    mean = sum(X[span].astype(np.float64).sum(axis=0) for span in spans) / len(X)
-    if len(X) < X.shape[1]:  # the Gram matrix has the same eigenvalues, and is smaller
-        centred = X.astype(np.float64) - mean
-        scatter = centred @ centred.T
-    else:
-        blocks = (X[span].astype(np.float64) - mean for span in spans)
-        scatter = functools.reduce(np.add, (block.T @ block for block in blocks))
-    return np.asarray(np.linalg.eigvalsh(scatter / (len(X) - 1))[::-1][:k], np.float64)
+    """In float64, by nothing of gpupca's. Those that are only its own rounding are 0."""
+    spans, first = list(slices(len(X), max(BLOCK_VALUES // X.shape[1], 4096))), X[0].astype(float)
+    offset = sum((X[span] - first).sum(axis=0) for span in spans) / len(X)
+
+    def centred() -> Iterator[Floats]:
+        return (X[span] - first - offset for span in spans)
+
+    if len(X) >= X.shape[1]:
+        squares = np.linalg.eigvalsh(sum(block.T @ block for block in centred()))[::-1][:k]
+        if squares[-1] > 1e-4 * squares[0]:  # smaller ones lose digits in a covariance
+            return np.asarray(squares / (len(X) - 1), np.float64)
+    R: Any = np.empty((0, X.shape[1]))
+    for block in centred():
+        R = np.linalg.qr(np.vstack([R, block]), "r")
+    values = np.linalg.svd(R, compute_uv=False)[:k]
+    return np.where(values > 1e-14 * values[0], values**2 / (len(X) - 1), 0)
 
 
 def variance_error(found: HostArray, truth: Floats) -> float:
-    """The largest relative error. A variance under 1e-6 of the first is judged by that size."""
-    return float((np.abs(found - truth) / np.maximum(truth, 1e-6 * truth[0] or 1.0)).max())
+    """The largest relative error. A variance of 0 has none, so is measured by the least other."""
+    least = truth[truth > 0].min() if truth.any() else 1.0
+    return float((np.abs(found - truth) / np.maximum(truth, least)).max())

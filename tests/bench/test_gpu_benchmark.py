@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import gpupca
 from benchmarks import gpu, gpu_jobs
 from tests.support.simulator import machine
 
@@ -42,6 +43,16 @@ def test_wrong_answer_fails_the_run(simulated, tmp_path, monkeypatch):
     monkeypatch.setitem(gpu_jobs.reference.LIMITS, "double", 0)
     with pytest.raises(SystemExit, match="wrong answers"):
         gpu.main([str(tmp_path), "--tiny", "--seconds", "0"])
+
+
+def test_a_size_that_gives_a_wrong_answer_fails_the_sweep(simulated, tmp_path, monkeypatch):
+    def moments(_, X, precision="auto"):
+        is_wrong = simulated.gpu.card.tuning.panel_columns == 128
+        return gpupca.Moments("cuda", precision).update(X[100:] if is_wrong else X)
+
+    monkeypatch.setattr(gpu_jobs.Benchmark, "moments", moments)
+    with pytest.raises(SystemExit, match=r"wrong answers: \['sweep of panel_columns, d=16'\]"):
+        gpu.main([str(tmp_path), "--tiny", "--sweep", "--jobs", "1"])
 
 
 def test_a_failing_baseline_loses_nothing_else(simulated, tmp_path, monkeypatch):
