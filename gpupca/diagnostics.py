@@ -164,14 +164,15 @@ def hotelling_t2(pca: "PCA", X: Any, confidence: float = 0.99) -> Distances:
 def reconstruction_error(pca: "PCA", X: Any, confidence: float = 0.99) -> Distances:
     """Each row's squared distance from the components, also called Q or SPE.
 
-    With `standardize`, it is in standardised units.
+    With `standardize`, it is in standardised units. Components that hold only rounding noise,
+    as a constant column does, count as left out.
 
     Parameters
     ----------
     pca : PCA
     X : rows, in any form that `transform` takes
     confidence : float
-        The limit is Jackson and Mudholkar's. For a model with no moments it is estimated from `X`.
+        The limit is Jackson and Mudholkar's, and depends on the model alone.
 
     Examples
     --------
@@ -182,7 +183,7 @@ def reconstruction_error(pca: "PCA", X: Any, confidence: float = 0.99) -> Distan
     """
     outliers.check_confidence(confidence)
     values = _distances(pca, X, has_error=True)[:, 1]
-    return Distances(values, outliers.error_limit(_fitted(pca), confidence, values))
+    return Distances(values, outliers.error_limit(_fitted(pca), confidence))
 
 
 def _fitted(pca: "PCA") -> "Fitted":

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.base.dtypes import Array, DType, Precision, arithmetic_noise, roundoff
+from gpupca.base.dtypes import Array
 from gpupca.base.ranges import slices
 
 OUTER_VALUES, DEVICE_OUTER_VALUES = 1 << 17, 1 << 24  # a GPU must launch each part
@@ -30,7 +30,7 @@ class Sums:
     anchor: Array  # (d,)
     offset: Array  # (d,)
     scatter: Array  # (d, d), Σ wᵢ (xᵢ−μ)(xᵢ−μ)ᵀ; or (d,), its diagonal, where that is all there is
-    arithmetic_noise: float = 0.0  # τ: relative error of the products
+    arithmetic_noise: float = 0.0  # τ: vᵀSv may be off by 1%, and by τ Σ vⱼ² Sⱼⱼ
     input_roundoff: float = 0.0  # u: relative rounding of the rows as they were stored
 
     @property
@@ -45,11 +45,6 @@ class Sums:
     def decayed(self, keep: float) -> Self:
         """With every row's weight multiplied by `keep`."""
         return replace(self, weight=self.weight * keep, scatter=self.scatter * keep)
-
-    def with_noise_of(self, dtype: DType, precision: Precision) -> Self:
-        """Record the noise that the contract allows, so that every backend whitens alike."""
-        noise = max(arithmetic_noise(dtype, precision), self.arithmetic_noise)
-        return replace(self, arithmetic_noise=noise, input_roundoff=roundoff(dtype))
 
     def map(self, function: Callable[[Array], Array]) -> Self:
         return replace(self, **{name: function(getattr(self, name)) for name in ARRAYS})

@@ -10,6 +10,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from gpupca.backends.cuda import paths, probe, sliced
+from gpupca.gather.accumulate import Accumulator
+from gpupca.gather.doubts import NO_DOUBTS
 from gpupca.inputs.tensor import as_numpy
 from gpupca.native import kernels
 from tests.support import loopback, simulator, torch_backend
@@ -145,6 +147,7 @@ def _place(name, patch):
             (pytest.fail if required else pytest.skip)(place.gpu)
         if name.endswith("-sliced"):
             place.always_slice()
+            patch.setattr(Accumulator, "_doubts_for", lambda *_: NO_DOUBTS)
             stack.enter_context(_must_slice(place))
         patch.setenv("GPUPCA_DEVICE", place.device)
         yield place
@@ -181,3 +184,9 @@ def _no_device_order(monkeypatch):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def without_doubts(monkeypatch):
+    """For tests of the rounded products, which float64 would else replace on the hardest rows."""
+    monkeypatch.setattr(Accumulator, "_doubts_for", lambda *_: NO_DOUBTS)

@@ -1,6 +1,7 @@
 """Models that normalise, and what is shipped: ONNX, sentence-transformers, int8 and bits."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -158,3 +159,38 @@ def test_evaluate_measures_narrow_dtypes_and_aims_after_reranking(X, capsys):
     )
     run("evaluate rows.npy --bytes 4,8 --dtype int8,bits --plot sheet.png")
     assert "bits, 64 dims" in capsys.readouterr().out
+
+
+def test_int8_refuses_a_row_that_it_would_clip_and_names_the_reach_that_holds_it(X, capsys):
+    X[700] *= 40
+    pca = PCA(8).fit(X)
+    with pytest.raises(ValueError, match=r"clip row 700\b.* reach=(\d+)") as refusal:
+        pca.quantize(X)
+    reach = int(re.search(r"reach=(\d+)", str(refusal.value))[1])
+    stored, scores = pca.quantize(X, reach=reach).astype(float), pca.transform(X)
+    found, expected = (np.linalg.norm(own[700]) / np.linalg.norm(own) for own in (stored, scores))
+    assert found == pytest.approx(expected, rel=0.01)
+    pca.save("model")
+    np.save("rows.npy", X)
+    run("transform model rows.npy --dtype int8 -o out.npy", 1)
+    assert "row 700" in capsys.readouterr().err
+    run(f"transform model rows.npy --dtype int8 --reach {reach} -o out.npy")
+    np.testing.assert_array_equal(np.load("out.npy"), stored)
+
+
+def test_a_linear_export_refuses_a_mean_that_would_cancel_its_scores(rng):
+    pytest.importorskip("faiss")
+    X = correlated(rng, 200, 8, np.float32)
+    found = (pca := PCA(3).fit(X + 1e3)).to_faiss().apply(X + 1e3)
+    np.testing.assert_allclose(found, pca.transform(X + 1e3), atol=0.01)
+    with pytest.raises(ValueError, match=r"mean is too large.*to_onnx"):
+        PCA(3).fit(X + 1e6).to_faiss()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_sentence_module_takes_embeddings_of_16_bits(X, dtype):
+    torch, _ = map(pytest.importorskip, ["torch", "sentence_transformers"])
+    pca, rows = PCA(3).fit(X), torch.from_numpy(X).to(getattr(torch, dtype))
+    found = pca.to_sentence_transformers()({"sentence_embedding": rows})["sentence_embedding"]
+    np.testing.assert_allclose(found.detach(), pca.transform(rows.float()), atol=1e-3)

@@ -78,6 +78,7 @@ def holding_helpers(monkeypatch, then=lambda: None):
 
 @compiled
 @pytest.mark.parametrize("kind", ["PCA", "Moments", "PCALayer"])
+@pytest.mark.usefixtures("without_doubts")  # or the first rows would be looked at
 def test_a_call_returns_before_its_rows_are_multiplied(rng, monkeypatch, kind):
     X, (is_held, go) = correlated(rng, 300, 16, np.float32), holding_helpers(monkeypatch)
     buffer = X.copy()
@@ -94,6 +95,7 @@ def test_a_call_returns_before_its_rows_are_multiplied(rng, monkeypatch, kind):
 
 
 @compiled
+@pytest.mark.usefixtures("without_doubts")  # or the first rows would be looked at
 def test_rows_that_a_helper_failed_on_are_not_lost(rng, monkeypatch):
     def fail():
         raise MemoryError
@@ -106,6 +108,7 @@ def test_rows_that_a_helper_failed_on_are_not_lost(rng, monkeypatch):
 
 
 @compiled
+@pytest.mark.usefixtures("without_doubts")  # or the first rows would be looked at
 def test_a_child_multiplies_the_rows_that_a_helper_held_at_the_fork(rng, monkeypatch):
     X, (is_held, go) = correlated(rng, 300, 16, np.float32), holding_helpers(monkeypatch)
     moments, expected = Moments().update(X), reference.covariance(X)

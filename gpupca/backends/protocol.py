@@ -93,11 +93,11 @@ class Backend(Protocol):
         whole, the more of their own rounding averages out.
         """
 
-    def add_if_finite(
-        self, before: Sums | None, part: Sums, skipped: Array = None
-    ) -> tuple[Sums, Array]:
-        """Their sum, and a flag that it is finite. If not, `part` adds no weight, and 1 is added
-        to the int64 `skipped`. This does not wait for the device, and may write over `part`."""
+    def add_if_finite(self, before: Sums | None, part: Sums) -> tuple[Sums, Array]:
+        """Their sum, and a flag that it is finite. If not, `part` adds no weight.
+
+        This does not wait for the device, and may write over `part`.
+        """
 
     def widen(self, block: Array, dtype: DType) -> Array:
         """A C-ordered copy in float32 or float64."""

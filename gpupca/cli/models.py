@@ -15,6 +15,7 @@ from gpupca.cli.common import (
     Key,
     Model,
     Output,
+    Place,
     SkipBadRows,
     kept_names,
     load_model,
@@ -27,11 +28,11 @@ from gpupca.cli.outputs import Force
 from gpupca.cli.reading import reading
 from gpupca.gather.moments import are_unit
 from gpupca.io.atomic import check_output
-from gpupca.io.paths import located
+from gpupca.io.paths import Location, located
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import ending
 from gpupca.io.writers import PARQUET_ENDINGS, write_rows
-from gpupca.model.quantize import KINDS
+from gpupca.model.quantize import KINDS, REACH
 
 Components = Annotated[
     str | None,
@@ -120,6 +121,9 @@ def transform(
     columns: Annotated[
         bool, typer.Option("--columns", help="Give Parquet the columns PC1, PC2, as CSV has.")
     ] = False,
+    reach: Annotated[
+        float, typer.Option(help="Of int8: the deviations that 127 stands for.")
+    ] = REACH,
     force: Force = False,
     *,
     request: Request,
@@ -135,7 +139,7 @@ def transform(
         raise ValueError(f"--columns is for a Parquet file, which {output} is not")
     with reading(data, "projecting") as rows:
         if dtype in KINDS:
-            quantizer = quantizer_of(pca, dtype, normalize)
+            quantizer = quantizer_of(pca, dtype, normalize, reach)
             blocks = quantizer.of_batches(rows)
             width, result, prefix = quantizer.width, quantizer.dtype, "x"  # they are rotated
         else:
@@ -170,7 +174,7 @@ def export(
 
 def merge(
     models: Annotated[
-        list[Path],
+        list[Place],
         typer.Argument(parser=located, metavar="MODEL...", help="Fitted on other rows."),
     ],
     output: Output,
@@ -182,11 +186,11 @@ def merge(
     from gpupca.model.estimator import fitted_of
 
     first, total = load_model(models[0], device), gpupca.Moments(device)
-    outputs.check(output, "pca", force, [path for path in models if path.exists()])
-    seen: dict[Path, Path] = {}
+    outputs.check(output, "pca", force, [path for path in models if path.is_file()])
+    seen: dict[Location, Location] = {}
     for path in models:
         model = load_model(path) if seen else first
-        if seen.setdefault(path.resolve(), path) is not path:
+        if seen.setdefault(path.resolve() if isinstance(path, Path) else path, path) is not path:
             raise ValueError(f"{path} is given twice, so its rows would count twice")
         for name in ("whiten", "eps", "shrinkage", "center", "standardize", "ddof"):
             if getattr(model, name) != getattr(first, name):
@@ -221,7 +225,7 @@ def _parse_components(text: str | None) -> int | float | str | None:
     return share
 
 
-def _report(pca: "gpupca.PCA", output: Path) -> None:
+def _report(pca: "gpupca.PCA", output: Location) -> None:
     print(
         f"{pca.n_components_:,} components of {pca.n_samples_:,} × {pca.n_features_in_:,} keep "
         f"{pca.explained_variance_ratio_.sum():.1%} of the variance ({pca.device_}); wrote {output}"

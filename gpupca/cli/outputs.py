@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +9,7 @@ import typer
 from gpupca.io.atomic import check_output
 from gpupca.io.listing import is_own, would_take
 from gpupca.io.marks import check_replaceable, kind_of
+from gpupca.io.paths import Location, located
 from gpupca.io.readers import ENDINGS
 from gpupca.io.readers.shard import ending
 
@@ -17,7 +17,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace the output, whatev
 
 
 def check(
-    output: Path, kind: str, force: bool, inputs: Iterable[Path], given: Sequence[str] = ()
+    output: Location, kind: str, force: bool, inputs: Iterable[Location], given: Sequence[str] = ()
 ) -> None:
     """`given` is the paths, folders and globs that stand for `inputs`, which nothing replaces."""
     check_output(output, inputs)
@@ -35,5 +35,5 @@ def check(
     for text in given:
         if would_take(text, output):
             raise ValueError(
-                f"{output} would be read as a part of {text} the next time; write it elsewhere"
+                f"{output} would be read as a part of {located(text)} next time; write elsewhere"
             )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from gpupca.base.extras import require
 from gpupca.compression.recall import Evaluation, Quality
 from gpupca.io.atomic import check_output, new_file
 from gpupca.io.marks import PLOT_MARK, check_replaceable
+from gpupca.io.paths import Location
 
 FORMATS = (".png", ".svg", ".pdf")
 DEAD_SHARE = 1e-4  # of the usual variance
 
 
-def check(path: Path | None, force: bool) -> None:
+def check(path: Location | None, force: bool) -> None:
     """Fail before the work, not after it."""
     if path is not None:
         require("matplotlib", "plot")
@@ -28,7 +28,7 @@ def check(path: Path | None, force: bool) -> None:
         check_replaceable(path, "plot", force)
 
 
-def of_model(path: Path, whole: "gpupca.PCA", k: int) -> None:
+def of_model(path: Location, whole: "gpupca.PCA", k: int) -> None:
     """`whole` has every component that can be found, of which the model keeps `k`."""
     from gpupca import plot
 
@@ -41,7 +41,7 @@ def of_model(path: Path, whole: "gpupca.PCA", k: int) -> None:
     save(path, pictures)
 
 
-def of_compression(path: Path, whole: "gpupca.PCA", report: Evaluation) -> None:
+def of_compression(path: Location, whole: "gpupca.PCA", report: Evaluation) -> None:
     from gpupca import plot
 
     def recall(title: str, results: Sequence[Quality], ax: Any) -> None:
@@ -62,7 +62,7 @@ def _most_correlated(correlation: Floats, variances: Floats) -> tuple[int, int]:
     return divmod(int(strength.argmax()), len(strength))
 
 
-def save(path: Path, pictures: Sequence[Callable[..., Any]]) -> None:
+def save(path: Location, pictures: Sequence[Callable[..., Any]]) -> None:
     """Each picture is a function that draws on `ax`."""
     across = 2 if len(pictures) == 4 else min(len(pictures), 3)
     down = -(-len(pictures) // across)

@@ -1,7 +1,6 @@
 """Batches into `Sums`: where each goes, and checking them."""
 
 import copy
-import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -15,7 +14,17 @@ from gpupca.backends.cpu import compiled_sums
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.cpu.compiled_sums import Extent, Triangles
 from gpupca.backends.protocol import Backend
-from gpupca.base.dtypes import Array, Floats, Precision, check_precision
+from gpupca.base.dtypes import (
+    NARROW_NOISE,
+    Array,
+    DType,
+    Floats,
+    Precision,
+    arithmetic_noise,
+    check_precision,
+)
+from gpupca.gather.addition import Addition
+from gpupca.gather.doubts import NO_DOUBTS, UNKNOWN, Components, Doubts
 from gpupca.gather.placement import Placement
 from gpupca.gather.pool import Pool, capacity_for
 from gpupca.inputs import ALL, Columns, Matrix, Rows
@@ -31,6 +40,12 @@ class Accumulator:
     the kernel's triangles and as a pool. None of the three ever changes, so a copy costs nothing.
     """
 
+    components: Components = None  # whose variances must be right; with 0, only the entries must
+    doubts = UNKNOWN
+    may_wait = True  # if not, the owner of sums on a GPU calls `look` when it waits anyway
+    is_lean = False  # for one of hundreds: no pool, one triangle, no cache, and no doubts
+
+    _is_deferred = False  # whether a GPU's flags are read later
     _kept: float  # what `forget` has left of the sums, which do not show it yet
     _triangles: Triangles | None
     _pool: Pool | None
@@ -63,29 +78,26 @@ class Accumulator:
         given = inputs.as_input(X, sample_weight)
         if isinstance(given, Matrix) and not last and self._pooled(given):
             return self  # it is like the batch before it, which was checked
-        trial: Accumulator = copy.copy(self)
-        rows, flags = inputs.as_rows(given), []
-        job = Extent(self.count + (rows.shape[0] or 0), is_open=not last or rows.shape[0] is None)
-        for number, batch in enumerate(rows.batches()):
-            if not batch.shape[0]:
-                continue
-            if check:
-                check(batch)
-            columns = trial._joined(Columns.of(batch), batch.source)
-            good = trial._take(batch, job)
-            trial.columns = columns
-            if rows is given and rows.is_steady and trial.backend is not CPU:
-                # A wait would empty the card's pipeline, and a bad batch can be read again.
-                flags.append((number, good))
-                if len(flags) == UNCHECKED_BATCHES:
-                    trial._check_late(flags, rows)
-            elif good is not True and not trial._is_good(good):
-                raise inputs.explain_sums(batch)
-        trial._check_late(flags, rows)
-        if last:
-            trial._settle()
+        rows = inputs.as_rows(given)
+        # A wait would empty a card's pipeline, and steady rows can be read again.
+        can_defer = rows is given and rows.is_steady
+        trial = (can_defer and self._with(rows, check, last, True)) or self._with(rows, check, last)
+        assert trial is not None
         self.__dict__ = trial.__dict__
         return self
+
+    def aim_at(self, components: Components) -> None:
+        if components != self.components and self.columns is not None:
+            self._settle()
+            self.doubts = UNKNOWN
+        self.components = components
+
+    def look(self) -> None:
+        """Renew `doubts`, for which this waits."""
+        self._settle()
+        if self._sums is not None:
+            with self.scope():
+                self.doubts = Doubts.of(self._sums, self.backend, self.components)
 
     def hold(self, rows: Matrix) -> None:
         """Start from a copy of finite rows, to be multiplied only if their sums are ever read."""
@@ -98,18 +110,19 @@ class Accumulator:
         if self._triangles or self._pool:
             self._settle()
         self._kept, self._total = self._kept * keep, None
+        self.doubts = self.doubts.decayed(keep)
 
-    def plus(self, other: Self) -> "Accumulator":
+    def plus(self, other: "Accumulator") -> Self:
         """Both sets of rows, on this one's device."""
-        result: Accumulator = copy.copy(self)
+        result = copy.copy(self)
         if other.columns is None:
             return result
         result.columns = self._joined(other.columns, "the second operand")
         mine, place = result.total(), self._place
         if mine is None:
             backend = dispatch.for_fitting(self.device, None, 0, other.backend)
-            place = replace(other._place, backend=backend)
-        theirs = other._place.moved(other.total(), place)
+            place = replace(other.place, backend=backend)
+        theirs = other.place.moved(other.total(), place)
         assert theirs is not None
         with place.scope():
             if mine is not None:  # which may be written over
@@ -117,13 +130,17 @@ class Accumulator:
             both, good = place.backend.add_if_finite(mine, theirs)
             if not good:
                 raise ValueError("the sum of these moments overflows float64")
-        result._start_from(both, place)
+        result._start_from(both, place)  # noqa: SLF001
+        result.doubts = UNKNOWN
         return result
 
-    def adopt(self, host_sums: Sums, names: tuple[str, ...] | None) -> Self:
-        """Start from sums that were stored."""
-        self.columns = Columns(len(host_sums.anchor), names)
-        self._start_from(host_sums, Placement())
+    def adopt(
+        self, sums: Sums, names: tuple[str, ...] | None, place: Placement | None = None
+    ) -> Self:
+        """Start from sums that are in that place, or on the host."""
+        self.columns = Columns(len(sums.anchor), names)
+        self._start_from(sums, place or Placement())
+        self.doubts = UNKNOWN
         return self
 
     def near(self, data: Matrix) -> "Accumulator":
@@ -132,6 +149,10 @@ class Accumulator:
         twin: Accumulator = copy.copy(self)
         twin._start_from(self._place.moved(self.total(), place), place)
         return twin
+
+    @property
+    def place(self) -> Placement:
+        return self._place
 
     @property
     def backend(self) -> Backend:
@@ -157,6 +178,8 @@ class Accumulator:
             self._decay()
             twin: Accumulator = copy.copy(self)
             twin._settle()
+            if self.is_lean:
+                return twin._sums
             self._total = twin._sums
         return self._total
 
@@ -172,6 +195,37 @@ class Accumulator:
 
     def scope(self) -> AbstractContextManager[object]:
         return self._place.scope()
+
+    def _with(
+        self, rows: Rows, check: Callable[[Matrix], None] | None, last: bool, defers: bool = False
+    ) -> "Accumulator | None":
+        """A copy that has taken the rows; or None, if a flag that it deferred was not good."""
+        trial: Accumulator = copy.copy(self)
+        trial._is_deferred, flags = defers, []
+        is_open = not last or rows.shape[0] is None
+        job = Extent(self.count + (rows.shape[0] or 0), is_open, self.is_lean)
+        for batch in rows.batches():
+            if not batch.shape[0]:
+                continue
+            if check:
+                check(batch)
+            columns = trial._joined(Columns.of(batch), batch.source)
+            good = trial._take(batch, job)
+            trial.columns = columns
+            if defers and trial.backend is not CPU:
+                flags.append(good)
+            elif good is not True and not trial._is_good(good):
+                raise inputs.explain_sums(batch)
+            if len(flags) == UNCHECKED_BATCHES:
+                if not all(map(trial._is_good, flags)):
+                    return None
+                flags.clear()
+        if not all(map(trial._is_good, flags)):
+            return None
+        trial._is_deferred = False
+        if last:
+            trial._settle()
+        return trial
 
     def _start_from(self, sums: Sums | None, place: Placement) -> None:
         self._sums, self._place, self._kept, self._kind = sums, place, 1.0, ()
@@ -193,19 +247,19 @@ class Accumulator:
         n, kind = batch.shape[0], self._kind_of(batch)
         rows = max(job.rows, self.count + n)
         backend = self._place.backend_for(self.device, batch, rows, self.columns is None)
-        is_all = not job.is_open and n == job.rows
-        if not batch.weights and backend is self.backend is CPU and n < LONG_ROWS and not is_all:
+        is_part = (job.is_open or n < job.rows) and (n < LONG_ROWS or self.is_lean)
+        if not batch.weights and backend is self.backend is CPU and is_part:
             if kind != self._kind:
                 self._settle()
             self._decay()
             self._kind = kind
-            capacity = capacity_for(batch, self.precision, job.is_open)
+            capacity = not self.is_lean and capacity_for(batch, self.precision, job.is_open)
             if capacity and self._pooled_in_parts(batch, capacity, job):
                 return True
-            if not batch.is_sparse and compiled_sums.can_sum(batch, self.precision):
-                return self._multiply(batch, job) or self._skip(batch)
+            if not batch.is_sparse and self._multiply(batch, job):
+                return True
         self._settle()
-        return self._add(batch, backend, job.rows)
+        return self._add(batch, backend, job.rows, self.precision)
 
     def _pooled(self, batch: Matrix) -> bool:
         """Take it into the pool, if there is one with room for its like."""
@@ -234,24 +288,31 @@ class Accumulator:
         pool, self._pool = self._pool, None
         if pool is None:
             return
-        dtype, precision = self._kind[:2]
-        if compiled_sums.can_sum(pool.rows, precision):
-            self._multiply(pool.rows, job, later=job.is_open or job.rows > self.count + pool.used)
-            return
-        with CPU.scope():
-            part = CPU.sums(pool.rows, None, precision, self._sums, 0)
-            self._sums = add(self._sums, part.with_noise_of(dtype, precision), overwrite=True)
+        later = job.is_open or job.rows > self.count + pool.used
+        if not self._multiply(pool.rows, job, later):
+            self._join_triangles()
+            self._add(pool.rows, CPU, job.rows, self._kind[1])
 
     def _multiply(self, rows: Matrix, job: Extent, later: bool = False) -> bool:
-        """Into the triangles, unless the rows are not finite."""
-        old = self._triangles or Triangles(kernels.chosen())
+        """Into the triangles, unless the rows are not the kernel's, not finite, or due a look."""
+        doubts = self._doubts_for(*self._kind[:2])
+        if doubts.needs_double or not compiled_sums.can_sum(rows, self._kind[1]):
+            return False
+        old, wide = self._triangles or Triangles(kernels.chosen()), doubts.widened(rows)
         earlier = [self._sums] if self._sums else []
+
+        def allowed(diagonal: Floats) -> bool:
+            known = sum((sums.scatter.diagonal() for sums in earlier), diagonal[: rows.shape[1]])
+            return doubts.allow(known)
+
         if later:
-            new = old.plus_later(rows, earlier, job)
+            if doubts is not NO_DOUBTS and not allowed(old.diagonal_with(rows)):
+                return False
+            new = old.plus_later(wide, earlier, job)
         else:
             with CPU.scope():
-                new = old.plus(rows, slice(0, rows.shape[0]), earlier, job)
-            if not new.is_finite:
+                new = old.plus(wide, slice(0, rows.shape[0]), earlier, job)
+            if not (new.is_finite and (doubts is NO_DOUBTS or allowed(new.diagonal))):
                 return False
         self._triangles, self._total = new, None
         if new.count >= compiled_sums.SPAN_ROWS:
@@ -260,9 +321,12 @@ class Accumulator:
 
     def _join_triangles(self) -> None:
         if self._triangles:
+            doubts = self._doubts_for(*self._kind[:2])
             with CPU.scope():
-                part, self._triangles = self._triangles.sums().with_noise_of(*self._kind[:2]), None
-                self._sums = add(self._sums, part, overwrite=True)
+                part, self._triangles = doubts.narrowed(self._triangles.sums()), None
+                self._sums = add(
+                    self._sums, doubts.noted(part, self._kind[0], self._kind[1]), overwrite=True
+                )
 
     def _settle(self) -> None:
         """Put everything into the sums."""
@@ -280,31 +344,26 @@ class Accumulator:
                 self.backend.to_host(self._sums.scatter[0, :1])
         self._kept = 1.0
 
-    def _add(self, batch: Matrix, backend: Backend, rows: int) -> Array:
-        old = self._place
+    def _doubts_for(self, dtype: DType, precision: Precision) -> Doubts:
+        is_rounded = precision == "auto" and arithmetic_noise(dtype, precision) == NARROW_NOISE
+        return (
+            self.doubts if is_rounded and self.components != 0 and not self.is_lean else NO_DOUBTS
+        )
+
+    def _add(self, batch: Matrix, backend: Backend, rows: int, precision: Precision) -> Array:
+        """Straight into the sums."""
+        old, doubts = self._place, self._doubts_for(batch.dtype, precision)
         before = old.moved(self._sums, Placement(backend, batch))
+        addition = Addition(backend, before, precision, rows, self.components)
         with backend.handover(old.like, batch), backend.scope(batch):
-            part = backend.sums(batch, batch.weights, self.precision, before, rows)
-            part = part.with_noise_of(batch.dtype, self.precision)
-            total, good = backend.add_if_finite(before, part, self._skips(backend, batch))
-            self._start_from(total, Placement.of(backend, batch))
+            if doubts is NO_DOUBTS or not (self.may_wait or backend is CPU):
+                total, good = addition.of(batch, doubts)
+            else:
+                defers = self._is_deferred and backend is not CPU
+                total, good, self.doubts = addition.watched(batch, doubts, defers)
+            self._sums, self._place, self._total = total, Placement.of(backend, batch), None
         return good
-
-    def _skips(self, backend: Backend, batch: Matrix) -> Array:
-        """Where a subclass counts bad batches, instead of raising."""
-        return None
-
-    def _skip(self, batch: Matrix) -> bool:
-        if (counter := self._skips(CPU, batch)) is not None:
-            counter += 1
-        return False
 
     def _is_good(self, flag: Array) -> bool:
         with self.scope():
             return bool(flag)  # an update's one wait for the device
-
-    def _check_late(self, flags: list[tuple[int, Array]], rows: Rows) -> None:
-        for number, good in flags:
-            if not self._is_good(good):
-                raise inputs.explain_sums(next(itertools.islice(rows.batches(), number, None)))
-        flags.clear()

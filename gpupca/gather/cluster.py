@@ -6,12 +6,15 @@ from typing import Any
 from gpupca.backends.row_map import RowMap
 from gpupca.base.dtypes import Precision
 from gpupca.base.extras import require
+from gpupca.gather.doubts import Components
 from gpupca.gather.moments import Moments, accumulator_of
 from gpupca.inputs import Columns, Rows, adapt, chunks, result_like
 
 
-def moments(rows: Rows, device: str, precision: Precision) -> Moments:
-    return rows.reduce(partial(_of_rows, device=device, precision=precision), _sum)
+def moments(
+    rows: Rows, device: str, precision: Precision, components: Components = None
+) -> Moments:
+    return rows.reduce(partial(_of_rows, device, precision, components), _sum)
 
 
 def map_lazily(row_map: RowMap, array: Any) -> Any:
@@ -30,9 +33,10 @@ def map_lazily(row_map: RowMap, array: Any) -> Any:
     return array.map_blocks(of_chunk, chunks=(array.chunks[0], (row_map.width,)), meta=meta)
 
 
-def _of_rows(rows: Rows, device: str, precision: Precision) -> Moments:
+def _of_rows(device: str, precision: Precision, components: Components, rows: Rows) -> Moments:
     """The result holds sums alone, and none of the rows."""
     moments = Moments(device, precision)
+    accumulator_of(moments).components = components
     accumulator_of(moments).update(rows, last=True)
     return moments
 

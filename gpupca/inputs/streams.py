@@ -80,7 +80,7 @@ def is_stream(X: Any) -> bool:
     if isinstance(X, (np.ndarray, Matrix)) or is_tensor(X):
         return False
     if isinstance(X, str | bytes | PathLike):
-        raise TypeError(f"expected rows, not the text {X!r}; to read files, use gpupca.open")
+        raise TypeError("expected rows, not text or a path; to read files, use gpupca.open")
     if isinstance(X, list | tuple):
         return not X or _is_bundle(X[0]) or _depth(X[0]) >= 2
     if _stored_rows(X) or chunks.is_dask(X):

@@ -3,7 +3,6 @@
 import copy
 import functools
 import operator
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Self
@@ -24,12 +23,13 @@ from gpupca.inputs import ALL, Columns, Matrix, Needs, Rows
 from gpupca.io import container
 from gpupca.io.atomic import new_file
 from gpupca.io.marks import check_replaceable
+from gpupca.io.paths import PathLike
 from gpupca.model import export, model_file
 from gpupca.model.attributes import FittedAttributes
 from gpupca.model.fitted import Fitted
 from gpupca.model.likelihood import LogDensity
-from gpupca.model.quantize import KINDS, Quantizer
-from gpupca.solve.assemble import Solution
+from gpupca.model.quantize import KINDS, REACH, Quantizer
+from gpupca.solve.assemble import Solution, check_resolved, with_squares_left
 from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options, Whiten, checked_flag, gathering_precision, is_count
 from gpupca.solve.run import plan_of_rows, solve_rows, solve_sums
@@ -161,7 +161,7 @@ class PCA(FittedAttributes):
                 gathered = self._gather(Accumulator(), rows, options, last=True)
                 found = solve_sums(gathered, options, plan)
             elif plan and plan.of_sums and self.moments and isinstance(rows, Matrix):
-                self._configure(gathered := Accumulator()).hold(rows)
+                self._configure(gathered := Accumulator(), options).hold(rows)
         return self._keep(found, options, gathered, preparation)
 
     @locked
@@ -197,8 +197,10 @@ class PCA(FittedAttributes):
         if not isinstance(moments, Moments):
             raise TypeError(f"expected Moments, not {type(moments).__name__}")
         options = self._options()
-        own = self._configure(Accumulator()).plus(accumulator_of(copy.copy(moments)))
+        own = self._configure(Accumulator(), options).plus(accumulator_of(copy.copy(moments)))
         found = solve_sums(own, options)
+        if self.precision != "fast":
+            check_resolved(own, options, found.basis)
         if self.missing == "mean" and self.normalize:
             raise ValueError("the moments of unit rows lack the means that missing='mean' needs")
         fill = Fill(moments_of(own).mean, 0) if self.missing == "mean" else None
@@ -217,12 +219,15 @@ class PCA(FittedAttributes):
         """The scores, in the kind and on the device of `X`; or in `out`, of any float dtype."""
         return apply_map(projection_of(self), X, out)
 
-    def quantize(self, X: Any, dtype: str = "int8", *, normalize: bool = False) -> HostArray:
+    def quantize(
+        self, X: Any, dtype: str = "int8", *, normalize: bool = False, reach: float = REACH
+    ) -> HostArray:
         """The scores for a vector store, rotated: as "int8", or as "bits", eight to a byte.
 
-        `normalize` scales each row of scores to length 1 first, for cosines.
+        `normalize` scales each row of scores to length 1 first, for cosines. `reach` is the
+        deviations that 127 stands for; a row that would lose by clipping is refused.
         """
-        return quantizer_of(self, dtype, normalize)(X)
+        return quantizer_of(self, dtype, normalize, reach)(X)
 
     def inverse_transform(self, X: Any) -> Any:
         """The rows that these scores stand for."""
@@ -265,9 +270,7 @@ class PCA(FittedAttributes):
         return model
 
     @locked
-    def save(
-        self, path: str | os.PathLike[str], *, moments: bool = True, overwrite: bool = False
-    ) -> None:
+    def save(self, path: PathLike, *, moments: bool = True, overwrite: bool = False) -> None:
         """Write one safetensors file. With the moments it can go on learning, or be merged.
 
         It replaces a model, and anything else only with `overwrite`.
@@ -279,9 +282,7 @@ class PCA(FittedAttributes):
         """A trained `faiss.LinearTransform` equal to `transform`; or that before an `index`."""
         return export.to_faiss(self._state, index)
 
-    def to_onnx(
-        self, path: str | os.PathLike[str], *, normalize: bool = False, overwrite: bool = False
-    ) -> None:
+    def to_onnx(self, path: PathLike, *, normalize: bool = False, overwrite: bool = False) -> None:
         """Write `transform` as a graph from "rows" to "scores". `normalize` scales the scores."""
         graph = export.to_onnx(self._state, normalize)
         check_replaceable(path, "onnx", overwrite)
@@ -323,9 +324,10 @@ class PCA(FittedAttributes):
         except TypeError:  # one cannot be hashed
             return _checked.__wrapped__(*given)
 
-    def _configure(self, accumulator: Accumulator) -> Accumulator:
+    def _configure(self, accumulator: Accumulator, options: Options) -> Accumulator:
         accumulator.device = self.device
         accumulator.precision = gathering_precision(self.precision, self.whiten)
+        accumulator.aim_at(options.kept)
         return accumulator
 
     def _gather(
@@ -336,11 +338,11 @@ class PCA(FittedAttributes):
                 gathered.columns.join(Columns.of(batch), "PCA", batch.source)
             options.check_rank(batch.shape[1], f"n_features={batch.shape[1]}")
 
-        self._configure(gathered)
+        self._configure(gathered, options)
         if isinstance(rows, Matrix) or not rows.on_workers:
             return gathered.update(rows, None, check, last=last)
         check(Matrix(np.empty((0, rows.shape[1]))))
-        more = cluster.moments(rows, self.device, gathered.precision)
+        more = cluster.moments(rows, self.device, gathered.precision, gathered.components)
         return gathered.plus(accumulator_of(more))
 
     @locked
@@ -351,8 +353,10 @@ class PCA(FittedAttributes):
         gathered: Accumulator | None,
         preparation: Preparation,
     ) -> Self:
-        kept = gathered if self.moments else None
-        self._fitted = Fitted(found.columns, options, found.device, kept, found.basis, preparation)
+        basis = found.basis
+        if gathered and not self.moments:
+            basis, gathered = with_squares_left(basis, gathered, options), None
+        self._fitted = Fitted(found.columns, options, found.device, gathered, basis, preparation)
         return self
 
     def _load(self, file: container.Contents) -> Self:
@@ -364,7 +368,7 @@ class PCA(FittedAttributes):
         self._fitted = model_file.read_fitted(file, options, device)
         self._fitted.set_whitening(self.whiten, self.eps, self.shrinkage)
         if self._fitted.gathered is not None:
-            self._configure(self._fitted.gathered)
+            self._configure(self._fitted.gathered, options)
         return self
 
     def _log_density(self) -> RowMap:
@@ -410,10 +414,12 @@ def projection_of(pca: PCA, *, dtype: DType | None = None, normalize: bool = Fal
     return fitted.derived((pca.device, pca.precision, dtype, normalize), build)
 
 
-def quantizer_of(pca: PCA, kind: str, normalize: bool) -> Quantizer:
+def quantizer_of(pca: PCA, kind: str, normalize: bool, reach: float) -> Quantizer:
     if kind not in KINDS:
         raise ValueError(f"dtype must be 'int8' or 'bits', not {kind!r}")
-    fitted, given = fitted_of(pca), (kind, bool(normalize), pca.device, pca.precision)
+    if not 0 < reach < np.inf:
+        raise ValueError(f"reach must be a positive number of deviations, not {reach!r}")
+    fitted, given = fitted_of(pca), (kind, bool(normalize), pca.device, pca.precision, reach)
     return fitted.derived(given, lambda _: Quantizer(fitted, *given))
 
 

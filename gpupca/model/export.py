@@ -4,32 +4,55 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.base.dtypes import FLOAT32
+from gpupca.base.dtypes import FLOAT32, HostArray, roundoff
 from gpupca.base.extras import require
 from gpupca.model.fitted import Fitted
 
 ONNX_OPSET, ONNX_IR = 13, 7  # old enough for any runtime
+MOST_ERROR = 0.01  # of the scores' deviation
 
 
-def _refuse_fill(fitted: Fitted, library: str) -> None:
+def _as_linear(fitted: Fitted, library: str) -> tuple[HostArray, HostArray]:
+    """W and b of Wx + b, in float32; or a refusal, if that would not give the model's scores."""
     if fitted.preparation.fill:
         raise ValueError(
             f"{library} cannot fill missing values as this model does; use to_onnx, or fit "
             "without missing='mean'"
         )
+    basis, affine = fitted.basis, fitted.affine()
+    spread = np.sqrt((basis.variances / (basis.divisors**2 if basis.whiten else 1)).max(initial=0))
+    cancelled = np.linalg.norm(affine.before[:, None] * affine.matrix, axis=0).max(initial=0)
+    if 4 * roundoff(FLOAT32) * cancelled > MOST_ERROR * spread > 0:
+        raise ValueError(
+            f"{library} multiplies in float32 before it takes the mean off, and this model's mean "
+            "is too large for that; use to_onnx, or centre the rows first"
+        )
+    return _float32(affine.matrix.T), _float32(affine.folded_bias())
+
+
+def _float32(values: Any) -> HostArray:
+    with np.errstate(over="ignore"):
+        if not np.isfinite(narrow := np.array(values, np.float32, order="C")).all():
+            raise ValueError("this model's numbers overflow float32; rescale the rows")
+    return narrow
+
+
+def _in_own_dtype(linear: Any, given: tuple[Any]) -> Any:
+    """For a model that embeds in 16 bits."""
+    return given[0].to(linear.weight.dtype)
 
 
 def to_faiss(fitted: Fitted, index: Any) -> Any:
-    _refuse_fill(fitted, "faiss")
+    weight, bias = _as_linear(fitted, "faiss")
     if fitted.preparation.normalize and index is None:
         raise ValueError(
             "this model normalizes its rows, which takes two of faiss's transforms; use "
             "to_faiss(index), which puts both before the index"
         )
-    faiss, affine = require("faiss", "faiss"), fitted.basis.projection()
-    transform = faiss.LinearTransform(*affine.matrix.shape, True)
-    faiss.copy_array_to_vector(affine.matrix.T.astype(np.float32).ravel(), transform.A)
-    faiss.copy_array_to_vector(affine.folded_bias().astype(np.float32), transform.b)
+    faiss = require("faiss", "faiss")
+    transform = faiss.LinearTransform(*weight.T.shape, True)
+    faiss.copy_array_to_vector(weight.ravel(), transform.A)
+    faiss.copy_array_to_vector(bias, transform.b)
     transform.set_is_orthonormal()  # if so, faiss can reverse it
     transform.is_trained = True
     if index is None:
@@ -43,19 +66,17 @@ def to_faiss(fitted: Fitted, index: Any) -> Any:
 
 
 def to_sentence_transformers(fitted: Fitted, normalize: bool) -> Any:
-    _refuse_fill(fitted, "sentence-transformers")
-    modules = require("sentence_transformers.sentence_transformer.modules", "sentence-transformers")
-    torch, affine = require("torch", "torch"), fitted.affine()
-    weight, bias = (
-        torch.from_numpy(np.array(values, np.float32, order="C"))
-        for values in (affine.matrix.T, affine.folded_bias())
+    weight, bias = map(
+        require("torch", "torch").from_numpy, _as_linear(fitted, "sentence-transformers")
     )
+    modules = require("sentence_transformers.sentence_transformer.modules", "sentence-transformers")
     dense = modules.Dense(
-        *affine.matrix.shape,
-        activation_function=torch.nn.Identity(),
+        *weight.T.shape,
+        activation_function=None,
         init_weight=weight,
         init_bias=bias,
     )
+    dense.linear.register_forward_pre_hook(_in_own_dtype)
     steps = [modules.Normalize()] * fitted.preparation.normalize + [dense]
     steps += [modules.Normalize()] * bool(normalize)
     if len(steps) == 1:
@@ -77,10 +98,9 @@ def to_onnx(fitted: Fitted, normalize: bool) -> bytes:
         return name
 
     def constant(values: Any) -> str:
-        with np.errstate(over="ignore"):
-            if not np.isfinite(values := np.asarray(values, np.float32)).all():
-                raise ValueError("this model's numbers overflow float32; rescale the rows")
-        constants.append(onnx.numpy_helper.from_array(values, name := f"table{len(constants)}"))
+        constants.append(
+            onnx.numpy_helper.from_array(_float32(values), name := f"table{len(constants)}")
+        )
         return name
 
     def of_length_one(rows: str) -> str:

@@ -15,6 +15,7 @@ from gpupca.gather.missing import Fill
 from gpupca.gather.moments import accumulator_of, moments_of, no_moments_to
 from gpupca.gather.preparation import Preparation
 from gpupca.inputs import Columns
+from gpupca.solve.assemble import check_resolved
 from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options
 from gpupca.solve.run import solve_sums
@@ -47,7 +48,10 @@ class Fitted:
         """Solved when first read, so that `partial_fit` does not pay for it on every batch."""
         if self.solved is None:
             with lock_of(gathered := self.gathered_to("be solved")):
-                self.solved = solve_sums(gathered, self.options).basis
+                basis = solve_sums(gathered, self.options).basis
+                if gathered.precision != "fast":
+                    check_resolved(gathered, self.options, basis)
+                self.solved = basis
         return self.solved
 
     def set_whitening(self, whiten: object, eps: object, shrinkage: object) -> None:

@@ -10,6 +10,7 @@ from gpupca.gather.preparation import Preparation
 from gpupca.io import container
 from gpupca.io.paths import PathLike
 from gpupca.model.fitted import Fitted
+from gpupca.solve.assemble import with_squares_left
 from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options
 from gpupca.sums import Sums
@@ -44,6 +45,11 @@ def write(
         sums = fitted.gathered.on_host()
         settings["moments"] = {name: getattr(sums, name) for name in MOMENTS_SCALARS}
         tensors |= {f"moments.{name}": getattr(sums, name) for name in MOMENTS_TENSORS}
+    else:
+        basis, gathered = fitted.basis, fitted.gathered
+        basis = with_squares_left(basis, gathered, fitted.options) if gathered else basis
+        if basis.squares_left is not None:  # which a reader of any format may pass over
+            settings["left_out"] = {"squares": basis.squares_left}
     preparation, whitening = fitted.preparation, fitted.options.whitening
     version = 2 if preparation else 1
     if whitening["whiten"] == "zca" or whitening["eps"] or whitening["shrinkage"]:
@@ -86,7 +92,8 @@ def read_fitted(file: container.Contents, options: Options, device: str) -> Fitt
     tensors = {name: tensor(name, axes) for name, axes in BASIS_TENSORS.items()}
     file.require((tensors["scale"] > 0).all(), "a scale is not positive")
     file.require((tensors["variances"] >= 0).all(), "a variance is negative")
-    basis = Basis(**tensors, **file.group("basis", BASIS_SCALARS))
+    left = file.group("left_out", {"squares": float}) if "left_out" in file.settings else {}
+    basis = Basis(**tensors, **file.group("basis", BASIS_SCALARS), squares_left=left.get("squares"))
 
     gathered = None
     if "moments" in file.settings:

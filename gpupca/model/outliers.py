@@ -1,7 +1,7 @@
 """How far each row lies along the components and away from them, and how far is too far."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Self
 
@@ -9,10 +9,22 @@ import numpy as np
 
 from gpupca.backends.protocol import Affine, Backend, Step
 from gpupca.backends.row_map import RowMap
-from gpupca.base.dtypes import FLOAT64, Array, DType, Floats, HostArray, result_dtype
+from gpupca.base.dtypes import (
+    DOUBLE_NOISE,
+    FLOAT32,
+    FLOAT64,
+    NARROW_NOISE,
+    Array,
+    DType,
+    Floats,
+    HostArray,
+    result_dtype,
+    roundoff,
+)
 from gpupca.gather.moments import moments_of
-from gpupca.inputs import ALL, Matrix, adapt
+from gpupca.inputs import ALL, Matrix
 from gpupca.model.fitted import Fitted
+from gpupca.solve.basis import Basis
 
 # With less of the variance left out than this, ‖x‖² − ‖scores‖² would cancel too many digits.
 LEAST_SHARE = 0.02
@@ -24,7 +36,7 @@ class DistanceMap(RowMap):
 
     def __init__(self, fitted: Fitted, device: str, has_error: bool) -> None:
         super().__init__(fitted.columns, 1 + has_error, "PCA", device)
-        self._basis = basis = fitted.basis
+        self._basis = basis = _without_noise(fitted.basis)
         self._is_delicate = has_error and basis.shares.sum() > 1 - LEAST_SHARE
         self._is_delicate |= not 1e-20 < basis.total_variance < 1e20
 
@@ -45,7 +57,7 @@ class DistanceMap(RowMap):
         needs_remainder = (
             np.abs(remainder) > 1e-7 * np.sqrt(basis.total_variance / d) * basis.scale
         ).any()
-        units = 1 / np.where(basis.is_noise, np.inf, np.sqrt(basis.variances))
+        units = 1 / np.sqrt(basis.variances)
         shift, remainder, shrink, components, units = (
             backend.to_device(table.astype(dtype))
             for table in (shift, remainder, 1 / basis.scale, basis.components, units)
@@ -86,33 +98,67 @@ def t2_limit(fitted: Fitted, confidence: float, values: Any) -> float:
     return float(k * basis.divisor * (n + 1) / (n * (n - k)) * fdtri(k, n - k, confidence))
 
 
-def error_limit(fitted: Fitted, confidence: float, errors: Any) -> float:
-    """Jackson and Mudholkar's, from the sums θᵢ of the ith powers of the variances left out.
-
-    A model without moments lacks those, so a scaled χ² is matched to `errors` instead.
-    """
-    from scipy.special import chdtri, ndtri
+def error_limit(fitted: Fitted, confidence: float) -> float:
+    """Jackson and Mudholkar's, from the sums θᵢ of the ith powers of the variances left out."""
+    from scipy.special import ndtri
 
     check_confidence(confidence)
-    basis, components = fitted.basis, fitted.basis.components
-    if not basis.noise_variance > 1e-13 * basis.total_variance:
+    basis = _without_noise(fitted.basis)
+    (k, d), rank = basis.components.shape, basis.count - fitted.options.center
+    if k >= min(d, rank):  # nothing is left out; or nothing that the rows could tell of
         return np.inf
+    first, second, third = _powers_left(fitted, basis)
+    h = max(1 - 2 * third / (3 * second**2), 1e-3)  # below 0, the power would turn the tails over
+    base = 1 + ndtri(confidence) * h * np.sqrt(2 * second) + second * h * (h - 1)
+    # The components of wide rows take up some of those rows' noise, but none of a new row's.
+    limit = first * max(base, 0) ** (1 / h) * (rank / (rank - k) if rank < d else 1)
+    return float(max(limit, _rounding_error(fitted, basis)))
+
+
+def _powers_left(fitted: Fitted, basis: Basis) -> tuple[float, float, float]:
+    """θ₁, θ₂ / θ₁² and θ₃ / θ₁³."""
+    components, left_out = basis.components, max(basis.max_rank - len(basis.variances), 1)
     if fitted.gathered is None:
-        errors = adapt(errors).host(ALL).astype(np.float64)
-        if len(errors) < 2 or not (variance := errors.var(ddof=1)):
-            return np.nan
-        mean = errors.mean()
-        return float(variance / (2 * mean) * chdtri(2 * mean**2 / variance, 1 - confidence))
+        first = max(basis.total_variance - basis.variances.sum(), 0)
+        # The variances left out are at best equal, and at worst as large as the last one kept.
+        most = min(basis.variances.min(initial=np.inf) / first, 1) if first else 1
+        if first and basis.squares_left is not None:
+            most = min(most, basis.squares_left * (basis.total_variance / first) ** 2)
+        return first, (second := max(most, 1 / left_out)), second**2
     moments = moments_of(fitted.gathered)
     gap, weight = moments.mean - basis.mean, moments.weight
     rest = moments.covariance(fitted.options.ddof) + np.outer(gap, gap) * weight / basis.divisor
     rest /= np.outer(basis.scale, basis.scale)
     rest -= components.T @ (components @ rest)
-    rest /= (first := rest.trace())
-    second, third = np.vdot(rest, rest.T), np.vdot(rest @ rest, rest.T)
-    h = max(1 - 2 * third / (3 * second**2), 1e-3)  # below 0, the power would turn the tails over
-    base = 1 + ndtri(confidence) * h * np.sqrt(2 * second) + second * h * (h - 1)
-    return float(first * max(base, 0) ** (1 / h))
+    rest -= (rest @ components.T) @ components
+    if not (first := rest.trace()) > 0:
+        return 0, 1, 1
+    rest /= first
+    return first, min(np.vdot(rest, rest.T), 1), np.vdot(rest @ rest, rest.T)
+
+
+def _rounding_error(fitted: Fitted, basis: Basis) -> float:
+    """What a row that lies within the components can show, by its own rounding or the model's."""
+    sums = fitted.gathered and fitted.gathered.total()
+    known = DOUBLE_NOISE if basis.squares_left is not None else NARROW_NOISE
+    squares, rounding = basis.components**2, (10 * roundoff(FLOAT32)) ** 2
+    outside, variance = (1 - squares.sum(axis=0)).clip(0), basis.variances @ squares
+    noise = (sums.arithmetic_noise if sums else known) + rounding
+    with np.errstate(over="ignore"):
+        columns = np.minimum(noise * variance + rounding * (basis.mean / basis.scale) ** 2, 1e300)
+    return float(outside @ columns + 1e-24 * basis.total_variance + np.finfo(np.float32).tiny)
+
+
+def _without_noise(basis: Basis) -> Basis:
+    """The fitted rows did not vary along the others, so a row that does has left the components."""
+    live, left = ~basis.is_noise, basis.squares_left
+    return replace(
+        basis,
+        components=basis.components[live],
+        variances=basis.variances[live],
+        is_noise=basis.is_noise[live],
+        squares_left=None if left is None else left + float(np.sum(basis.shares[~live] ** 2)),
+    )
 
 
 def check_confidence(confidence: object) -> None:
@@ -134,9 +180,7 @@ class Survey:
         batches: Iterable[Matrix] = DistanceMap.of(fitted, device, True).of_batches(X)
         values = np.concatenate([np.empty((0, 2), np.float32), *(b.host(ALL) for b in batches)])
         t2 = t2_limit(fitted, confidence, values[:, 0])
-        return cls(
-            values, np.array([t2, error_limit(fitted, confidence, values[:, 1])]), confidence
-        )
+        return cls(values, np.array([t2, error_limit(fitted, confidence)]), confidence)
 
     def excess(self) -> HostArray:
         """The larger of each row's two distances, over its limit."""

@@ -1,14 +1,14 @@
 """From eigenpairs to a basis, whichever solver found them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gpupca.backends.protocol import Backend
-from gpupca.base.dtypes import Array, Floats
-from gpupca.base.ranges import slices
+from gpupca.base.dtypes import DOUBLE_NOISE, NARROW_NOISE, Array, Floats
+from gpupca.base.ranges import first_true, slices
 from gpupca.gather.accumulate import Accumulator
 from gpupca.inputs import Columns
 from gpupca.solve.basis import Basis
@@ -16,6 +16,11 @@ from gpupca.solve.options import Options
 from gpupca.solve.rank import components_for_share, most_likely_rank
 
 SIGN_TOLERANCE = 1e-4
+EPSILON = float(np.finfo(np.float64).eps)
+# Of the largest variance. An eigensolver resolves the first; once its small pairs have been solved
+# again, where columns differ in scale, the second.
+RESOLVED, RESOLVED_AGAIN = 1e-11, 1e-24
+ROUNDING_MARGIN = 3  # times the variance that storing the rows adds
 
 
 class Solution(NamedTuple):
@@ -67,6 +72,30 @@ class Summary:
             raise ValueError("the squares of the mean overflow float64; scale the values down")
         return float(spread @ spread + about_origin)
 
+    def squares(self, options: Options) -> Floats:
+        """The diagonal of the matrix to be solved."""
+        mean = 0.0 if options.center else self.mean * np.sqrt(self.weight / self.divisor)
+        return np.asarray((np.hypot(np.sqrt(self.variance), mean) / self.scale(options)) ** 2)
+
+    def hides_small_pairs(self, options: Options, variances: Floats) -> bool:
+        """Whether the last of these is lost in the solver's rounding, but not the matrix's."""
+        if not (len(variances) and variances[-1] < RESOLVED * variances[0]):
+            return False
+        squares = self.squares(options)
+        return bool(squares[squares > 0].min() < 1e-3 * squares.max())
+
+    def noise_along(self, components: Floats, options: Options) -> tuple[Floats, Floats]:
+        """The variance that rounding may have added: of the products, and of the stored rows."""
+        scale, spread = self.scale(options), np.sqrt(self.variance)
+        with np.errstate(over="ignore", divide="ignore"):
+            # A value is rounded evenly within a step that goes by its power of two.
+            sizes = np.abs(self.mean + np.linspace(-1.7, 1.7, 16)[:, None] * spread)
+            steps = 2 * self.input_roundoff * np.exp2(np.floor(np.log2(sizes))) / scale
+            stored = np.minimum((steps**2).mean(axis=0) / 12, 1e300) * (spread > 0)
+        columns = self.arithmetic_noise * (spread / scale) ** 2, stored
+        products, stored = (np.einsum("kj,kj,j->k", components, components, own) for own in columns)
+        return products, stored
+
     def pairs_needed(self, options: Options) -> int:
         options.check_rank(self.max_rank, f"min(n_samples, n_features)={self.max_rank}")
         if options.n_components == "mle" and self.max_rank < len(self.mean):
@@ -93,12 +122,15 @@ def scaled_operator(
     return multiply, unit
 
 
-def assemble(summary: Summary, options: Options, variances: Floats, components: Floats) -> Basis:
+def assemble(
+    summary: Summary,
+    options: Options,
+    variances: Floats,
+    components: Floats,
+    solved_again: bool = False,
+) -> Basis:
     """Choose how many eigenpairs to keep, fix their signs, and mark those that are only noise."""
-    scale = summary.scale(options)
-    spread, mean = np.sqrt(summary.variance) / scale, summary.mean / scale
-    total = summary.total_variance(options)
-
+    scale, total = summary.scale(options), summary.total_variance(options)
     variances = np.maximum(variances, 0)
     k = len(variances)
     if options.n_components == "mle":
@@ -109,23 +141,65 @@ def assemble(summary: Summary, options: Options, variances: Floats, components: 
     variances, components = variances[:k].copy(), _with_fixed_signs(np.ascontiguousarray(kept))
 
     # The noise floor of docs/precision.md: from the products, the stored rows, and the solver.
-    tau, u = summary.arithmetic_noise, summary.input_roundoff
-    with np.errstate(over="ignore"):
-        column_noise = np.minimum((tau + u * u) * spread**2 + (u * mean) ** 2, 1e300)
-    floor = np.einsum("kj,kj,j->k", components, components, column_noise)
-    floor += 16 * np.finfo(np.float64).eps * variances.max(initial=0)
+    products, stored = summary.noise_along(components, options)
+    largest = variances.max(initial=0)
+    solver = 16 * EPSILON * largest
+    if solved_again:
+        own = np.einsum("kj,j->k", np.abs(components), np.sqrt(summary.squares(options))) ** 2
+        solver = np.minimum(solver, 16 * EPSILON * own + RESOLVED_AGAIN * largest)
     return Basis(
         mean=summary.mean if options.center else np.zeros_like(summary.mean),
         scale=scale,
         components=components,
         variances=variances,
-        is_noise=variances <= floor,
+        is_noise=variances <= products + ROUNDING_MARGIN * stored + solver,
         total_variance=total,
         max_rank=summary.max_rank,
         count=summary.count,
         divisor=float(summary.divisor),
         **options.whitening,
     )
+
+
+def check_resolved(gathered: Accumulator, options: Options, basis: Basis) -> None:
+    """Refuse variances that are smaller than these moments were gathered for."""
+    if (sums := gathered.total()) is None or sums.arithmetic_noise <= 1e3 * DOUBLE_NOISE:
+        return
+    products, stored = Summary.of(gathered, options).noise_along(basis.components, options)
+    products *= min(1, NARROW_NOISE / sums.arithmetic_noise)  # "fast" was asked for
+    # The true errors are some tenths of the bound. Directions past the rows' count are null.
+    is_lost = (basis.variances < 10 * products) & (stored < products / 10)
+    if (first := first_true(is_lost[: basis.count - options.center])) is not None:
+        raise ValueError(
+            f"the variance of component {first + 1:,} is too small for these moments, which were "
+            f"gathered in float32 for fewer components; keep at most {first:,}, gather the rows "
+            "again for all the components, or pass precision='fast' to accept rough small variances"
+        )
+
+
+def squares_left(multiply: Callable[[Floats], Floats], vectors: Floats, probes: int) -> float:
+    """The sum of the squares of the eigenvalues that `vectors` leave out of an operator.
+
+    Exact with as many probes as columns; else Hutchinson's estimate.
+    """
+    d = vectors.shape[1]
+    signs = np.eye(d) if probes >= d else np.random.default_rng(0).choice([-1, 1], (probes, d))
+    block = signs / np.sqrt(1 if probes >= d else probes)
+    block = multiply(block - (block @ vectors.T) @ vectors)
+    return float(np.sum((block - (block @ vectors.T) @ vectors) ** 2))
+
+
+def with_squares_left(basis: Basis, gathered: Accumulator, options: Options) -> Basis:
+    """For a model that is about to lose its moments."""
+    sums, backend = gathered.total(), gathered.backend
+    assert sums is not None
+    summary = Summary.of(gathered, options)
+    with gathered.scope():
+        multiply, _ = scaled_operator(backend, lambda V: V @ sums.scatter, summary, options)
+        found = squares_left(
+            lambda V: backend.to_host(multiply(backend.to_device(V))), basis.components, 128
+        )
+    return replace(basis, squares_left=found)
 
 
 def _with_fixed_signs(components: Floats) -> Floats:

@@ -29,6 +29,8 @@ class Basis:
     whiten: Whiten
     eps: float = 0.0
     shrinkage: float = 0.0
+    # Σ (λ / total)² over the directions left out, where no moments are kept that could tell.
+    squares_left: float | None = None
 
     @property
     def width(self) -> int:
@@ -55,8 +57,10 @@ class Basis:
         return remaining / left_out if left_out > 0 else 0.0
 
     def truncate(self, k: int) -> Self:
+        left = self.squares_left
         return replace(
             self,
+            squares_left=None if left is None else left + float(np.sum(self.shares[k:] ** 2)),
             mean=self.mean.copy(),
             scale=self.scale.copy(),
             components=self.components[:k].copy(),
@@ -64,10 +68,8 @@ class Basis:
             is_noise=self.is_noise[:k].copy(),
         )
 
-    def projection(self, eps: float = 0.0) -> Affine:
+    def projection(self) -> Affine:
         """Rows to scores."""
-        if eps:
-            return replace(self, eps=eps).projection()
         matrix = self.components.T
         if (self.scale != 1).any():
             matrix = matrix / self.scale[:, None]

@@ -1,6 +1,6 @@
 """A few eigenpairs with no covariance at all: each product with it is a pass over the rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -8,11 +8,11 @@ import numpy as np
 from gpupca.backends import dispatch
 from gpupca.backends.cpu import products, threads
 from gpupca.backends.cpu.backend import CPU
-from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, NARROW_NOISE, Floats
+from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, Floats
 from gpupca.gather.passes import Passes
 from gpupca.inputs import ALL, Matrix, Rows
 from gpupca.solve import krylov
-from gpupca.solve.assemble import Solution, Summary, assemble, scaled_operator
+from gpupca.solve.assemble import Solution, Summary, assemble, scaled_operator, squares_left
 from gpupca.solve.options import Options
 from gpupca.sums import divisor
 
@@ -23,18 +23,18 @@ NARROW_RANGE = 1e-3  # below this share of the largest, a variance needs product
 class FromRows:
     block: int
     most_vectors: int  # after products with so many, it gives up
+    keeps_rows: bool = False  # whether the model will, in the place of its moments
 
     def __str__(self) -> str:
         return "passes over the rows"
 
     def solve(
-        self, rows: Matrix | Rows, device: str, options: Options, noise: float | None
+        self, rows: Matrix | Rows, device: str, options: Options, may_narrow: bool
     ) -> Solution | None:
-        """`noise` is τ of the covariance that this stands in for, if any. Where that would be of
-        float32 products, so are these, and `rows` must be one unweighted array."""
+        """If `may_narrow`, products may be float32, and `rows` must be one unweighted array."""
         passes = Passes(rows, device)
         sums, columns, device = passes.column_sums()
-        weight, noise = float(sums.weight), noise or DOUBLE_NOISE
+        weight, noise = float(sums.weight), DOUBLE_NOISE
         dof = divisor(sums.count, weight, options.ddof)
         variance = (sums.scatter / dof).clip(0)
         summary = Summary(sums.count, weight, dof, sums.mean, variance, noise, sums.input_roundoff)
@@ -52,16 +52,20 @@ class FromRows:
         # On threads, the small products between passes would leave BLAS spinning during the next.
         with CPU.scope(), threads.single_threaded_blas(self.block == products.WIDTH):
             pairs, needs_double = None, True
-            may_narrow = noise == NARROW_NOISE and _is_moderate(variance)
+            may_narrow = may_narrow and _is_moderate(variance)
             if may_narrow and isinstance(rows, Matrix) and rows.dtype == FLOAT32:
                 narrow = np.require(rows.host(ALL), FLOAT32, ["C", "A"])
                 pairs = search(partial(products.in_float32, narrow, sums.mean), krylov.SINGLE)
                 needs_double = pairs is not None and pairs[0][-1] < NARROW_RANGE * pairs[0][0]
             if needs_double:
                 pairs = search(passes.times_scatter(sums), krylov.DOUBLE)
-        if pairs is None:
-            return None
-        return Solution(assemble(summary, options, *pairs), columns, device)
+            if pairs is None:
+                return None
+            basis = assemble(summary, options, *pairs)
+            if not self.keeps_rows:
+                multiply, _ = scaled_operator(CPU, passes.times_scatter(sums), summary, options)
+                basis = replace(basis, squares_left=squares_left(multiply, basis.components, 16))
+        return Solution(basis, columns, device)
 
 
 def _is_moderate(variance: Floats) -> bool:

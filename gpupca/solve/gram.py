@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from gpupca.base.dtypes import (
 from gpupca.base.ranges import slices
 from gpupca.inputs import ALL, Columns, Matrix, Rows, faults
 from gpupca.inputs.spool import Spool
-from gpupca.solve.assemble import Solution, Summary, assemble
+from gpupca.solve.assemble import Solution, Summary, assemble, squares_left
 from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options
 from gpupca.sums import divisor
@@ -39,7 +39,7 @@ class Gram:
         return "the Gram matrix"
 
     def solve(
-        self, rows: Matrix | Rows, device: str, options: Options, noise: float | None
+        self, rows: Matrix | Rows, device: str, options: Options, may_narrow: bool
     ) -> Solution:
         with ExitStack() as stack:
             if isinstance(rows, Rows):  # which come whole, but are summed over columns
@@ -88,6 +88,10 @@ def _basis(rows: Matrix, options: Options, backend: Backend) -> Basis:
             raise inputs.explain_sums(rows)
         summary = Summary(n, weight, dof, mean, variance, DOUBLE_NOISE, roundoff(rows.dtype))
         variances, vectors = backend.eigh(gram, min(n, summary.pairs_needed(options)))
+        unit = summary.total_variance(options) or 1.0
+        left = squares_left(
+            lambda V: backend.to_host(backend.to_device(V) @ gram) / unit, vectors, 128
+        )
         vectors = backend.to_device(vectors)
         directions = np.empty((len(variances), d))
         for columns, block in prepared_columns():
@@ -97,4 +101,6 @@ def _basis(rows: Matrix, options: Options, backend: Backend) -> Basis:
         import scipy.linalg
 
         directions = scipy.linalg.qr(directions.T, overwrite_a=True, mode="economic")[0].T
-    return assemble(summary, options, variances, directions)
+    basis = assemble(summary, options, variances, directions)
+    dropped = variances[len(basis.variances) :] / unit
+    return replace(basis, squares_left=left + float(dropped @ dropped))

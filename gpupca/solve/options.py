@@ -68,6 +68,12 @@ class Options:
         k = self.n_components
         return int(k) if isinstance(k, (int, Integral)) else None  # the first is quicker to test
 
+    @property
+    def kept(self) -> int | float | None:
+        """As gathering is told it."""
+        k = self.n_components
+        return self.count if self.count is not None or k in (None, "mle") else float(k or 0)
+
     def check_rank(self, limit: int, what: str) -> None:
         if (self.count or 0) > limit:
             raise ValueError(f"n_components={self.n_components} must be between 0 and {what}")

@@ -75,7 +75,7 @@ def plan_for(job: Job, options: Options) -> Plan:
     # costs as much as products with d/8 vectors, and a few pairs take some 96 + 10k of those.
     are_few = job.copy_bytes is not None and job.copy_bytes <= 8 * d * d
     if are_few and can_pass and d >= max(MIN_FEW_ROWS_COLUMNS, 8 * (96 + 10 * k)):
-        return Plan(FromRows(8, d // 6), of_sums)
+        return Plan(FromRows(8, d // 6, job.keeps_moments), of_sums)
     return Plan(None, of_sums)
 
 

@@ -7,7 +7,7 @@ from gpupca import inputs
 from gpupca.backends import dispatch
 from gpupca.backends.cpu.backend import CPU
 from gpupca.base import forks
-from gpupca.base.dtypes import Precision, arithmetic_noise, working_dtype
+from gpupca.base.dtypes import Precision, working_dtype
 from gpupca.gather.accumulate import Accumulator
 from gpupca.inputs import Matrix, Rows
 from gpupca.native import kernels
@@ -56,13 +56,9 @@ def solve_rows(
     """None if the plan goes on to the sums."""
     if plan.of_rows is None:
         return None
-    # Whitening must find the same directions to be noise as it would from the sums.
-    noise = (
-        arithmetic_noise(rows.dtype, precision)
-        if plan.of_sums and isinstance(rows, Matrix)
-        else None
-    )
-    found = plan.of_rows.solve(rows, device, options, noise)
+    # In the place of a covariance of float32 products, these may be float32 too.
+    stands_in = bool(plan.of_sums) and isinstance(rows, Matrix)
+    found = plan.of_rows.solve(rows, device, options, stands_in and precision != "double")
     if found is None and not plan.of_sums:
         raise RuntimeError(
             f"the top {options.count:,} components did not converge in {planning.MOST_PASSES:,} "

@@ -77,14 +77,10 @@ class CpuBackend:
             return compiled_sums.row_sums(rows, before, expected_rows)
         return blas_sums.row_sums(rows, weights, precision)
 
-    def add_if_finite(
-        self, before: Sums | None, part: Sums, skipped: Array = None
-    ) -> tuple[Sums, Array]:
+    def add_if_finite(self, before: Sums | None, part: Sums) -> tuple[Sums, Array]:
         total = add(before, part, overwrite=True)
         if total.finite(np):
             return total, True
-        if skipped is not None:
-            skipped += 1
         return add(before, part.map(np.zeros_like), overwrite=True), False
 
     def widen(self, block: Array, dtype: DType) -> Array:

@@ -11,7 +11,7 @@ from gpupca.backends.cpu import threads
 from gpupca.base import forks
 from gpupca.base.dtypes import FLOAT32, DType, Floats, HostArray, Precision, working_dtype
 from gpupca.base.ranges import ceil_div, slices
-from gpupca.inputs import Matrix
+from gpupca.inputs import ALL, Matrix
 from gpupca.native import kernels
 from gpupca.sums import Sums, add_in_place
 
@@ -58,6 +58,7 @@ def column_sums(rows: Matrix) -> Sums:
 class Extent(NamedTuple):
     rows: int  # at least
     is_open: bool  # whether more may follow
+    is_lean: bool = False  # whether all threads share one triangle, to save memory
 
     def may_round(self, seen: int, n: int, earlier: list[Sums]) -> bool:
         """With m of n rows rounded, the error goes as √m / n. If the first r are left as they
@@ -93,6 +94,8 @@ class Triangles:
         """On all the threads, where the rows lie."""
         n, d, seen = span.stop - span.start, rows.shape[1], self._seen(earlier)
         groups, parts = _thread_grid(n, d, threads.available(rows), 2 if self.count else 1)
+        if job.is_lean:
+            groups, parts = 1, groups * parts
         spans = list(slices(span.stop, TILE_ROWS * ceil_div(n, groups * TILE_ROWS), span.start))
         floor = self._scatter_floor(rows, n, earlier, job)
         if len(floor) and (wanted := (SURVEY_ROWS - seen) // len(spans)) > 0:
@@ -120,7 +123,17 @@ class Triangles:
 
     @property
     def is_finite(self) -> bool:
-        return bool(np.isfinite([diagonal for _, diagonal in self.partials]).all())
+        return bool(np.isfinite(self.diagonal).all())
+
+    @property
+    def diagonal(self) -> Floats:
+        """As far as it is known without waiting."""
+        return np.asarray(sum(own for _, own in self.partials))
+
+    def diagonal_with(self, rows: Matrix) -> Floats:
+        """The rows are only measured, on the caller's thread."""
+        (run := Running(self.kernel, rows.shape[1])).add(rows.host(ALL))
+        return np.asarray(sum((own[: rows.shape[1]] for _, own in self.partials), run.columns[2]))
 
     def sums(self) -> Sums:
         """Chan's formula for many parts: S = Σ Sᵢ + Σ nᵢ (μᵢ−μ)(μᵢ−μ)ᵀ."""
@@ -142,8 +155,10 @@ class Triangles:
         """A lower bound on each column's final scatter; or nothing, if no tile may be rounded."""
         if rows.dtype.itemsize == 1 or not job.may_round(self._seen(earlier), n, earlier):
             return NOTHING
-        known = [sums.scatter.diagonal() for sums in earlier] + [own for _, own in self.partials]
-        return sum(known, np.zeros(rows.shape[1]))
+        floor = np.zeros(rows.shape[1]) + self.diagonal
+        for sums in earlier:  # which may lack the last columns
+            floor[: len(sums.anchor)] += sums.scatter.diagonal()
+        return floor
 
 
 def _multiplied(

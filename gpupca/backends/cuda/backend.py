@@ -109,11 +109,9 @@ class CudaBackend:
 
         return self.shrinking(attempt)
 
-    def add_if_finite(
-        self, before: Sums | None, part: Sums, skipped: Array = None
-    ) -> tuple[Sums, Array]:
+    def add_if_finite(self, before: Sums | None, part: Sums) -> tuple[Sums, Array]:
         good = self.xp.empty((), np.bool_)
-        return merged(self.card, before, part, good, skipped), good
+        return merged(self.card, before, part, good), good
 
     def widen(self, block: Array, dtype: DType) -> Array:
         # By the kernel, since CuPy's own casts flush subnormals.

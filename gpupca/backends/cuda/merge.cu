@@ -11,14 +11,14 @@ __device__ __forceinline__ double gap_at(const Side& a, const Side& b, long long
     return (entry(b.anchor, j) - entry(a.anchor, j)) + (entry(b.offset, j) - entry(a.offset, j));
 }
 
-// With `good`, a result that would not be finite is replaced by `a`, and counted in `skipped`.
+// With `good`, a result that would not be finite is replaced by `a`.
 // Each block decides that for itself, from the diagonal. Grid: any number of blocks of THREADS.
 KERNEL merge(
     long long d,
     const double* a_weight, const double* a_anchor, const double* a_offset, const double* a_scatter,  // or null
     const double* b_weight, const double* b_anchor, const double* b_offset, const double* b_scatter,
     double* weight, double* anchor, double* offset, double* scatter,
-    bool* good, long long* skipped) {  // each or null
+    bool* good) {  // or null
     __shared__ bool is_bad[THREADS];
     const Side a = {entry(a_weight, 0), a_anchor, a_offset, a_scatter};
     Side b = {*b_weight, b_anchor, b_offset, b_scatter};
@@ -58,5 +58,4 @@ KERNEL merge(
     if (threadIdx.x) return;
     *weight = total;
     if (good) *good = !bad;
-    if (skipped) *skipped += bad;
 }

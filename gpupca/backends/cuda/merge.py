@@ -9,9 +9,7 @@ from gpupca.sums import ARRAYS, Sums, with_arrays
 MAX_BLOCKS = 1024  # each reads the whole diagonal
 
 
-def merged(
-    card: Card, first: Sums | None, second: Sums, good: Array = None, skipped: Array = None
-) -> Sums:
+def merged(card: Card, first: Sums | None, second: Sums, good: Array = None) -> Sums:
     """With the flag `good`, as `Backend.add_if_finite`; without it, as `sums.add`."""
     if first is None and good is None:
         return second
@@ -20,6 +18,6 @@ def merged(
     given = [side and getattr(side, name) for side in (first, second) for name in ARRAYS]
     with card.stage("merge"):
         card.kernel("merge.cu", "merge")(
-            (min(d, MAX_BLOCKS),), (THREADS,), (d, *given, *arrays, good, skipped)
+            (min(d, MAX_BLOCKS),), (THREADS,), (d, *given, *arrays, good)
         )
     return with_arrays(first, second, *arrays)

@@ -106,13 +106,9 @@ class TorchBackend:
 
         return self.shrinking(attempt)
 
-    def add_if_finite(
-        self, before: Sums | None, part: Sums, skipped: Array = None
-    ) -> tuple[Sums, Array]:
+    def add_if_finite(self, before: Sums | None, part: Sums) -> tuple[Sums, Array]:
         total = add(before, part, self.xp, overwrite=True)
         good = total.finite(self.xp)
-        if skipped is not None:
-            skipped += ~good
         arrays = (
             torch.where(good, getattr(total, name), 0 if before is None else getattr(before, name))
             for name in ARRAYS

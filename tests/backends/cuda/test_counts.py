@@ -47,7 +47,7 @@ def test_update(simulated, path, X, as_tensor):
         Moments(),
     )
     launched, waits, uploads = warm(lambda: m.update(rows))
-    assert (len(launched), waits, uploads) == ({"double": 8, "sliced": 10}[path], 1, 0)
+    assert (len(launched), waits, uploads) == ({"double": 9, "sliced": 11}[path], 1, 0)
 
 
 @pytest.mark.parametrize("masked", [False, True])

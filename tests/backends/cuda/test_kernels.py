@@ -90,10 +90,10 @@ def test_merge_is_the_cpus(card, rng, weights, bad):
 
     first, second = (None if weight is None else sums(weight) for weight in weights)
     second.scatter[299, 299] += np.inf if bad else 0
-    skipped, sides = card.put(np.array(5)), [s and s.map(card.put) for s in (first, second)]
-    found, good = card.gpu.add_if_finite(*sides, skipped)
+    sides = [s and s.map(card.put) for s in (first, second)]
+    found, good = card.gpu.add_if_finite(*sides)
     expected, _ = CPU.add_if_finite(first, second)
-    assert (bool(good), int(skipped), found.count) == (not bad, 5 + bad, expected.count)
+    assert (bool(good), found.count) == (not bad, expected.count)
     np.testing.assert_allclose(found.mean.get(), expected.mean, rtol=1e-15)
     for name in {*ARRAYS} - {"anchor", "offset"}:
         np.testing.assert_allclose(getattr(found, name).get(), getattr(expected, name), atol=1e-13)

@@ -1,0 +1,85 @@
+"""Adding a batch to some sums, and again in float64 if they then show unforeseen doubts."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpupca.backends.protocol import Backend
+from gpupca.base.dtypes import DOUBLE_NOISE, NARROW_NOISE, Array, Precision
+from gpupca.gather.doubts import UNKNOWN, Components, Doubts, count_of
+from gpupca.inputs import Matrix
+from gpupca.sums import Sums
+
+HEAD_ROWS, LEAST_HEADS = 3, 16  # a column. A look at so many can spare a long batch a second pass.
+DEFERRED_GROWTH = 4  # of the count, well within what `Doubts` allow the scatter
+
+
+@dataclass(frozen=True)
+class _Calm:
+    """A flag that sums are finite and not due a look, which takes one wait to read."""
+
+    doubts: Doubts
+    diagonal: Array
+    backend: Backend
+
+    def __bool__(self) -> bool:
+        return self.doubts.allow(self.backend.to_host(self.diagonal))
+
+
+@dataclass(frozen=True)
+class Addition:
+    """It belongs inside the backend's scope."""
+
+    backend: Backend
+    before: Sums | None
+    precision: Precision
+    job_rows: int
+    components: Components
+
+    def of(self, rows: Matrix, doubts: Doubts) -> tuple[Sums, Array]:
+        """As `Backend.add_if_finite`."""
+        part = doubts.sums(self.backend, rows, self.precision, self.before, self.job_rows)
+        part = doubts.noted(part, rows.dtype, self.precision)
+        return self.backend.add_if_finite(self.before, part)
+
+    def watched(self, rows: Matrix, doubts: Doubts, defers: bool) -> tuple[Sums, Array, Doubts]:
+        """And the doubts for the next rows. If it `defers`, it seldom waits; but then a flag that
+        is not good may mean only that the sums were due a look."""
+        (n, d), k = rows.shape, count_of(self.components, rows.shape[1])
+        count = n + (self.before.count if self.before else 0)
+        if count < 2 * k:  # so few rows are all but sure to leave doubts
+            return *self.of(rows, doubts), doubts
+        given = doubts
+        if doubts is UNKNOWN:
+            doubts = Doubts(needs_double=False)
+            if 2 * k > d and n >= LEAST_HEADS * HEAD_ROWS * d:
+                total, good = self.of(head := rows.section(slice(0, HEAD_ROWS * d)), doubts)
+                if good:
+                    doubts = replace(self._looked_at(total, head, doubts)[1], limits=None)
+        total, good = self.of(rows, doubts)
+        if doubts.limits is not None:
+            diagonal = self.backend.xp.where(good, total.scatter.diagonal(), np.nan)
+            is_calm = _Calm(doubts, diagonal, self.backend)
+            if defers and count < DEFERRED_GROWTH * doubts.count:
+                return total, is_calm, doubts
+            if not defers and is_calm:
+                return total, True, doubts
+        if not good:
+            return total, False, given
+        total, doubts = self._looked_at(total, rows, doubts)
+        return total, True, doubts
+
+    def _looked_at(self, total: Sums, rows: Matrix, doubts: Doubts) -> tuple[Sums, Doubts]:
+        found = Doubts.of(total, self.backend, self.components)
+        if doubts.are_none and not found.is_complete:
+            return replace(total, arithmetic_noise=max(total.arithmetic_noise, NARROW_NOISE)), found
+        if found.are_none or doubts.were_enough(total, self.backend):
+            return total, found
+        total = self.of(rows, UNKNOWN)[0]
+        if before := self.before:  # exact rows that dwarf the earlier ones dilute their noise
+            old, new = (self.backend.to_host(sums.scatter.diagonal()) for sums in (before, total))
+            share = float(np.divide(old, new, out=np.zeros_like(old), where=new > 0).max())
+            total = replace(
+                total, arithmetic_noise=max(share * before.arithmetic_noise, DOUBLE_NOISE)
+            )
+        return total, Doubts.of(total, self.backend, self.components)

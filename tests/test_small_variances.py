@@ -1,0 +1,166 @@
+"""Every kept variance is right, however small; and whitening zeroes only noise."""
+
+import copy
+
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.sparse
+
+import gpupca
+from gpupca import PCA, Moments
+from gpupca.gather.doubts import Doubts
+from gpupca.gather.moments import accumulator_of
+from tests.support import reference
+
+
+def rotated(rng, n, deviations):
+    rotation = np.linalg.qr(rng.normal(size=(len(deviations),) * 2))[0]
+    return (rng.normal(size=(n, len(deviations))) * deviations) @ rotation
+
+
+def true_variances(X, weights=None, standardize=False):
+    X = X.astype(np.float64) - np.average(X.astype(np.float64), axis=0, weights=weights)
+    weights = np.ones(len(X)) if weights is None else weights
+    X *= np.sqrt(weights / (weights.sum() - 1))[:, None]
+    X /= np.linalg.norm(X, axis=0) if standardize else 1
+    return np.linalg.svd(X, compute_uv=False) ** 2
+
+
+def hard_rows(rng, kind, n=3000, d=32):
+    few = np.r_[np.linspace(1, 0.3, d - 3), 1e-3, 1e-5, 1e-6]
+    if kind == "few":
+        X = rotated(rng, n, few) + 0.1
+    elif kind == "many":
+        X = rotated(rng, n, np.geomspace(1, 1e-6, d))
+    elif kind == "late":  # nothing is in doubt until some long rows come
+        X = rotated(rng, n, np.linspace(1, 0.3, d))
+        X[-700::300] *= 1e5
+    else:  # what is in doubt changes
+        X = np.r_[rotated(rng, n // 2, few) * 1e-4, rotated(rng, n - n // 2, few)]
+    return X.astype(np.float32)
+
+
+def streamed(model, batches):
+    for batch in batches:
+        model.partial_fit(batch)
+    return model
+
+
+KINDS = ["few", "many", "late", "changing"]
+WAYS = {
+    "fit": lambda X, put: PCA().fit(put(X)),
+    "list": lambda X, put: PCA().fit([put(part) for part in np.split(X, 10)]),
+    "stream": lambda X, put: streamed(PCA(), map(put, np.split(X, 10))),
+    "some": lambda X, put: streamed(PCA(X.shape[1] - 2), map(put, np.split(X, 4))),
+    "merged": lambda X, put: PCA().fit_moments(
+        sum((Moments().update(put(part)) for part in np.split(X, 3)), Moments())
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_on_every_backend(backend, rng, kind, way):
+    pca = WAYS[way](X := hard_rows(rng, kind), backend.put)
+    expected = true_variances(X)[: pca.n_components_]
+    np.testing.assert_allclose(pca.explained_variance_, expected, rtol=2e-3)
+    assert reference.error(pca.moments_.covariance(), reference.covariance(X)) < 5e-5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("batch", [500, 40_000, 160_000])
+def test_where_the_kernel_rounds_to_integers(rng, kind, batch):
+    X = hard_rows(rng, kind, 160_000)
+    pca = streamed(PCA(), np.split(X, len(X) // batch))
+    np.testing.assert_allclose(pca.explained_variance_, true_variances(X), rtol=2e-3)
+    assert reference.error(pca.moments_.covariance(), reference.covariance(X)) < 5e-5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_options(rng, kind):
+    import dask.array
+
+    X, weights = hard_rows(rng, kind), rng.uniform(0.5, 2, 3000)
+    X[:, 0] *= 1000
+    pca = PCA(standardize=True).fit(X, sample_weight=weights)
+    np.testing.assert_allclose(pca.explained_variance_, true_variances(X, weights, True), rtol=2e-3)
+    for rows in dask.array.from_array(X, (700, 32)), scipy.sparse.csr_matrix(X):
+        found = PCA(standardize=True).fit(rows).explained_variance_
+        np.testing.assert_allclose(found, true_variances(X, None, True), rtol=2e-3)
+
+
+def test_few_doubts_cost_no_second_pass_and_none_cost_nothing(rng, monkeypatch):
+    taken, sums = [], Doubts.sums
+
+    def counted(doubts, backend, rows, *more):
+        taken.append((rows.shape[0], "double" if doubts.needs_double else doubts.are_none))
+        return sums(doubts, backend, rows, *more)
+
+    monkeypatch.setattr(Doubts, "sums", counted)
+    PCA(8).fit(X := hard_rows(rng, "few"))
+    assert taken == [(3000, True)]
+    PCA().fit(X)
+    assert taken[1:] == [(96, True), (96, "double"), (3000, False)]
+
+
+def test_forgetting_follows_rows_that_collapse(rng):
+    moments, rows = Moments(), np.r_[rotated(rng, 1000, np.ones(32)), hard_rows(rng, "few", 6000)]
+    for batch in np.split(rows := rows.astype(np.float32), 35):
+        moments.forget(0.25).update(batch)
+    weights = 0.25 ** np.arange(34, -1, -1).repeat(200)
+    found = PCA().fit_moments(moments).explained_variance_
+    np.testing.assert_allclose(found, true_variances(rows, weights), rtol=2e-3)
+
+
+def test_moments_gathered_for_few_components_refuse_to_give_small_ones(rng):
+    few = PCA(4).fit(X := hard_rows(rng, "few"))
+    with pytest.raises(ValueError, match=r"component 30 .* keep at most 29"):
+        PCA().fit_moments(few.moments_)
+    with pytest.raises(ValueError, match="keep at most 29"):
+        copy.copy(few).set_params(n_components=31).partial_fit(X[:9]).components_  # noqa: B018
+    found = PCA(29).fit_moments(few.moments_).explained_variance_
+    np.testing.assert_allclose(found, true_variances(X)[:29], rtol=1e-4)
+    assert PCA(precision="fast").fit_moments(few.moments_).n_components_ == 32
+
+
+def test_a_codec_and_a_covariance_have_no_doubts(rng, monkeypatch):
+    monkeypatch.setattr(Doubts, "of", None)
+    X = hard_rows(rng, "few", 300)
+    gpupca.Codec.fit(X, 8)
+    assert reference.error(gpupca.covariance(X), reference.covariance(X)) < 5e-5
+
+
+def test_reading_changes_no_later_bits(rng):
+    read, unread = Moments(), Moments()
+    for batch in np.split(hard_rows(rng, "changing", 120_000), 60):
+        read.update(batch).covariance()
+        unread.update(batch)
+    assert accumulator_of(unread).doubts.limits is not None
+    np.testing.assert_array_equal(read.covariance(), unread.covariance())
+
+
+@pytest.mark.parametrize("k", [None, 5])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_columns_of_very_different_scales(backend, rng, dtype, k):
+    """Such as a time in seconds beside a concentration."""
+    X = (rotated(rng, 400, np.linspace(1, 0.5, 7)) * [1e-3, 1e7, 1, 1e-3, 1e3, 1e-2, 1e-3]).astype(
+        dtype
+    )
+    pca = PCA(k, whiten=True).fit(backend.put(X))
+    np.testing.assert_allclose(pca.explained_variance_, true_variances(X)[:k], rtol=1e-3)
+    np.testing.assert_allclose(np.cov(pca.transform(X).T), np.eye(k or 7), atol=1e-3)
+    np.testing.assert_allclose(pca.components_ @ pca.components_.T, np.eye(k or 7), atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32])
+@pytest.mark.parametrize("mean", [0, 130, 250])
+def test_whitening_keeps_what_is_above_the_rounding_of_the_rows(rng, dtype, mean):
+    X = rotated(rng, 4000, np.r_[np.full(6, 9.0), 0, 0]) + mean
+    noise = np.mean((X.astype(dtype).astype(np.float64) - X) ** 2)
+    # Under float32, the products' own noise is the larger.
+    deviation = max(np.sqrt(5 * noise), 3e-6)
+    X += np.outer(rng.normal(size=4000), np.linalg.svd(X - mean, False)[2][-1]) * deviation
+    pca = PCA(whiten=True).fit(X := X.astype(dtype))
+    variances = pca.transform(X.astype(np.float64)).var(axis=0, ddof=1)
+    np.testing.assert_allclose(variances, [1] * 7 + [0], atol=0.01)
