@@ -25,7 +25,7 @@ def against_peer(job, seconds, errors):
         "job": job,
         "seconds": f"{seconds[ours]:.3f}",
         "error": f"{errors[ours]:.0e}",
-        "quickest peer": peer.removesuffix(" cpu").removesuffix(" default"),
+        "peer": peer.removesuffix(" cpu").removesuffix(" default"),
         "its error": f"{errors[peer]:.0e}",
         "ratio": f"{seconds[peer] / seconds[ours]:.2f}",
     }

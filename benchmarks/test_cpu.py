@@ -106,7 +106,8 @@ def test_one_row_at_a_time(race, report):
     found["PyTorch"] = singly(linear, torch.from_numpy)
     seconds, errors = judged(race, job._replace(contenders=found), X, 5)
     report("Transform", against_peer(f"{len(X):,} calls on one row", seconds, errors))
-    report("One row, µs", {name: f"{1e6 * time / len(X):.0f}" for name, time in seconds.items()})
+    alone = {name: seconds[name] for name in ("gpupca", "scikit-learn")}
+    report("Transform", against_peer("the same", alone, errors))
 
 
 @pytest.mark.parametrize(("name", "n"), [("tokens", None), ("glosses", None), ("glosses", 500_000)])

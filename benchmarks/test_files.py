@@ -75,16 +75,16 @@ print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 100
 
 
 def test_memory_of_a_fit(report, tmp_path):
-    """Ten links to one file. The threads are forced, so they may be more than the cores."""
+    """Five copies of one file. The threads are forced, so they may be more than the cores."""
     X = datasets.real("tokens", 325_521)
     pq.write_table(table_of(X), tmp_path / "0.parquet", row_group_size=20_000, use_dictionary=False)
-    for number in range(1, 10):
-        os.link(tmp_path / "0.parquet", tmp_path / f"{number}.parquet")
+    for number in range(1, 5):
+        shutil.copy(tmp_path / "0.parquet", tmp_path / f"{number}.parquet")
     truth = true_variances(X, K) * (1 - 1 / len(X))
     for count in ("2", "16"):
         command = [sys.executable, "-c", MEMORY_PROGRAM, count]
         peak, *variances = map(float, subprocess.check_output(command, cwd=tmp_path).split())
         assert variance_error(np.array(variances), truth) <= LIMIT
-        job = f"the whole process of a fit of 10 GB of Parquet, on {count} threads"
+        job = f"the whole process of a fit of 5 GB of Parquet, on {count} threads"
         report("Memory", {"job": job, "peak MB": round(peak)})
     shutil.rmtree(tmp_path)

@@ -106,6 +106,7 @@ def compress(X: HostArray, k: int, backends: Sequence[Backend] = (CPU,)) -> Job:
     for name in peers.faiss_codecs(X.shape[1], k) if find_spec("faiss") else ():
         found[f"faiss {name}"] = Contender(partial(peers.by_faiss_codec, name), lambda _: units)
     meaning = "the share of a row's 10 nearest others, by cosine, that the decoded rows miss"
+    meaning += "\n  faiss's OPQ would miss fewer than its PQ, but takes minutes, so is not run"
     return Job(f"compress to {k} bytes", found, error, meaning)
 
 

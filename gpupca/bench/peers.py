@@ -61,19 +61,16 @@ def by_loop(k: int, batch: int, X: Any) -> Array:
 
 
 def faiss_codecs(d: int, size: int) -> list[str]:
-    """Of `size` bytes: a quick one, and the one that finds the most neighbours."""
+    """Of `size` bytes: a quick one, and a better one. `OPQ` is better still, but takes minutes."""
     quick = f"PCAR{2 * size},SQ4" if 2 * size <= d else f"PCAR{size},SQ8"
-    return [quick, f"OPQ{size}_{ceil_div(d, size) * size},PQ{size}np"]
+    return [quick, f"Pad{ceil_div(d, size) * size},PQ{size}np"]
 
 
 def by_faiss_codec(factory: str, X: Array) -> tuple[Any, Array]:
     faiss = import_faiss()
     codec = faiss.index_factory(X.shape[1], factory)
-    if factory.startswith("OPQ"):  # on few rows, each of its many k-means would print a warning
-        rotation, pq = faiss.downcast_VectorTransform(codec.chain.at(0)), codec.index
-        rotation.pq = trial = faiss.ProductQuantizer(pq.d, rotation.M, 8)
-        for quantizer in (trial, faiss.downcast_index(pq).pq):
-            quantizer.cp.min_points_per_centroid = 1
+    if "PQ" in factory:  # on few rows, each of its k-means would print a warning
+        faiss.downcast_index(codec.index).pq.cp.min_points_per_centroid = 1
     codec.train(X)
     return codec.sa_decode, codec.sa_encode(X)
 
