@@ -1,12 +1,14 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 import pandas as pd
 import pytest
 import threadpoolctl
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -277,3 +279,21 @@ def test_rotating_the_rows_rotates_the_covariance(backend, sample):
     Q = np.linalg.qr(rng.standard_normal((X.shape[1],) * 2))[0]
     C = gpupca.covariance(X)
     np.testing.assert_allclose(gpupca.covariance(X @ Q), Q.T @ C @ Q, atol=1e-12 * C.trace())
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_second_moment_and_tensors(backend, rng, weighted):
+    X, weights = correlated(rng, 300, 7, offset=3), rng.random(300) if weighted else None
+    X[:, 2] = 5
+    m = Moments().update(backend.put_tensor(torch.from_numpy(X)), weights)
+    expected = np.average(X[:, :, None] * X[:, None], axis=0, weights=weights)
+    assert error(m.second_moment(), expected) <= 1e-12
+    for matrix in (m.second_moment, m.correlation, partial(m.covariance, 1)):
+        before, tensor = matrix(), matrix(as_tensor=True)
+        assert (tensor.dtype, tensor.is_cuda) == (torch.float64, backend.device != "cpu")
+        np.testing.assert_allclose(tensor.cpu(), before, rtol=1e-14)
+        tensor.zero_()
+        np.testing.assert_array_equal(matrix(), before)
+    assert m.across_ranks().count == 300
+    with pytest.raises(ValueError, match="overflow"):
+        Moments().update([[1e200]]).second_moment()

@@ -1,15 +1,17 @@
 """The weight, mean and covariance of rows seen so far."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
 from gpupca import migrations
-from gpupca.base.dtypes import Floats, Precision
+from gpupca.base.dtypes import Array, Floats, Precision
+from gpupca.base.extras import require
 from gpupca.base.locks import lock_of, locked
 from gpupca.gather.accumulate import Accumulator
-from gpupca.sums import STORED, Sums, checked_keep
+from gpupca.sums import STORED, Sums, add_outer, checked_keep
 
 
 class Moments:
@@ -83,20 +85,56 @@ class Moments:
         self._accumulator.divisor(0)  # which raises if there are no rows
         return self._accumulator.read(lambda sums: sums.mean)
 
-    @locked
-    def covariance(self, ddof: float = 0) -> Floats:
-        """Σ wᵢ (xᵢ−μ)(xᵢ−μ)ᵀ / (Σ wᵢ − ddof)."""
-        divisor = self._accumulator.divisor(ddof)
-        return self._accumulator.read(lambda sums: sums.scatter / divisor)
+    def covariance(self, ddof: float = 0, *, as_tensor: bool = False) -> Any:
+        """Σ wᵢ (xᵢ−μ)(xᵢ−μ)ᵀ / (Σ wᵢ − ddof), in float64.
 
-    def correlation(self) -> Floats:
+        If `as_tensor`, it is a PyTorch tensor, on the device where the rows were gathered.
+        """
+        return self._matrix(lambda sums, divisor: sums.scatter / divisor, ddof, as_tensor)
+
+    def second_moment(self, *, as_tensor: bool = False) -> Any:
+        """Σ wᵢ xᵢxᵢᵀ / Σ wᵢ, which is not centred; otherwise as `covariance`."""
+
+        def about_the_origin(sums: Sums, weight: float) -> Array:
+            add_outer(matrix := sums.scatter / weight, sums.mean)
+            return matrix
+
+        with np.errstate(over="ignore"):
+            if not np.isfinite(self.mean**2).all():
+                raise ValueError("the squares of the mean overflow float64; scale the values down")
+        return self._matrix(about_the_origin, 0, as_tensor)
+
+    def correlation(self, *, as_tensor: bool = False) -> Any:
         """Pearson's correlations. A constant column has 0 with every column, itself included."""
-        covariance = self.covariance()
-        spread = np.sqrt(covariance.diagonal())
-        inverse = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
-        correlation: Floats = np.clip(covariance * np.outer(inverse, inverse), -1, 1)
-        np.fill_diagonal(correlation, spread > 0)
+        covariance = self.covariance(as_tensor=as_tensor)
+        spread = covariance.diagonal() ** 0.5
+        inverse = (spread > 0) / (spread + (spread == 0))
+        correlation = (covariance * (inverse[:, None] * inverse)).clip(-1, 1)
+        diagonal = list(range(len(spread)))
+        correlation[diagonal, diagonal] = (spread * inverse).round()
         return correlation
+
+    @locked
+    def across_ranks(self, process_group: Any = None) -> Self:
+        """New moments, of the rows of every rank of `torch.distributed`. All must call this."""
+        require("torch", "torch")
+        from gpupca.gather import ranks
+
+        return self._holding(ranks.all_reduce(copy.copy(self._accumulator), process_group))
+
+    @locked
+    def _matrix(self, of: Callable[[Sums, float], Array], ddof: float, as_tensor: bool) -> Any:
+        gathered = self._accumulator
+        if gathered.is_lean:  # which would unfold its triangle for each question
+            gathered = copy.copy(gathered)
+            gathered.is_lean = False
+        divisor = gathered.divisor(ddof)
+        if not as_tensor:
+            return gathered.read(lambda sums: of(sums, divisor))
+        require("torch", "torch")
+        from gpupca.gather import ranks
+
+        return ranks.tensor_of(gathered, lambda sums: of(sums, divisor))
 
     def __repr__(self) -> str:
         columns, where = self._accumulator.columns, self._accumulator.backend.name
@@ -148,8 +186,10 @@ def covariance(X: Any, ddof: float = 0) -> Floats:
            [2., 4.]])
     """
     moments = Moments()
+    accumulator_of(moments).components = 0  # only the entries are promised
     accumulator_of(moments).update(X, last=True)
-    return moments.covariance(ddof)
+    matrix: Floats = moments.covariance(ddof)
+    return matrix
 
 
 def accumulator_of(moments: Moments) -> Accumulator:
@@ -160,7 +200,8 @@ def accumulator_of(moments: Moments) -> Accumulator:
 def moments_of(gathered: Accumulator) -> Moments:
     """A copy, as users are given it."""
     with lock_of(gathered):
-        gathered.total()  # here, so that each copy need not multiply a pool
+        if not gathered.is_lean:
+            gathered.total()  # here, so that each copy need not multiply a pool
         return Moments()._holding(copy.copy(gathered))  # noqa: SLF001
 
 

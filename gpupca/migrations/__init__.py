@@ -6,10 +6,10 @@ Models, codecs and folders need nothing here, since each of their formats is sti
 from typing import Any
 
 from gpupca.migrations import pickles
-from gpupca.migrations.checkpoints import upgrade_state_dict
+from gpupca.migrations.checkpoints import upgrade_state_dict, upgrade_statistics
 from gpupca.migrations.old_names import install
 
-__all__ = ["current", "install", "stamped", "upgrade_state_dict"]
+__all__ = ["current", "install", "stamped", "upgrade_state_dict", "upgrade_statistics"]
 
 KEY, VERSION = "_gpupca_format", 1  # of the state in a pickle. Up to 0.3 there was none.
 

@@ -2,9 +2,9 @@
 
 import importlib
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
-State: TypeAlias = dict[str, Any]
+from gpupca.migrations.checkpoints import State, upgrade_pickle
 
 
 class Fields:
@@ -58,26 +58,10 @@ def _codec(state: State) -> State:
     return file | {"names": state["_columns"].names, "device": state["_device"]}
 
 
-def _layer(state: State) -> State:
-    added: State = dict.fromkeys(("solve_every", "momentum", "_scale", "_shares", "_issued"))
-    state = added | {"dim": -1, "_steps": 0, "_is_zca": False, "_is_current": False} | state
-    buffers, old = state["_buffers"], vars(state["_statistics"])
-    for name in ("solved", "folded"):
-        buffers.setdefault(name, buffers["weight"].new_tensor(float(state[f"_{name}"])))
-    buffers.update(statistics=None, fill=None, normalize=None)
-    tallies = {"shared": old["shared"], "local": old["local"], "restored": old.get("_restored")}
-    statistics = {name: tally and tally[1] for name, tally in tallies.items()} | {
-        "kept": old.get("_kept", 1.0),
-        "origin": old.get("origin", (0, 1)),
-        "is_invalid": old.get("is_spoilt", False),
-    }
-    return state | {"_options": vars(state["_options"]), "_statistics": statistics}
-
-
 UPGRADES: dict[str, Callable[[State], State]] = {
     "Codec": _codec,
     "Dataset": dict,
     "Moments": dict,
     "PCA": _pca,
-    "PCALayer": _layer,
+    "PCALayer": upgrade_pickle,
 }

@@ -1,35 +1,97 @@
-"""A layer's statistics as one tensor of a `state_dict`.
+"""All of a layer but its buffers, as one tensor of a `state_dict`.
 
-It is int64, and holds the bits of float64 values. So no loader casts it, MPS can take it, and no
+It is int64, and holds the bits of floats. So no loader casts it, MPS can take it, and no
 distributed checkpoint mixes one rank's part with another's. Its first word is a checksum.
 """
 
 import zlib
-from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gpupca import migrations
+from gpupca.base.dtypes import HostArray
+
 KEY = "statistics"
-FORMAT = 1
+FORMAT = 2
+NUMBERS = (
+    *("steps", "is_mid_step", "fault", "rank", "ranks", "skipped"),
+    *("eps", "whiten", "center", "standardize", "ddof"),
+)
+PARTS, NOISES = ("shared", "own"), ("arithmetic_noise", "input_roundoff")
 
 
-def packed(values: Mapping[str, Tensor]) -> Tensor:
-    words = torch.cat([value.reshape(-1) for value in values.values()]).view(torch.int64)
-    return torch.cat([words.new_tensor([_checksum(words)]), words])
+def length(d: int, k: int, prepares: bool) -> int:
+    """The same at every step and in every release, since loaders compare shapes. Those that would
+    drop the buffers which prepare rows are made to find another."""
+    return 20 + k + 4 * d + 2 * d * d + prepares
 
 
-def unpacked(tensor: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
-    """None if it has been averaged or cast."""
-    sizes, tensor = [value.numel() for value in like.values()], tensor.detach().cpu().contiguous()
-    if (tensor.dtype, tensor.shape) != (torch.int64, (1 + sum(sizes),)):
+def packed(state: dict[str, Any], words: int) -> Tensor:
+    """`state["exact"]`, the buffers' bits, is left out where two sets of sums leave it no room."""
+    parts = [state[name] for name in PARTS]
+    values = [state[name] for name in NUMBERS]
+    values += [max((part[name] for part in parts if part), default=0) for name in NOISES]
+    values += [part[name] if part else 0 for part in parts for name in ("count", "weight")]
+    values += [state["shares"], state["scale"]]
+    for part in parts:
+        if part and part["count"]:
+            values += [part["anchor"], part["offset"], part["scatter"][_lower(len(part["anchor"]))]]
+    used, array = np.hstack(values).view(np.int64), np.zeros(words, np.int64)
+    array[1 : 1 + len(used)] = used
+    if len(rest := array[1 + len(used) :].view(np.float32)) >= len(state["exact"]):
+        rest[: len(state["exact"])] = state["exact"]
+    array[0] = (FORMAT << 40) + _checksum(array)
+    return torch.from_numpy(array) if any(parts) else torch.from_numpy(array).as_subclass(_Padded)
+
+
+def unpacked(tensor: Tensor, d: int, k: int, words: int) -> dict[str, Any] | None:
+    """None if it has been averaged or cast, or is of another layer."""
+    if tensor.dtype != torch.int64 or tensor.ndim != 1 or not 0 < len(tensor) <= words:
         return None
-    if tensor[0] != _checksum(tensor[1:]):
+    array = np.pad(tensor.cpu().numpy(), (0, words - len(tensor)))
+    version, checksum = divmod(int(array[0]), 1 << 40)
+    if checksum != _checksum(array):
         return None
-    parts = zip(like.items(), tensor[1:].view(torch.float64).split(sizes), strict=True)
-    return {name: part.reshape(value.shape).clone() for (name, value), part in parts}
+    if version != FORMAT:
+        return migrations.upgrade_statistics(version, array[1:].view(np.float64), d, k)
+    rest = array[1:].view(np.float64)
+
+    def take(n: int) -> HostArray:
+        nonlocal rest
+        taken, rest = rest[:n].copy(), rest[n:]
+        return taken
+
+    state: dict[str, Any] = dict(zip(NUMBERS, take(len(NUMBERS)).tolist(), strict=True))
+    noises, sizes = dict(zip(NOISES, take(2).tolist(), strict=True)), take(4).reshape(2, 2)
+    state |= {"shares": take(k), "scale": take(d)} | dict.fromkeys(PARTS)
+    for name, (count, weight) in zip(PARTS, sizes, strict=True):
+        if count:
+            sums = {"count": int(count), "weight": weight, "anchor": take(d), "offset": take(d)}
+            scatter, lower = np.empty((d, d)), _lower(d)
+            scatter[lower] = scatter.T[lower] = take(d * (d + 1) // 2)
+            state[name] = sums | noises | {"scatter": scatter}
+    return state | {"exact": rest.view(np.float32)}
 
 
-def _checksum(words: Tensor) -> int:
-    # Odd, and above 2³², so that arithmetic in float32 is sure to change it.
-    return (FORMAT << 40) + 2 * zlib.crc32(words.numpy().data) + 1
+class _Padded(Tensor):
+    """Of a layer with no rows, so nearly all zeros. `torch.save` leaves the last of them out."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self[: int(self.nonzero()[-1]) + 1].clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
+
+def _lower(d: int) -> HostArray:
+    return np.tri(d, dtype=bool)
+
+
+def _checksum(array: HostArray) -> int:
+    # Odd, and beneath a version above 2³², so that arithmetic in float32 is sure to change it.
+    return 2 * zlib.crc32(array[1:].data) + 1

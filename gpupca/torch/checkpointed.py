@@ -2,126 +2,138 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from gpupca import migrations
 from gpupca.base.dtypes import Floats, Precision
 from gpupca.base.locks import locked
-from gpupca.solve.assemble import Summary
+from gpupca.gather import ranks
 from gpupca.solve.options import Options
 from gpupca.torch import checkpoint
-from gpupca.torch.projection import Projection, on_host
-from gpupca.torch.tallies import Statistics, host_tensors
+from gpupca.torch.checkpoint import KEY
+from gpupca.torch.ledger import AVERAGED, Ledger
+from gpupca.torch.projection import CAST, Projection
 
 WHITENINGS = (False, True, "zca")  # a checkpoint holds the place in this
+
+# A group cannot be pickled or copied. Its ranks stand for it, and find it again in this process.
+_groups: WeakValueDictionary[tuple[int, ...], Any] = WeakValueDictionary()
 
 
 class Checkpointed(Projection):
     n_features: int
     n_components: int
-    _statistics: Statistics
+    process_group: Any
+    _ledger: Ledger
     _options: Options
     _precision: Precision
-    _eps: float
-    _is_zca: bool
     _steps: int
-    _shares: Floats | None
+    _is_mid_step: bool  # whether it has gathered since the last step ended
+    _shares: Floats  # these two are of the last solve
+    _scale: Floats
+    _issued: tuple[Tensor, int] | None = None  # the last `statistics`, and its checksum
+    _hook: Any = None  # on an optimiser
 
     def __init__(self, d: int, outputs: int, dtype: torch.dtype, dim: int) -> None:
         super().__init__(d, outputs, dtype, dim)
-        self._scale: Floats | None = None  # of each column in the last solve, if known
-        self._issued: tuple[Tensor, int] | None = None  # the last `statistics`, and its checksum
         # Loaders put the statistics here, and they are taken out at once or on the next use.
-        self._buffers[checkpoint.KEY] = None
+        self._buffers[KEY] = None
 
     @property
     @locked
     def statistics(self) -> Tensor:
         """The entry of `state_dict` that holds all but the projection. Its layout is private."""
-        self._take_loaded()
-        tensor = checkpoint.packed(self._other_state())
+        state = self._stored()
+        views = [] if self.weight.is_meta else [own.ravel() for own in self._views().values()]
+        exact = torch.cat(views).float().cpu().numpy() if views else ()
+        tensor = checkpoint.packed(state | {"exact": exact}, self._words)
         # The caller may write into this or the buffers, as loaders and moving averages do.
         self._issued, self._is_current = (tensor, int(tensor[0])), False
         return tensor
 
     def train(self, mode: bool = True) -> Self:
-        self._take_loaded()
+        self._catch_up()
         return super().train(mode)
 
+    @locked
     def __getstate__(self) -> dict[str, Any]:
-        self._take_loaded()
-        own = {"_options": vars(self._options), "_statistics": self._statistics.stored()}
-        return migrations.stamped(super().__getstate__() | own | {"_issued": None})  # type: ignore[no-untyped-call]
+        own = {"_statistics": self._stored(), "_options": vars(self._options)}
+        if (group := self.process_group) is not None and not isinstance(group, tuple):
+            _groups[members := tuple(dist.get_process_group_ranks(group))] = group
+            own["process_group"] = members  # type: ignore[assignment]
+        unsaved = dict.fromkeys(("_ledger", "_exact", "_issued", "_hook"))
+        return migrations.stamped(super().__getstate__() | own | unsaved)  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state := migrations.current("PCALayer", state))  # type: ignore[no-untyped-call]
-        self._options = Options(**state["_options"])
-        self._statistics = Statistics(self.n_features, self._precision)
-        self._statistics.restore(state["_statistics"])
+        state = migrations.current("PCALayer", state)
+        statistics, members = state.pop("_statistics"), state["process_group"]
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.process_group = members and _groups.get(members, members)
+        self._options, self._exact = Options(**state["_options"]), self._views()
+        self._restore(statistics)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._take_loaded()
-        return super()._apply(fn, recurse)
+    @property
+    def _group(self) -> ranks.Group:
+        if not isinstance(group := self.process_group, tuple):
+            return group  # type: ignore[no-any-return]
+        if ranks.count(None) > 1:
+            raise RuntimeError(f"a pickle holds no group; set layer.process_group to ranks {group}")
+        return None
 
-    def _other_state(self) -> dict[str, Tensor]:
-        shares = np.full(self.n_components, np.nan) if self._shares is None else self._shares
-        own = {"steps": self._steps, "shares": shares, "is_invalid": self._statistics.is_invalid}
-        origin = {"origin": self._statistics.next_origin()}
-        if self._prepares:  # so that a loader which would drop those buffers finds another size
-            own["prepares"] = True
-        return host_tensors(own | origin | self._solve_options()) | self._statistics.state()
+    @property
+    def _words(self) -> int:
+        return checkpoint.length(self.n_features, self.n_components, self._prepares)
 
-    def _take_loaded(self) -> None:
-        """Statistics that were put in the buffers' table, or written over those last issued."""
-        loaded, issued = self._buffers[checkpoint.KEY], self._issued
+    def _stored(self) -> dict[str, Any]:
+        self._catch_up()
+        own = {"steps": self._steps, "is_mid_step": self._is_mid_step}
+        own_arrays = {"shares": self._shares, "scale": self._scale}
+        options = vars(self._options) | {"whiten": WHITENINGS.index(self._options.whiten)}
+        group = None if self._ledger.is_synced else self._group
+        return own | own_arrays | options | self._ledger.stored(group)
+
+    def _catch_up(self) -> None:
+        """With statistics that were put in the buffers' table, or written over the last issued."""
+        loaded, issued = self._buffers[KEY], self._issued
         if loaded is None and issued and int(issued[0][0]) != issued[1]:
             loaded = issued[0]
-        if loaded is None:
-            return
-        self._buffers[checkpoint.KEY], self._issued, self._is_current = None, None, False
-        if loaded.is_meta:
-            return
-        if state := checkpoint.unpacked(loaded, self._other_state()):
-            self._load(state)
-        else:
-            self._statistics = Statistics(self.n_features, self._precision)
-            self._statistics.is_invalid = True
+        if loaded is not None:
+            self._buffers[KEY], self._issued = None, None
+            if not loaded.is_meta:
+                self._restore(self._unpacked(loaded))
+        super()._catch_up()
 
-    def _load(self, state: Mapping[str, Tensor]) -> None:
-        self._statistics.load(state)
-        self._statistics.is_invalid = bool(state["is_invalid"])
-        self._statistics.origin = int(state["origin"][0]), int(state["origin"][1])
-        self._steps, self._shares = int(state["steps"]), on_host(state["shares"])
-        self._load_options({name: float(state[name]) for name in self._solve_options()})
+    def _unpacked(self, tensor: Tensor) -> dict[str, Any] | None:
+        return checkpoint.unpacked(tensor, self.n_features, self.n_components, self._words)
 
-    def _solve_options(self) -> dict[str, float]:
-        options = {"eps": self._eps, "whiten": bool(self._options.whiten) + self._is_zca}
-        names = ("center", "standardize", "ddof")
-        return options | {name: float(getattr(self._options, name)) for name in names}
-
-    def _load_options(self, saved: Mapping[str, float]) -> None:
-        """The constructor's arguments stand. The others came by `from_pca`, so are taken over."""
-        own = self._solve_options()
-        spelled = {"whiten": lambda v: WHITENINGS[min(int(v), 2)], "center": bool, "eps": float}
-        for name, spell in spelled.items():
-            if not math.isclose(saved[name], own[name], rel_tol=1e-6):
-                warnings.warn(
-                    f"the checkpoint has {name}={spell(saved[name])!r}, but the next solve() will "
-                    f"use this layer's {name}={spell(own[name])!r}",
-                    UserWarning,
-                    stacklevel=2,
-                )
-        standardize, ddof = bool(saved["standardize"]), saved["ddof"]
-        self._options = replace(self._options, standardize=standardize, ddof=ddof)
-        self._scale, shared = None, self._statistics.shared
-        if standardize and shared.weight >= ddof + 1:
-            self._scale = Summary.of(shared, self._options).scale(self._options)
+    def _restore(self, state: Mapping[str, Any] | None) -> bool:
+        """Whether it undid a cast of the projection. The constructor's options stand; the others
+        came by `from_pca`, and so are taken over."""
+        self._ledger, self._is_current = Ledger(self._precision, self.n_components, AVERAGED), False
+        if state is None:
+            return False
+        self._ledger.restore(state, None if isinstance(self.process_group, tuple) else self._group)
+        self._steps, self._is_mid_step = int(state["steps"]), bool(state["is_mid_step"])
+        self._shares, self._scale = state["shares"], state["scale"]
+        options, whiten = self._options, WHITENINGS[int(state["whiten"])]
+        self._options = replace(options, standardize=bool(state["standardize"]), ddof=state["ddof"])
+        eps = options.eps if math.isclose(state["eps"], options.eps, rel_tol=1e-6) else state["eps"]
+        for name, saved in {"whiten": whiten, "center": bool(state["center"]), "eps": eps}.items():
+            if saved != (own := getattr(options, name)):
+                message = f"the checkpoint has {name}={saved!r}, but the next solve() will use"
+                warnings.warn(f"{message} this layer's {name}={own!r}", UserWarning, stacklevel=2)
+        views = self._views()
+        if len(state.get("exact", ())) < sum(sizes := [own.numel() for own in views.values()]):
+            return False
+        parts = zip(views, torch.from_numpy(state["exact"][: sum(sizes)]).split(sizes), strict=True)
+        return self._undo_cast({name: part.view(views[name].shape) for name, part in parts})
 
     @locked
     def _save_to_state_dict(
@@ -129,37 +141,36 @@ class Checkpointed(Projection):
     ) -> None:
         statistics = self.statistics
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + checkpoint.KEY] = statistics
+        destination[prefix + KEY] = statistics
 
     @locked
     def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, *faults: Any
     ) -> None:
-        self._take_loaded()
-        problems, key = len(missing_keys) + len(error_msgs), prefix + checkpoint.KEY
-        if prefix + "weight" in state_dict:  # these two are part of the map, so follow it
+        self._catch_up()
+        missing, _, errors = faults
+        before, key = len(missing) + len(errors), prefix + KEY
+        # These two are part of the map, so follow it.
+        if (weight := state_dict.get(prefix + "weight")) is not None:
             for name, shape in (("fill", (self.n_features,)), ("normalize", ())):
                 is_saved = prefix + name in state_dict
                 self._buffers[name] = self.weight.new_ones(shape) if is_saved else None
-        expected = self._other_state()
-        if old := migrations.upgrade_state_dict(state_dict, prefix, expected, self.weight.dtype):
-            state_dict[key] = checkpoint.packed(old)
-        if (loaded := state_dict.pop(key, None)) is None:
-            missing_keys.append(key)
-        elif loaded.shape != (1 + sum(value.numel() for value in expected.values()),):
-            error_msgs.append(f"size mismatch for {key}: {tuple(loaded.shape)}")
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            self._write({})
+        k, dtype = self.n_components, self.weight.dtype
+        state = migrations.upgrade_state_dict(state_dict, prefix, k, dtype)
+        if (loaded := state_dict.pop(key, None)) is not None and not loaded.is_meta:
+            state = self._unpacked(loaded)
+            if not state and loaded.dtype == torch.int64 and loaded.shape != (self._words,):
+                errors.append(f"size mismatch for {key}: {tuple(loaded.shape)}")
+        elif loaded is None and not state:
+            missing.append(key)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, *faults)
+        self._exact, self._is_current = self._views(), False
+        is_whole = before == len(missing) + len(errors) and not (
+            loaded is not None and loaded.is_meta
         )
-        self._is_current = False
-        if problems == len(missing_keys) + len(error_msgs):
-            self._buffers[checkpoint.KEY] = loaded
-            self._take_loaded()
-        self._is_solved()
+        is_mended = is_whole and self._restore(state)
+        if weight is not None and weight.itemsize < 4 and not is_mended and float(self.solved):
+            errors.append(CAST.format(weight.dtype))
+        else:
+            self._is_solved()

@@ -1,33 +1,38 @@
 """The module itself."""
 
-import math
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Literal, NoReturn, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.hooks import RemovableHandle
 
+from gpupca.backends.cpu.backend import CPU
 from gpupca.base.dtypes import Precision, check_precision
 from gpupca.base.locks import locked
 from gpupca.base.memo import remembered
+from gpupca.gather import ranks
+from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.missing import Fill
-from gpupca.gather.moments import Moments, accumulator_of
+from gpupca.gather.moments import moments_of
 from gpupca.gather.preparation import Preparation
 from gpupca.inputs import adapt
 from gpupca.model.estimator import PCA, fitted_of
 from gpupca.model.fitted import Fitted
-from gpupca.solve.options import Options, gathering_precision, is_count
+from gpupca.solve.options import Options, Whiten, gathering_precision, is_count
 from gpupca.solve.run import solve_sums
 from gpupca.sums import checked_keep
-from gpupca.torch import checkpoint, ranks, weights
-from gpupca.torch.checkpointed import WHITENINGS, Checkpointed
-from gpupca.torch.projection import is_traced, on_host
-from gpupca.torch.tallies import Statistics, host_tensors
+from gpupca.torch import weights
+from gpupca.torch.checkpointed import Checkpointed
+from gpupca.torch.ledger import Ledger
+from gpupca.torch.projection import Map, is_traced, on_host
+from gpupca.torch.reruns import History, is_rerun
 
 Selector: TypeAlias = Callable[[Any], Tensor] | int | str | None
 
@@ -42,11 +47,8 @@ class PCALayer(Checkpointed):
     ----------
     n_features, n_components : int
         The width of its input, d, and the components to keep, k; by default all.
-    whiten : bool or "zca"
-        Divide each score by √(λ + eps). "zca" then rotates back, to give d outputs and not k.
-    center : bool
-        If false, decompose the second moment about the origin.
-    eps : float
+    whiten, eps, shrinkage, center
+        As for `PCA`. "zca" gives d outputs and not k.
     precision : "auto", "double" or "fast"
         As for `PCA`. With "double", the buffers are float64.
     dim : int
@@ -56,6 +58,9 @@ class PCALayer(Checkpointed):
         Each solve is aligned with the last. Until the first, the outputs are the first features.
     momentum : float or None
         With `solve_every`, the share of all the weight so far that each step forgets.
+    process_group : ProcessGroup or None
+        The ranks whose rows are joined; by default all. Give the data-parallel group if the model
+        is also split by tensor or by pipeline.
 
     Attributes
     ----------
@@ -84,13 +89,15 @@ class PCALayer(Checkpointed):
         n_features: int,
         n_components: int | None = None,
         *,
-        whiten: bool | Literal["zca"] = False,
+        whiten: Whiten = False,
         center: bool = True,
         eps: float = 0.0,
+        shrinkage: float = 0.0,
         precision: Precision = "auto",
         dim: int = -1,
         solve_every: int | None = None,
         momentum: float | None = None,
+        process_group: ranks.Group = None,
     ) -> None:
         n_components = n_features if n_components is None else n_components
         whole = isinstance(n_features, Integral) and isinstance(n_components, Integral)
@@ -99,11 +106,6 @@ class PCALayer(Checkpointed):
                 f"n_components must be a whole number from 1 to n_features={n_features!r}, "
                 f"not {n_components!r}"
             )
-        if not 0 <= eps < math.inf:
-            raise ValueError(f"eps must be finite and not negative, not {eps!r}")
-        is_zca = isinstance(whiten, str) and whiten == "zca"
-        if not (is_zca or isinstance(whiten, bool | np.bool_)):
-            raise ValueError(f"whiten must be True, False or 'zca', not {whiten!r}")
         if not isinstance(dim, int | Integral):
             raise ValueError(f"dim must be a whole number, not {dim!r}")
         if not (solve_every is None or is_count(solve_every, 1)):
@@ -112,19 +114,23 @@ class PCALayer(Checkpointed):
             raise ValueError(f"momentum must be from 0 to 1, with solve_every; not {momentum!r}")
         check_precision(precision)
         d, k = int(n_features), int(n_components)
+        options = Options.checked(k, whiten, center, False, 1, eps, shrinkage)
         dtype = torch.float64 if precision == "double" else torch.float32
-        super().__init__(d, d if is_zca else k, dtype, int(dim))
-        self.n_features, self.n_components, self._eps, self._is_zca = d, k, float(eps), is_zca
-        self.solve_every, self.momentum = solve_every, momentum
-        self._options = Options(k, bool(whiten), bool(center))
-        self._precision = gathering_precision(precision, bool(whiten))
+        super().__init__(d, d if options.whiten == "zca" else k, dtype, int(dim))
+        self.n_features, self.n_components, self._options = d, k, options
+        self.solve_every, self.momentum, self.process_group = solve_every, momentum, process_group
+        self._precision = gathering_precision(precision, options.whiten)
         self.reset_parameters()
 
     @classmethod
-    def from_pca(cls, pca: PCA, *, dim: int = -1) -> Self:
-        """A solved layer equal to `pca.transform`. It goes on from the model's moments, if any."""
-        fitted, sizes = fitted_of(pca), (pca.n_features_in_, pca.n_components_)
-        layer = cls(*sizes, whiten=fitted.options.whiten, precision=pca.precision, dim=dim)
+    def from_pca(cls, pca: PCA, **options: Any) -> Self:
+        """A solved layer equal to `pca.transform`. It goes on from the model's moments, if any.
+
+        `options` are `dim`, `solve_every`, `momentum` and `process_group`.
+        """
+        fitted = fitted_of(pca)
+        options |= fitted.options.whitening
+        layer = cls(pca.n_features_in_, pca.n_components_, precision=pca.precision, **options)
         layer._start_from(fitted)
         return layer
 
@@ -133,74 +139,54 @@ class PCALayer(Checkpointed):
 
         `mask` is as in `update`, and matters only to a step that gathers.
         """
-        if not is_traced() and self._buffers[checkpoint.KEY] is not None:
-            self._take_loaded()
-        if self.solve_every is None:
+        if not is_traced() or (self.training and self.solve_every) or self.weight.itemsize < 4:
+            return self._mapped(x, self._map_of_call(x, mask), is_forward=True)
+        if not self.solve_every:
             self._check_solved()
-            return self._projected(x)
-        if self.training:
-            self._step(x, mask)
-        if self.weight.is_cpu or not self._is_current or self.weight.itemsize < 4:
-            self._is_solved()  # on a GPU this waits, so an unsolved layer does not ask each time
-        return self._projected(x)
+        return self._mapped(x, self._map(x.requires_grad), is_forward=True)
 
     def inverse(self, y: Tensor) -> Tensor:
         """The rows that these outputs stand for."""
         self._check_solved()
-        return self._mapped(y, self.centred_bias, self._inverse_weight(), self._centre())
+        return self._mapped(y, (self.centred_bias, self._inverse_weight(), self._centre()))
 
     @property
     def explained_variance_ratio_(self) -> Tensor:
-        self._take_loaded()
-        unknown = np.full(self.n_components, np.nan)
-        return self.weight.new_tensor(unknown if self._shares is None else self._shares)
+        self._catch_up()
+        return self.weight.new_tensor(self._shares)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @locked
     def update(self, x: Tensor, mask: Tensor | None = None) -> None:
         """Gather a batch, but for where `mask`, of its shape without the features' axis, is 0.
 
-        This never waits for the device. A batch with NaN or infinity is skipped, and `solve` warns.
+        This never waits for the device. Rows with NaN or infinity are skipped, and `solve` warns.
         """
         if not isinstance(x, Tensor):
             raise TypeError(f"expected a tensor, not {type(x).__name__}")
-        if _is_recomputing():
-            return
-        self._take_loaded()
-        x = self._features_last(x.detach() if x.requires_grad else x, self.n_features)
-        x = self._prepared(x)
-        rows, keep = x if x.ndim == 2 else x.reshape(-1, self.n_features), None
-        if mask is not None:
-            if mask.shape != x.shape[:-1]:
-                raise ValueError(
-                    f"mask must have shape {tuple(x.shape[:-1])}, not {tuple(mask.shape)}"
-                )
-            # Compared first, so that the copy is not of a pinned buffer that will be refilled.
-            keep = (mask != 0).to(x.device, non_blocking=x.is_cuda).reshape(-1)
-            if x.is_cpu:
-                rows, keep = rows[keep], None
-            else:  # picking rows would wait for their number; the padding itself may be NaN
-                rows = rows if rows.is_floating_point() or rows.itemsize == 1 else rows.double()
-                rows = rows.masked_fill(~keep[:, None], 0)
-        self._statistics.local.update(rows, keep)
+        if not is_rerun():
+            self._catch_up()
+            x = self._prepared(self._features_last(x.detach(), self.n_features))
+            self._ledger.open_to(self._group).take(x, mask)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @locked
     def forget(self, keep: float) -> None:
         """Multiply the weight of all that was gathered by `keep`, with no wait.
 
-        Every rank should do so alike between one `sync` and the next.
+        Every rank must do so alike between one `sync` and the next.
         """
         keep = checked_keep(keep)
-        if not _is_recomputing():
-            self._take_loaded()
-            self._statistics.forget(keep)
+        if not is_rerun():
+            self._catch_up()
+            self._ledger.fade(keep)
 
     @locked
     def sync(self) -> None:
-        """Fold every rank's own sums into the shared ones. All ranks must call this together."""
-        self._take_loaded()
-        self._statistics.sync(self.weight.device)
+        """Give every rank all the ranks' rows. They must all call this together."""
+        self._catch_up()
+        steps = self._steps if self._solved else 0  # so that a first solve stays due
+        self._steps = self._ledger.sync(self._group, self.weight.device, steps)
 
     @locked
     def solve(self, *, align: bool = False) -> Self:
@@ -208,10 +194,24 @@ class PCALayer(Checkpointed):
 
         With `align`, its outputs are rotated to lie closest to those of the last projection.
         """
-        if not _is_recomputing():
+        if not is_rerun():
             self.sync()
-            self._solve_shared(align)
+            self._solve(self._ledger.total(), align)
         return self
+
+    def solve_at(self, optimizer: Any) -> RemovableHandle:
+        """Make `solve_every` and `momentum` count this optimiser's steps, and not forwards.
+
+        The forwards of one step then see one projection. The result's `remove()` undoes this.
+        """
+        if not self.solve_every:
+            raise ValueError("solve_at needs a layer that was made with solve_every")
+        if self._hook:
+            self._hook.remove()
+        while hasattr(optimizer, "optimizer"):  # as accelerate and Lightning wrap it
+            optimizer = optimizer.optimizer
+        self._hook = optimizer.register_step_post_hook(lambda *_: self._end_step())
+        return self._hook  # type: ignore[no-any-return]
 
     @locked
     def fit(self, loader: Iterable[Any], select: Selector = None, *, mask: Selector = None) -> Self:
@@ -220,24 +220,26 @@ class PCALayer(Checkpointed):
         `select` and `mask` take those from a batch: an index, a key or a function. By default
         the features are the batch itself, or the first item of a tuple.
         """
-        self._take_loaded()
-        before = self._statistics
+        self._catch_up()
+        before = self._ledger
         self.reset()
+        (tally := self._ledger.open_to(self._group)).may_wait = True  # which lets a GPU round
         try:
             for batch in [loader] if isinstance(loader, Tensor) else loader:
                 x = _selected(batch, select)
                 x = x if self.weight.is_cpu else x.to(self.weight.device)
                 self.update(x, None if mask is None else _selected(batch, mask))
+            tally.may_wait = False
             return self.solve()
         except BaseException:
-            self._statistics = before
+            self._ledger = before
             raise
 
     @locked
     def reset(self) -> None:
         """Forget the statistics. The projection stays until the next `solve`."""
-        self._take_loaded()
-        self._statistics = Statistics(self.n_features, self._precision)
+        self._catch_up()
+        self._ledger = Ledger(self._precision, self.n_components)
 
     @torch.inference_mode()
     def reset_parameters(self) -> None:
@@ -248,32 +250,33 @@ class PCALayer(Checkpointed):
             buffer.zero_()
         if self.solve_every:
             self.weight.diagonal().fill_(1)
-        self._steps, self._solved, self._folded, self._shares = 0, False, False, None
+        self._steps, self._is_mid_step, self._solved, self._folded = 0, False, False, False
+        self._shares, self._scale = np.full(self.n_components, np.nan), np.ones(self.n_features)
 
     @locked
     def to_pca(self) -> PCA:
         """A model of all that this rank holds. It warns if its scores are not the layer's."""
-        self._take_loaded()
-        moments = Moments()
-        if (sums := self._statistics.known()) is not None:
-            accumulator_of(moments).adopt(sums, None)
-        pca = PCA(**vars(self._options), precision=self._precision).fit_moments(moments)
+        self._catch_up()
+        options = self._options_for(total := self._ledger.total())
+        pca = PCA(**vars(options), precision=self._precision).fit_moments(moments_of(total))
         fill = None if self.fill is None else Fill(on_host(self.fill), 0)
         fitted_of(pca).preparation = Preparation(fill, self.normalize is not None)
         pca.set_params(normalize=self.normalize is not None, missing="mean" if fill else "raise")
-        if self._is_solved() and not self._projects_as(fitted_of(pca).affine()):
-            warnings.warn(
-                "this model's scores differ from the layer's outputs: a PCA has no eps, ZCA or "
-                "alignment, and takes in rows since the last solve(). to_linear() is the same map",
-                UserWarning,
-                stacklevel=2,
-            )
+        if self._is_solved():
+            mine, theirs = on_host(self.weight), fitted_of(pca).affine().matrix.T
+            if (np.abs(mine - theirs) > 1e-4 * np.abs(theirs).max(axis=1, keepdims=True)).any():
+                warnings.warn(
+                    "this model's scores differ from the layer's outputs: a PCA is not aligned, "
+                    "and takes in rows since the last solve(). to_linear() is the same map",
+                    UserWarning,
+                    stacklevel=2,
+                )
         return pca
 
     def extra_repr(self) -> str:
-        whiten = WHITENINGS[int(self._solve_options()["whiten"])]
         axis = "" if self.dim == -1 else f", dim={self.dim}"
         every = f", solve_every={self.solve_every}" if self.solve_every else ""
+        whiten = self._options.whiten
         return f"{self.n_features}, {self.n_components}, whiten={whiten!r}{axis}{every}"
 
     def __prepare_scriptable__(self) -> NoReturn:
@@ -284,49 +287,83 @@ class PCALayer(Checkpointed):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @locked
-    def _step(self, x: Tensor, mask: Tensor | None) -> None:
-        if _is_recomputing():
-            return
-        if self.momentum:
-            self.forget(1 - self.momentum)
-        self.update(x, mask)
-        self._steps += 1
-        if self._steps == 1 or not self._steps % (self.solve_every or 1):
-            self.sync()
-            if self._statistics.shared.weight > self.n_components + self._options.ddof:
-                self._solve_shared(align=True)
+    def _map_of_call(self, x: Tensor, mask: Tensor | None) -> Map:
+        """After the step that it may make."""
+        history = remembered(self, "history", History)
+        # Selective checkpointing counts operations, and a rerun has none of these.
+        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():  # noqa: SLF001
+            if is_rerun():
+                return history.rerun(self._exact, lambda: self._map(True))
+            self._is_solved() if self.solve_every else self._check_solved()
+            if self.solve_every and self.training:
+                self._gather(x, mask)
+            kept = history.first_run(self._exact, lambda: self._map(True))
+            return kept or self._map(x.requires_grad)
 
-    def _solve_shared(self, align: bool) -> None:
-        if skipped := self._statistics.take_skipped():
-            message = f"{skipped:,} batch(es) held NaN or infinity, and were skipped"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        basis = solve_sums(self._statistics.shared.near(adapt(self.weight)), self._options).basis
+    def _gather(self, x: Tensor, mask: Tensor | None) -> None:
+        if self.momentum and not self._is_mid_step:
+            self.forget(1 - self.momentum)
+        self._is_mid_step = True
+        self.update(x, mask)
+        self.sync()
+        if not (self._hook and self._hook.id in (self._hook.hooks_dict_ref() or ())):
+            self._end_step()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @locked
+    def _end_step(self) -> None:
+        """One whose solve lacks the rows is not counted, so the next tries again."""
+        if not self._is_mid_step:
+            return
+        self._is_mid_step = False
+        if not self._steps or not (self._steps + 1) % (self.solve_every or 1):
+            total = self._ledger.total()
+            if total.count <= self.n_components or not self._has_spread(total):
+                return
+            self._solve(total, align=True)
+        self._steps += 1
+
+    def _has_spread(self, total: Accumulator) -> bool:
+        """Whitening by equal rows would give only 0, and stop the layers before from learning."""
+        spread = total.read(lambda sums: sums.scatter.diagonal().sum())
+        return bool(spread > 0 or (total.weight and not self._options.center))
+
+    def _options_for(self, total: Accumulator) -> Options:
+        """Forgetting can leave many rows with less weight than `ddof` would take away."""
+        is_faded = total.weight < self._options.ddof + 1 <= total.count
+        return replace(self._options, ddof=0) if is_faded else self._options
+
+    def _solve(self, total: Accumulator, align: bool) -> None:
+        self._ledger.shared.warn_of_bad_rows()
+        self._ledger.shared.skipped = 0
+        if self._ledger.shared.backend is not CPU:  # where gathering cannot look for itself
+            self._ledger.shared.look()
+        basis = solve_sums(total.near(adapt(self.weight)), self._options_for(total)).basis
         last = on_host(self.weight) if align and self._is_solved() else None
-        values = self._buffer_values(weights.turned(basis, self._eps, self._is_zca, last))
-        # Eigensolvers differ in their last bits between machines, so rank 0 speaks for all.
-        values = dict(
-            ranks.broadcast(values | host_tensors({"shares": basis.shares}), 0, self.weight.device)
+        values = self._buffer_values(
+            basis.projection() if last is None else weights.aligned(basis, last)
         )
-        shares = values.pop("shares").numpy().copy()
+        # Eigensolvers differ in their last bits between machines, so one rank speaks for all.
+        values = ranks.broadcast(values | {"shares": basis.shares}, self._group, self.weight.device)
+        shares = values.pop("shares").copy()
         self._set_buffers(values)
         self._scale, self._shares = basis.scale.copy(), shares
 
     def _start_from(self, fitted: Fitted) -> None:
         self._options = replace(fitted.options, n_components=self.n_components)
-        shared = None if fitted.gathered is None else fitted.gathered.on_host()
-        self._statistics = Statistics(self.n_features, self._precision, shared)
-        self._set_buffers(self._buffer_values(fitted.affine()))
+        if fitted.gathered and (sums := fitted.gathered.on_host()):
+            self._ledger.shared.adopt(sums, None)
         fill, new = fitted.preparation.fill, self.weight.new_tensor
         self.fill = None if fill is None else new(fill.means)
         self.normalize = new(1.0) if fitted.preparation.normalize else None
+        self._set_buffers(self._buffer_values(fitted.affine()))
         self._scale, self._shares = fitted.basis.scale.copy(), fitted.basis.shares
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _inverse_weight(self) -> Tensor:
-        """From the weight as it is now, since checkpoints hold nothing else of the last solve."""
-        self._take_loaded()
-        scale = self._scale if self._options.standardize else np.ones(self.n_features)
-        if scale is None:
+        """From the weight as it is now, since checkpoints hold no components."""
+        self._catch_up()
+        if np.isnan(scale := self._scale).any():
             raise RuntimeError("this checkpoint lacks its columns' scales; call solve() first")
         weight = self.weight
 
@@ -347,17 +384,3 @@ def _selected(batch: Any, selector: Selector) -> Any:
     if selector is None:
         return batch[0] if isinstance(batch, tuple | list) else batch
     return batch[selector]
-
-
-def _is_recomputing() -> bool:
-    """Whether activation checkpointing is running a forward again. A hook on gradients is not."""
-    if torch._C._current_graph_task_id() == -1:  # noqa: SLF001
-        return False
-    frame = sys._getframe()  # noqa: SLF001
-    while frame := frame.f_back:  # type: ignore[assignment]
-        module = frame.f_globals.get("__name__", "")
-        if module == "torch.autograd.graph":
-            return False
-        if module == "torch.utils.checkpoint" or "activation_checkpoint" in module:
-            return True
-    return False

@@ -9,28 +9,16 @@ from gpupca.base.dtypes import Floats
 from gpupca.solve.basis import Basis
 
 
-def turned(basis: Basis, eps: float, is_zca: bool, last: Floats | None) -> Affine:
-    """The projection, with its scores turned: closest to those of the weight `last`, if there is
-    one; else for ZCA back to the input's axes."""
-    affine = basis.projection(eps)
-    if last is not None:
-        turn = _closest_turn(basis, affine, last)
-    elif is_zca:
-        turn = basis.components
-    else:
-        return affine
-    return replace(affine, matrix=affine.matrix @ turn)
+def aligned(basis: Basis, last: Floats) -> Affine:
+    """The projection, with its scores turned to lie closest to those of the weight `last`.
 
-
-def _closest_turn(basis: Basis, affine: Affine, last: Floats) -> Floats:
-    """Procrustes: the orthonormal rows Q that minimise E‖xPQ − xLᵀ‖² are UWᵀ, where UΣWᵀ = PᵀCLᵀ.
-
+    Procrustes: the orthonormal rows Q that minimise E‖xPQ − xLᵀ‖² are UWᵀ, where UΣWᵀ = PᵀCLᵀ.
     P is made of eigenvectors, so PᵀC is ΛPᵀ, times the columns' squared scales.
     """
+    affine = replace(basis, whiten=bool(basis.whiten)).projection()  # ZCA is one such turn
     overlap = (basis.variances[:, None] * (affine.matrix.T * basis.scale)) @ (last * basis.scale).T
     left, _, right = np.linalg.svd(overlap, full_matrices=False)
-    turn: Floats = left @ right
-    return turn
+    return replace(affine, matrix=affine.matrix @ (left @ right))
 
 
 def inverse_of(weight: Floats, scale: Floats, rank: int) -> Floats:

@@ -2,10 +2,11 @@
 
 import os
 import sys
-import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -47,7 +48,7 @@ def check(layer, passes):
 
 def by_trainer(folder):
     for epochs in (1, 2):
-        model = Model(Config(every=2))
+        model = Model(Config(every=3))
         arguments = transformers.TrainingArguments(
             folder,
             num_train_epochs=epochs,
@@ -68,12 +69,17 @@ def by_accelerate(folder):
     import accelerate
 
     for is_resumed in (False, True):
-        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
         model, loader = accelerator.prepare(plain_model(), DataLoader(X, 20))
+        optimizer = accelerator.prepare(torch.optim.SGD(model.parameters(), 0.01))
+        model.module[0].solve_at(optimizer)
         if is_resumed:
             accelerator.load_state(folder)
         for x in loader:
-            accelerator.backward(model(x).sum())
+            with accelerator.accumulate(model):
+                accelerator.backward(model(x).sum())
+                optimizer.step()
+        assert model.module[0]._steps == 2 + 2 * is_resumed
         accelerator.save_state(folder)
         dist.barrier()
     check(model.module[0], 2)
@@ -118,10 +124,8 @@ def by_distributed_checkpoint(folder):
         state = states.get_model_state_dict(again := plain_model(None))
         dcp.load(state, checkpoint_id=folder / name)
         states.set_model_state_dict(again, state)
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
+        with pytest.raises(RuntimeError, match="lacks") if name == "unsynced" else nullcontext():
             again[0].sync()
-        assert any("1 of 2 ranks" in str(w.message) for w in said) == (name == "unsynced")
         model[0].sync()
     check(again[0], 1)
 

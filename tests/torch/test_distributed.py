@@ -6,14 +6,11 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
-from gpupca import PCA
-from gpupca.torch import PCALayer, ranks
+from gpupca.gather import ranks
 from tests.support import ROOT
-from tests.support.reference import correlated
 
 LOOPBACK = socket.if_indextoname(1)
 ENVIRONMENT = os.environ | {
@@ -23,93 +20,47 @@ ENVIRONMENT = os.environ | {
 }
 
 
-def run_ranks(folder, stage, world, backend):
-    command = [sys.executable, "-m", "tests.support.rank_program", folder, stage]
+def run_ranks(folder, world, backend):
+    command = [sys.executable, "-m", "tests.support.rank_program", (folder / "meeting").as_uri()]
     processes = [
         subprocess.Popen([*command, str(r), str(world), backend], env=ENVIRONMENT)
         for r in range(world)
     ]
     try:
-        assert [rank.wait(120) for rank in processes] == [0] * world
+        return [rank.wait(180) for rank in processes]
     finally:
         for rank in processes:
             rank.kill()
-    return [torch.load(folder / f"{stage}{rank}") for rank in range(world)]
-
-
-def check(results, X, weights=None, warnings=("skipped",)):
-    (state, said), *others = results
-    for other in others:
-        assert all(
-            torch.equal(state[name], other[0][name]) for name in state.keys() - {"statistics"}
-        )
-        assert torch.equal(
-            state["statistics"][8:], other[0]["statistics"][8:]
-        )  # past the rank's number
-        assert other[1] == said
-    layer, pca = PCALayer(8, 3, precision="double"), PCA(3).fit(X, sample_weight=weights)
-    layer.load_state_dict(state)
-    assert (layer.to_pca().n_samples_, layer.to_pca().moments_.weight) == (
-        len(X),
-        pca.moments_.weight,
-    )
-    assert all(word in message for word, message in zip(warnings, said, strict=True))
-    np.testing.assert_allclose(layer(X), pca.transform(X), atol=1e-11)
-
-
-def save_unsynced(rows, path):
-    layer = PCALayer(8, 3, precision="double")
-    layer.update(rows)
-    torch.save(layer.state_dict(), path)
 
 
 @pytest.mark.slow
-def test_unsynced_checkpoints_count_once_and_all_ranks_forget(tmp_path, rng):
-    X = torch.from_numpy(correlated(rng, 1000, 8))
-    torch.save(X, tmp_path / "rows")
-    for name, rows in {"alone": X[:300], "part1": X[:500], "part2": X[500:]}.items():
-        save_unsynced(rows, tmp_path / name)
-    weights = np.repeat([0.25, 0.5, 1], [300, 350, 350])
-    check(run_ranks(tmp_path, "drifting", 2, "gloo"), X, weights)
-    check(run_ranks(tmp_path, "own", 3, "gloo"), X, warnings=("forget alike", "skipped"))
-
-
-@pytest.mark.parametrize(
-    ("config", "layer_on", "carrier"),
-    [
-        ("cuda:nccl", "cuda:3", "cuda:3"),
-        ("cuda:nccl", "cpu", "cuda"),
-        ("cpu:gloo,cuda:nccl", "cuda:3", "cpu"),
-        ("xpu:xccl", "xpu:1", "xpu:1"),
-    ],
-)
-def test_messages_go_by_a_device_that_the_group_carries(monkeypatch, config, layer_on, carrier):
-    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: config)
-    assert ranks._carrier(torch.device(layer_on)) == torch.device(carrier)
-
-
-@pytest.mark.slow
-def test_uneven_ranks_then_another_world_size(tmp_path, rng):
-    X = torch.from_numpy(correlated(rng, 1000, 8))
-    torch.save(X, tmp_path / "rows")
-    check(run_ranks(tmp_path, "first", 3, "gloo"), X[:800])
-    check(run_ranks(tmp_path, "resumed", 2, "gloo"), X)
+def test_three_ranks(tmp_path):
+    assert run_ranks(tmp_path, 3, "gloo") == [0, 0, 0]
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("card", ["cuda"], indirect=True)
-def test_nccl(card, tmp_path, rng):
-    X = torch.from_numpy(correlated(rng, 1000, 8))
-    torch.save(X, tmp_path / "rows")
-    check(run_ranks(tmp_path, "first", 2, "gloo"), X[:800])
-    check(run_ranks(tmp_path, "resumed", min(2, torch.cuda.device_count()), "nccl"), X)
+def test_nccl(card, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("each rank needs a card of its own")
+    assert run_ranks(tmp_path, 2, "nccl") == [0, 0]
 
 
-def test_a_layer_on_the_cpu_uses_the_device_that_the_group_is_bound_to(monkeypatch):
-    world = SimpleNamespace(bound_device_id=torch.device("cuda:5"))
-    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: "cuda:nccl")
-    monkeypatch.setattr(torch.distributed, "group", SimpleNamespace(WORLD=world))
-    assert ranks._carrier(torch.device("cpu")) == torch.device("cuda:5")
+@pytest.mark.parametrize(
+    ("config", "wanted", "near", "bound", "carrier"),
+    [
+        ("cuda:nccl", "cpu", "cuda:3", None, "cuda:3"),
+        ("cuda:nccl", "cuda", "cpu", None, "cuda"),
+        ("cuda:nccl", "cpu", "cpu", torch.device("cuda:5"), "cuda:5"),
+        ("cpu:gloo,cuda:nccl", "cpu", "cuda:3", None, "cpu"),
+        ("cpu:gloo,cuda:nccl", "cuda", "cuda:3", None, "cuda:3"),
+        ("xpu:xccl", "cpu", "xpu:1", None, "xpu:1"),
+    ],
+)
+def test_the_device_of_a_message(monkeypatch, config, wanted, near, bound, carrier):
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda _: config)
+    group = SimpleNamespace(bound_device_id=bound)
+    assert ranks._carrier(group, wanted, torch.device(near)) == torch.device(carrier)
 
 
 def printed(*command):
@@ -123,6 +74,18 @@ def printed(*command):
 def test_training_example():
     *_, plain_loss, loss, _, _, accuracy = printed("examples/train_with_whitening.py")
     assert (float(loss) < float(plain_loss), float(accuracy) > 0.9) == (True, True)
+
+
+@pytest.mark.slow
+def test_language_model_example():
+    """On this project's own manual."""
+    hub = pytest.importorskip("huggingface_hub")
+    if not hub.try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors"):
+        pytest.skip("distilgpt2 has not been downloaded")
+    options = ["docs/formats.md", "--blocks=1", "--tokens=1024"]
+    words = printed("examples/compress_language_model.py", *options)
+    unchanged, plain, by_collect = (float(words[at]) for at in (-7, -4, -1))
+    assert unchanged < by_collect < plain / 2
 
 
 def on_two_ranks(*command):

@@ -30,6 +30,7 @@ def test_equals_the_estimator(backend, X, options):
     layer = PCALayer(8, 3, **options).to(backend.put_tensor(X).device)
     for batch in X.reshape(3, 20, 20, 8):
         layer.update(backend.put_tensor(batch).requires_grad_())
+        layer.solve()  # until which a GPU multiplies in float64
     layer.update(backend.put_tensor(X[:0]))
     assert_projects_as(layer.solve(), PCA(3, **options).fit(X.double()), X)
     covariance = layer.to_pca().moments_.covariance()
@@ -53,16 +54,32 @@ def test_mask_over_unsigned_integers(backend, X):
     assert_projects_as(layer.solve(), PCA(3).fit(x[X[:, 0] > X[:, 0].median()]), x, atol=1e-3)
 
 
-@pytest.mark.parametrize("position", [0, 2])
-@pytest.mark.sliced
-def test_bad_batch_is_skipped_and_counted(backend, X, position):
-    batches = list(X.split(400))
-    batches[position:position] = [torch.full((300, 8), value) for value in (torch.nan, torch.inf)]
-    layer = PCALayer(8, 3)
-    for batch in batches:
+@pytest.mark.parametrize("keep", [1, 0.9])
+@pytest.mark.parametrize("bad", [torch.nan, -torch.inf, 1e200])
+def test_only_bad_rows_are_skipped(backend, X, bad, keep):
+    X, layer = X.double()[:800] if bad == 1e200 else X[:800], PCALayer(8, 3)
+    X[:200], X[450, 3] = bad, bad
+    for batch in X.split(200):
+        layer.forget(keep)
         layer.update(backend.put_tensor(batch))
     with pytest.warns(RuntimeWarning, match="2 batch"):
         layer.solve()
+    good, weights = X[:, 3].abs() < 1e100, np.repeat(keep ** np.arange(3, -1, -1), 200)
+    assert_projects_as(layer.solve(), PCA(3).fit(X[good], sample_weight=weights[good]), X[good])
+    assert layer.to_pca().n_samples_ == 599
+
+
+@pytest.mark.parametrize("padding", [-torch.inf, torch.finfo().min, -10_000, 0.0, torch.nan])
+def test_an_additive_mask_is_refused(backend, X, padding):
+    layer, mask = PCALayer(8, 3), torch.where(torch.arange(1200) < 900, 0, padding)
+    layer.update(backend.put_tensor(X), backend.put_tensor(torch.ones(1200)))
+
+    def add_and_solve():  # a GPU can only tell when it is next waited for
+        layer.update(backend.put_tensor(X * 9), backend.put_tensor(mask))
+        layer.solve()
+
+    with pytest.raises(ValueError, match="looks additive"):
+        add_and_solve()
     assert_projects_as(layer.solve(), PCA(3).fit(X.double()), X)
 
 

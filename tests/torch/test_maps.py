@@ -96,8 +96,7 @@ def test_inverse_of_mixed_scales_and_of_standardized_columns(X):
     for each in (layer, reloaded(layer)):
         assert ((each.inverse(each(X)) - expected).abs() / X.std(0)).max() < 1e-5
     layer.reset()
-    with pytest.raises(RuntimeError, match="lacks its columns' scales"):
-        reloaded(layer).inverse(layer(X))
+    assert torch.equal(reloaded(layer).inverse(layer(X)), layer.inverse(layer(X)))
 
 
 def test_to_pca(backend, X):
@@ -110,5 +109,35 @@ def test_to_pca(backend, X):
     with pytest.warns(UserWarning, match="scores differ from the layer's"):
         later = layer.to_pca()
     np.testing.assert_allclose(later.components_, pca.partial_fit(X[600:]).components_, atol=1e-10)
-    with pytest.warns(UserWarning, match="scores differ from the layer's"):
-        PCALayer(8, 3, whiten="zca").fit([X]).to_pca()
+
+
+@pytest.mark.parametrize("whiten", [True, "zca"])
+@pytest.mark.parametrize(
+    "options", [{"eps": 0.3}, {"shrinkage": 0.2, "center": False, "standardize": True, "ddof": 0}]
+)
+def test_from_pca_and_to_pca_lose_nothing(X, whiten, options):
+    pca = PCA(3, whiten=whiten, precision="double", **options).fit(X)
+    layer = PCALayer.from_pca(pca, solve_every=9).eval()
+    assert (layer.to_pca().get_params(), layer.solve_every) == (pca.get_params(), 9)
+    for found in (layer(X), layer.to_pca().transform(X), layer.solve()(X)):
+        np.testing.assert_allclose(found, pca.transform(X), atol=1e-10)
+
+
+def test_shrinkage_does_not_depend_on_the_scale(X):
+    small, large = (PCALayer(8, whiten="zca", shrinkage=0.1).fit(X * s)(X * s) for s in (1e-3, 1e3))
+    covariance = X.T.cov().numpy()
+    root = scipy.linalg.sqrtm(0.9 * covariance + 0.1 * covariance.trace() / 8 * np.eye(8))
+    for found in (small, large):
+        np.testing.assert_allclose(found, np.linalg.solve(root, (X - X.mean(0)).T).T, atol=1e-5)
+
+
+@pytest.mark.parametrize("momentum", [None, 0.01])
+def test_small_float32_variances(backend, rng, momentum):
+    X = rng.standard_normal((600, 16)) * np.geomspace(1, 1e-4, 16)
+    X = torch.from_numpy(X @ np.linalg.qr(rng.standard_normal((16, 16)))[0]).float()
+    layer = PCALayer(16, whiten=True, solve_every=2, momentum=momentum)
+    for batch in X.split(100):
+        layer._gather(backend.put_tensor(batch), None)
+    weights = np.repeat((1 - (momentum or 0)) ** np.arange(5, -1, -1), 100)
+    found = np.cov(layer.eval()(X).T, aweights=weights)
+    np.testing.assert_allclose(found, np.eye(16), atol=0.01)

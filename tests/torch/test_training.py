@@ -2,12 +2,14 @@
 
 import copy
 import io
+import warnings
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from gpupca import PCA
 from gpupca.torch import PCALayer
@@ -59,20 +61,45 @@ def test_a_first_batch_that_is_too_small_waits():
     np.testing.assert_allclose(layer.explained_variance_ratio_, shares, 1e-5)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing_counts_a_batch_once(reentrant):
-    layer, watcher, gradients = fresh(solve_every=1), fresh(), PCALayer(4)
+@pytest.mark.parametrize(("size", "momentum"), [(1, 0.6), (2, 0.25), (6, 1.0), (3, None)])
+def test_the_first_solve_comes_as_soon_as_it_can(backend, size, momentum):
+    layer = PCALayer(12, 4, solve_every=1000, momentum=momentum)
+    for batch in (X[:9] * torch.nan, X[:1].expand(3, 12), *X[:6].split(size)):
+        assert layer.explained_variance_ratio_.isnan().all()
+        with warnings.catch_warnings(action="ignore"):
+            layer._gather(backend.put_tensor(batch), None)
+        if layer.solved:
+            break
+    np.testing.assert_allclose(layer.weight.abs(), np.abs(layer.to_pca().components_), atol=1e-5)
+    assert layer.to_pca().n_samples_ in range(5, 10)
 
-    def block(x):
-        with torch.no_grad():
-            watcher.update(x)
-        y = layer(x)
-        if y.requires_grad:
-            y.register_hook(gradients.update)
-        return y.sin()
 
-    checkpoint(block, X.clone().requires_grad_(), use_reentrant=reentrant).sum().backward()
-    assert [own.to_pca().n_samples_ for own in (layer, watcher, gradients)] == [len(X)] * 3
+def test_features_that_start_at_zero_are_not_whitened_to_nothing():
+    layer = fresh(solve_every=1000)
+    layer(torch.zeros(50, 12))
+    assert torch.equal(layer.weight, torch.eye(4, 12))
+    assert layer(X).std(dim=0).min() > 0.01
+
+
+def test_accumulated_gradients_see_one_projection():
+    whole, split = (fresh(solve_every=2, momentum=0.3) for _ in range(2))
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    handle = split.solve_at(SimpleNamespace(optimizer=optimizer))
+    for batch in X.split(100):
+        before = copy.deepcopy(split).eval()
+        for at, part in enumerate(batch.split(25)):
+            assert torch.equal(split(part), before(part))
+            if at == 1:
+                split.load_state_dict(split.state_dict())
+        optimizer.step(), optimizer.step(), whole(batch)
+        torch.testing.assert_close(split.weight, whole.weight, atol=1e-4, rtol=0)
+    handle.remove()
+    for layer in (whole, split, before.train()):
+        last = layer.weight.clone()
+        layer(X[:50] * 2), layer(X[:50] * 2)
+        assert not torch.equal(layer.weight, last)
+    with pytest.raises(ValueError, match="needs a layer that was made with solve_every"):
+        fresh().solve_at(optimizer)
 
 
 def test_made_or_moved_in_inference_mode(solved):
@@ -147,6 +174,8 @@ class TestLibraries:
         model.save_pretrained(tmp_path)
         assert_same(Model.from_pretrained(tmp_path).pca, solved)
         assert_same(Model.from_pretrained(tmp_path, dtype=torch.bfloat16).pca, solved)
+        model.save_pretrained(tmp_path, state_dict=cast(model.state_dict(), torch.bfloat16))
+        assert_same(Model.from_pretrained(tmp_path).pca, solved)
 
     @pytest.mark.parametrize("include_buffers", [False, True])
     def test_accelerate_loads_onto_meta(self, solved, tmp_path, include_buffers):
@@ -172,14 +201,62 @@ class TestLibraries:
         dcp_to_torch_save(tmp_path / "old", tmp_path / "old.pt")
         (layer := PCALayer(6, 3, whiten=True)).load_state_dict(torch.load(tmp_path / "old.pt"))
         assert layer.solve().to_pca().n_samples_ == 40
+        dcp.save(torch.load(ROOT / "tests/fixtures/a6acd31/layer.pt"), checkpoint_id=tmp_path / "3")
+        layer = PCALayer(16, 3, whiten="zca", eps=1e-3)
+        dcp.load(layer.state_dict(), checkpoint_id=tmp_path / "3")
+        dcp.save(fresh().state_dict(), checkpoint_id=tmp_path / "empty")
+        dcp.load(solved.state_dict(), checkpoint_id=tmp_path / "empty")
+        assert (layer.solve().to_pca().n_samples_ > 0, solved.fit(X[:9]).solved) == (True, 1)
 
 
-def test_buffers_that_were_cast_as_fsdp_does_are_said_to_be_and_restored(solved):
+def cast(state, dtype):
+    return {name: v.to(dtype) if v.is_floating_point() else v for name, v in state.items()}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("moments", [True, False])
+def test_a_cast_is_undone(dtype, moments):
+    layer = PCALayer.from_pca(PCA(4, whiten=True, missing="mean", moments=moments).fit(X))
+    x = X.masked_fill(X.quantile(0.9) < X, torch.nan)
+    if moments:
+        layer.update(X * 2)  # so that no solve could give the projection back
+    narrow, twins = cast(layer.state_dict(), dtype), [fresh() for _ in range(3)]
+    twins[0].load_state_dict(narrow)
+    twins[1].load_state_dict(copy.deepcopy(narrow), assign=True)
+    twins[2].load_state_dict(cast(narrow, torch.float32))
+    for then in (lambda m: m, copy.deepcopy, PCALayer.cpu, partial(torch.compile, backend="eager")):
+        for buffer in (twin := copy.deepcopy(layer)).buffers():
+            buffer.data = buffer.to(dtype)  # as FSDP does
+        twins.append(then(twin))
+    for twin in twins[:-1]:
+        assert torch.equal(twin(x), layer(x))
+    torch.testing.assert_close(twins[-1](x), layer(x), atol=1e-4, rtol=0)
+
+
+def test_a_cast_that_cannot_be_undone_is_refused(solved):
+    with pytest.raises(RuntimeError, match=r"cast to .*bfloat16"):
+        fresh().load_state_dict({name: v.bfloat16() for name, v in solved.state_dict().items()})
     for buffer in (layer := copy.deepcopy(solved)).buffers():
-        buffer.data = buffer.bfloat16()
-    with pytest.warns(RuntimeWarning, match="lost digits"):
+        buffer.data = (buffer * 3).bfloat16()
+    with pytest.raises(RuntimeError, match=r"cast to .*bfloat16"):
         layer(X)
     assert_same(layer.solve(), solved)
+
+
+@pytest.mark.parametrize("d", [1, 2, 3, 300])
+def test_a_checkpoint_keeps_its_shape_and_an_empty_one_is_saved_short(d):
+    x, k = torch.randn(20, d, generator=torch.manual_seed(0)), min(d, 3)
+    layer, other = PCALayer(d, k).fit(x), PCALayer(d, k)
+    assert layer.statistics.shape == other.statistics.shape
+    other.load_state_dict(cast(layer.state_dict(), torch.bfloat16))
+    assert (torch.equal(other(x), layer(x)), other.to_pca().n_samples_) == (True, 20)
+    layer.reset()
+    torch.save(copy.copy(layer.state_dict()), file := io.BytesIO())
+    assert file.tell() < 20_000
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert torch.equal(other.explained_variance_ratio_, layer.explained_variance_ratio_)
+    assert torch.equal(other.fit(x)(x), layer(x))
 
 
 def test_assigned_to_a_layer_on_meta(solved):

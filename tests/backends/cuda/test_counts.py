@@ -53,6 +53,7 @@ def test_update(simulated, path, X, as_tensor):
 @pytest.mark.parametrize("masked", [False, True])
 def test_layer_update(simulated, path, X, masked):
     x, layer = simulated.put_tensor(torch.from_numpy(X).bfloat16()), PCALayer(96, 4)
+    layer.fit([x])  # until a solve, the products are float64
     mask = simulated.put_tensor(torch.arange(512) % 3) if masked else None
     launched, waits, uploads = warm(lambda: layer.update(x, mask))
     assert (len(launched) <= 12, waits, uploads) == (True, 0, 0)

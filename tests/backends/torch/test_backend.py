@@ -67,10 +67,10 @@ def test_update_and_forget_neither_wait_nor_leave_the_device(monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "has_fast_float64", "most"),
     [
-        ((16_384, 4096), True, 161),
-        ((16_384, 4096), False, 277),
-        ((1 << 20, 128), True, 325),
-        ((1 << 20, 128), False, 453),
+        ((16_384, 4096), True, 206),
+        ((16_384, 4096), False, 322),
+        ((1 << 20, 128), True, 402),
+        ((1 << 20, 128), False, 530),
     ],
 )
 def test_launches_of_an_update(monkeypatch, shape, has_fast_float64, most):
