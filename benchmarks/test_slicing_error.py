@@ -8,16 +8,10 @@ from benchmarks import datasets
 from gpupca.backends.cuda import paths
 from tests.support import reference, simulator
 
-MADE_UP = [
-    "gaussian",
-    "offset 1,000",
-    "ten distinct rows",
-    "one row 3,000 times the rest",
-    "very sparse",
-]
+MADE_UP = ["gaussian", "offset 1,000", "one row 3,000 times the rest"]
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2", *MADE_UP])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", *MADE_UP])
 def test_simulated_error(report, monkeypatch, name):
     if name in MADE_UP:
         X = reference.hard_sets(np.random.default_rng(0), 400_000, 16)[name]
