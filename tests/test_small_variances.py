@@ -9,6 +9,7 @@ import scipy.sparse
 
 import gpupca
 from gpupca import PCA, Moments
+from gpupca.gather import pool
 from gpupca.gather.doubts import Doubts
 from gpupca.gather.moments import accumulator_of
 from tests.support import reference
@@ -68,6 +69,7 @@ def test_on_every_backend(backend, rng, kind, way):
     assert reference.error(pca.moments_.covariance(), reference.covariance(X)) < 5e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("batch", [500, 40_000, 160_000])
 def test_where_the_kernel_rounds_to_integers(rng, kind, batch):
@@ -129,6 +131,16 @@ def test_a_codec_and_a_covariance_have_no_doubts(rng, monkeypatch):
     X = hard_rows(rng, "few", 300)
     gpupca.Codec.fit(X, 8)
     assert reference.error(gpupca.covariance(X), reference.covariance(X)) < 5e-5
+
+
+@pytest.mark.parametrize("place", [900, 5000, 7990])
+def test_a_long_row_in_a_pool_that_is_multiplied_later(rng, monkeypatch, place):
+    monkeypatch.setattr(pool, "KERNEL_VALUES", 256 * 32)
+    X = rotated(rng, 8000, np.linspace(1, 0.3, 32)).astype(np.float32)
+    X[place] *= 1e6
+    pca = streamed(PCA(5), np.split(X, 80))
+    assert pca.n_samples_ == 8000
+    np.testing.assert_allclose(pca.explained_variance_, true_variances(X)[:5], rtol=2e-3)
 
 
 def test_reading_changes_no_later_bits(rng):

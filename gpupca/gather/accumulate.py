@@ -301,18 +301,19 @@ class Accumulator:
         old, wide = self._triangles or Triangles(kernels.chosen()), doubts.widened(rows)
         earlier = [self._sums] if self._sums else []
 
-        def allowed(diagonal: Floats) -> bool:
-            known = sum((sums.scatter.diagonal() for sums in earlier), diagonal[: rows.shape[1]])
-            return doubts.allow(known)
+        known = sum((sums.scatter.diagonal() for sums in earlier), np.zeros(d := rows.shape[1]))
 
-        if later:
-            if doubts is not NO_DOUBTS and not allowed(old.diagonal_with(rows)):
-                return False
-            new = old.plus_later(wide, earlier, job)
+        def allowed(diagonal: Floats, slack: float = 1) -> bool:
+            return doubts is NO_DOUBTS or doubts.allow((known + diagonal[:d]) / slack)
+
+        if old.count and not allowed(old.diagonal):
+            return False
+        if later:  # the slack is for the pools whose sums are not known yet
+            new = old.plus_later(wide, earlier, job, lambda own: None if allowed(own, 2) else rows)
         else:
             with CPU.scope():
                 new = old.plus(wide, slice(0, rows.shape[0]), earlier, job)
-            if not (new.is_finite and (doubts is NO_DOUBTS or allowed(new.diagonal))):
+            if not (new.is_finite and allowed(new.diagonal)):
                 return False
         self._triangles, self._total = new, None
         if new.count >= compiled_sums.SPAN_ROWS:
@@ -320,13 +321,16 @@ class Accumulator:
         return True
 
     def _join_triangles(self) -> None:
-        if self._triangles:
-            doubts = self._doubts_for(*self._kind[:2])
-            with CPU.scope():
-                part, self._triangles = doubts.narrowed(self._triangles.sums()), None
-                self._sums = add(
-                    self._sums, doubts.noted(part, self._kind[0], self._kind[1]), overwrite=True
-                )
+        if not (triangles := self._triangles):
+            return
+        (dtype, precision), self._triangles = self._kind[:2], None
+        with CPU.scope():
+            if part := triangles.sums():
+                doubts = self._doubts_for(dtype, precision)
+                part = doubts.noted(doubts.narrowed(part), dtype, precision)
+                self._sums = add(self._sums, part, overwrite=True)
+        for rows in triangles.refused:
+            self._add(rows, CPU, 0, precision)
 
     def _settle(self) -> None:
         """Put everything into the sums."""

@@ -11,7 +11,7 @@ from gpupca.inputs import Matrix
 from gpupca.sums import Sums
 
 HEAD_ROWS, LEAST_HEADS = 3, 16  # a column. A look at so many can spare a long batch a second pass.
-DEFERRED_GROWTH = 4  # of the count, well within what `Doubts` allow the scatter
+DEFERRED_GROWTH = 3  # of the count, well within what `Doubts` allow the scatter
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
+from gpupca.backends.cpu import threads
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import (
@@ -36,7 +37,7 @@ from gpupca.sums import Sums, add
 Components: TypeAlias = int | float | None
 
 DOUBTFUL = 1e-3
-GROWTH = 16  # of a column's scatter, before the sums are looked at again
+GROWTH = 8  # of a column's scatter, before the sums are looked at again
 MOST_SHARE = 1 / 8  # of the directions; the scores of more would cost about what float64 does
 CACHED_ROWS, DEVICE_VALUES = 128, 1 << 24
 
@@ -105,7 +106,7 @@ class Doubts:
         # The error along v scales as |v − WᵀUv|², and each score's variance times its part of v.
         inner = w @ w.T + np.diag(np.vecdot(w @ correlation, w).clip(0))
         half = u.T @ (inner @ u / 2 - w)
-        share = DOUBTFUL / GROWTH
+        share = DOUBTFUL / (2 * GROWTH)
         return _is_definite(correlation - share * (half + half.T), share - 1e-13)
 
     def sums(
@@ -196,7 +197,8 @@ def _is_definite(matrix: Floats, least: float) -> bool:
     diagonal = matrix.diagonal().copy()
     np.fill_diagonal(matrix, diagonal - least)
     try:
-        np.linalg.cholesky(matrix)
+        with threads.single_threaded_blas(len(matrix) <= 1024):  # or they would spin beside ours
+            np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:
         return False
     finally:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from gpupca.backends.cpu import threads
 from gpupca.base import forks
 from gpupca.base.dtypes import FLOAT32, DType, Floats, HostArray, Precision, working_dtype
 from gpupca.base.ranges import ceil_div, slices
-from gpupca.inputs import ALL, Matrix
+from gpupca.inputs import Matrix
 from gpupca.native import kernels
 from gpupca.sums import Sums, add_in_place
 
@@ -42,6 +43,7 @@ def row_sums(rows: Matrix, before: Sums | None, expected_rows: int) -> Sums:
     for span in slices(n, SPAN_ROWS * _thread_grid(n, d, threads.available(rows))[0]):
         earlier = [sums for sums in (before, total) if sums]
         part = Triangles(kernel).plus(rows, span, earlier, job).sums()
+        assert part is not None
         total = add_in_place(total, part)
     assert total is not None
     return total
@@ -75,6 +77,7 @@ class Partial(NamedTuple):
     rows: int
     columns: Floats  # (3, d): the anchor, the offset, and the diagonal of the scatter
     triangle: Floats  # the scatter in the kernel's layout; empty if the rows were only measured
+    refused: tuple[Matrix, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,9 +109,18 @@ class Triangles:
         known = tuple((threads.Later.of(own), own.columns[2]) for own in fresh)
         return Triangles(self.kernel, self.count + n, known + self.partials[len(fresh) :])
 
-    def plus_later(self, rows: Matrix, earlier: list[Sums], job: Extent) -> "Triangles":
+    def plus_later(
+        self,
+        rows: Matrix,
+        earlier: list[Sums],
+        job: Extent,
+        refuses: Callable[[Floats], Matrix | None],
+    ) -> "Triangles":
         """On one group of threads, while the caller goes on. The rows must be finite, and must
-        never change. Groups take turns, so the bits do not depend on which is quicker."""
+        never change. Groups take turns, so the bits do not depend on which is quicker.
+
+        `refuses` is shown the group's new diagonal. If it gives rows, they are set aside instead.
+        """
         (n, d), available = rows.shape, threads.available()
         groups, parts = _thread_grid(SPAN_ROWS, d, available, 2)
         has_spare = groups > 1 and parts == 1  # so that a thread that ends a block has another
@@ -117,8 +129,18 @@ class Triangles:
             partials, olds = partials[1:], [partials[0][0].result()]
         floor, seen = self._scatter_floor(rows, n, earlier, job), self._seen(earlier)
         given = self.kernel, rows, [slice(0, n)], olds, parts, floor, seen
-        later = threads.Later(lambda: _multiplied(*given)[0], groups if available > 1 else 0)
+
+        def multiply() -> Partial:
+            [new] = _multiplied(*given)
+            if (own := refuses(new.columns[2])) is None:
+                return new
+            old = olds[0] if olds else Partial(0, 0 * new.columns, np.zeros_like(new.triangle))
+            return old._replace(refused=(*old.refused, own))
+
+        later = threads.Later(multiply, groups if available > 1 else 0)
         diagonal = olds[0].columns[2] if olds else np.zeros(d)
+        if olds and olds[0].refused:  # so that the caller soon takes them back
+            diagonal = np.full(d, np.inf)
         return Triangles(self.kernel, self.count + n, (*partials, (later, diagonal)))
 
     @property
@@ -130,15 +152,16 @@ class Triangles:
         """As far as it is known without waiting."""
         return np.asarray(sum(own for _, own in self.partials))
 
-    def diagonal_with(self, rows: Matrix) -> Floats:
-        """The rows are only measured, on the caller's thread."""
-        (run := Running(self.kernel, rows.shape[1])).add(rows.host(ALL))
-        return np.asarray(sum((own[: rows.shape[1]] for _, own in self.partials), run.columns[2]))
+    @property
+    def refused(self) -> list[Matrix]:
+        """What `plus_later` has left out. This waits."""
+        return [rows for later, _ in self.partials for rows in later.result().refused]
 
-    def sums(self) -> Sums:
+    def sums(self) -> Sums | None:
         """Chan's formula for many parts: S = Σ Sᵢ + Σ nᵢ (μᵢ−μ)(μᵢ−μ)ᵀ."""
-        partials = (later.result() for later, _ in self.partials)
-        rows, columns, (triangle, *others) = zip(*partials, strict=True)
+        if not (partials := [own for later, _ in self.partials if (own := later.result()).rows]):
+            return None
+        rows, columns, (triangle, *others), _ = zip(*partials, strict=True)
         counts, (anchors, offsets, _) = np.array(rows, float)[:, None], np.swapaxes(columns, 0, 1)
         means, d = (anchors - anchors[0]) + offsets, anchors.shape[1]
         offset = (counts * means).sum(axis=0) / counts.sum()
@@ -146,7 +169,7 @@ class Triangles:
             triangle = np.add(triangle, other, out=triangle if at else None)
         gaps, scatter = np.sqrt(counts) * (means - offset), np.empty((d, d))
         kernels.extension.unfold(self.kernel, d, triangle, gaps, scatter)
-        return Sums(self.count, counts.sum(), anchors[0].copy(), offset, scatter)
+        return Sums(sum(rows), counts.sum(), anchors[0].copy(), offset, scatter)
 
     def _seen(self, earlier: list[Sums]) -> int:
         return self.count + sum(sums.count for sums in earlier)
@@ -183,11 +206,13 @@ def _multiplied(
     with forks.allowed():
         threads.run_workers(add_block, list(queues), list(queues.values()))
     leaders = list(queues)[::parts]  # a group's threads all measure alike
-    return [Partial(run.count, run.columns, run.triangle) for run in leaders]
+    return [Partial(run.count, run.columns, run.triangle, run.refused) for run in leaders]
 
 
 class Running:
     """One thread's sums, which go on from `old`. Without a triangle it only measures."""
+
+    refused: tuple[Matrix, ...]
 
     def __init__(
         self,
@@ -198,7 +223,7 @@ class Running:
         parts: int = 1,
         old: Partial | None = None,
     ) -> None:
-        self.count, columns, self._start = old or (0, np.zeros((3, d)), NOTHING)
+        self.count, columns, self._start, self.refused = old or (0, np.zeros((3, d)), NOTHING, ())
         self.columns, self.triangle = columns.copy(), triangle
         self._kernel, self._share = kernel, (part, parts)
         self._scratch = np.empty(kernels.extension.sizes(kernel, d)[1], np.uint8)
