@@ -5,9 +5,9 @@ from typing import Any
 from gpupca.backends import dispatch
 from gpupca.compression import layouts
 from gpupca.compression.codec import codec_from
-from gpupca.compression.index import index
+from gpupca.compression.index import index, store
 from gpupca.io import container
-from gpupca.io.paths import PathLike, local, located
+from gpupca.io.paths import PathLike, located
 from gpupca.model import model_file
 
 
@@ -29,8 +29,8 @@ def load(path: PathLike, device: str = "auto") -> Any:
     PCA(n_components=2)
     """
     dispatch.check_device(device)
-    if (path := located(path)).is_dir():
-        return index.load(local(path), device)
+    if store.is_folder(path := located(path)):
+        return index.load(path, device)
     file = container.read(
         path, {model_file.KIND: model_file.VERSION, layouts.KIND: layouts.VERSION}
     )

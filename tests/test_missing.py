@@ -119,7 +119,9 @@ def test_kept_columns_stay_with_their_rows_when_others_are_skipped(X):
     scores, index = pd.read_parquet("scores.parquet"), gpupca.load("codes")
     assert scores["id"].tolist() == index.ids.tolist() == np.array(ids)[good].tolist()
     np.testing.assert_allclose(scores[["PC1", "PC2"]], pca.transform(X[good]), atol=1e-9)
-    np.testing.assert_array_equal(np.load("codes/codes.npy"), index.codec.encode(X[good]))
+    np.testing.assert_array_equal(
+        index.vectors(index.ids), index.codec.decode(index.codec.encode(X[good]))
+    )
 
 
 def test_kept_text_is_no_formula_in_a_spreadsheet(X):

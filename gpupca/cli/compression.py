@@ -1,12 +1,14 @@
 """compress, add, remove, compact and decompress."""
 
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 import gpupca
-from gpupca.base.dtypes import FLOAT32, HostArray
+from gpupca.base.dtypes import FLOAT32
+from gpupca.base.extras import pa
+from gpupca.base.ranges import slices
 from gpupca.cli import outputs
 from gpupca.cli.common import (
     AS_PATH,
@@ -15,10 +17,10 @@ from gpupca.cli.common import (
     Keep,
     Key,
     Output,
+    Place,
     SkipBadRows,
     kept_names,
     load_model,
-    names_of,
     open_inputs,
     readable_size,
     say,
@@ -28,22 +30,26 @@ from gpupca.cli.index_options import (
     CodesFolder,
     MetricOption,
     Where,
-    check_apart,
-    check_folder,
     clusters_of,
-    conditions_of,
+    kept_among,
 )
 from gpupca.cli.outputs import Force
 from gpupca.cli.reading import reading
+from gpupca.cli.where import expression
 from gpupca.compression.codec import decoding_of
-from gpupca.compression.index import edits, stored
-from gpupca.compression.index.catalogue import Catalogue
-from gpupca.compression.index.folder import Folder, check_local, written_here
-from gpupca.io.paths import local
+from gpupca.compression.index import store
+from gpupca.compression.index.index import changing, remove_where, snapshot_of
+from gpupca.compression.index.part import tables_of
+from gpupca.compression.refine import Kind
+from gpupca.inputs import Kept
+from gpupca.io.atomic import check_output
+from gpupca.io.listing import is_own
 from gpupca.io.readers import ENDINGS
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import ending
 from gpupca.io.writers import PARQUET_ENDINGS, write_rows
+
+DECODED_VALUES = 1 << 23
 
 
 def compress(
@@ -55,19 +61,24 @@ def compress(
     ] = None,
     metric: MetricOption = None,
     model: Annotated[
-        Path | None, typer.Option(help="Use this model, and skip the fit.", **AS_PATH)
+        Place | None, typer.Option(help="Use this model, and skip the fit.", **AS_PATH)
     ] = None,
     key: Key = None,
     device: Device = "auto",
     keep: Keep = None,
     earlier: Annotated[
-        Path | None,
+        Place | None,
         typer.Option(
             "--codec", help="Use the codec in this file or folder, and skip the fit.", **AS_PATH
         ),
     ] = None,
     clusters: Clusters = "auto",
+    refine: Annotated[
+        Kind | None,
+        typer.Option(help="Also store what the codes leave of the rows, to score hits again by."),
+    ] = None,
     skip_bad_rows: SkipBadRows = False,
+    force: Force = False,
     *,
     request: Request,
 ) -> None:
@@ -76,8 +87,7 @@ def compress(
         raise ValueError(f"compress writes a folder, so {output} would mislead; drop the ending")
     if isinstance(wanted := clusters_of(clusters), int) and (model or earlier):
         raise ValueError("--clusters needs a fit to the rows; leave out --model and --codec")
-    earlier = Folder(local(earlier)).parts()[0].codec if earlier and earlier.is_dir() else earlier
-    codec = stored.read_codec(earlier, device) if earlier else None
+    codec = store.read_codec(earlier, device) if earlier else None
     if codec and (
         model or size not in (None, codec.bytes_per_vector) or metric not in (None, codec.metric)
     ):
@@ -87,14 +97,19 @@ def compress(
         )
     metric = metric or "cosine"
     data = open_inputs(inputs, key, request, keep=kept_names(keep), bad_as_nan=skip_bad_rows)
-    check_folder(output, [*data.paths, *filter(None, (model, earlier))])
+    check_output(output, [*data.paths, *filter(None, (model, earlier))], is_folder=True)
+    store.check_replaceable(output, (), force)
     if codec is None and model is not None:
         codec = gpupca.Codec(load_model(model, device), size, metric)
-    with reading(data, "compressing") as rows, written_here(output) as here:
+    with reading(data, "compressing") as rows:
         if codec is None:
-            codec = gpupca.Codec.fit(rows, size, metric, device=device, clusters=wanted)
-        count = edits.compress(here, earlier or codec, rows, device)
-    size = codec.bytes_per_vector
+            index = gpupca.Index.fit(
+                rows, size, metric, refine=refine, clusters=wanted, device=device
+            )
+        else:
+            index = gpupca.Index(codec, refine=refine).add(rows)
+    index.save(output, overwrite=force)
+    codec, count, size = index.codec, len(index), index.codec.bytes_per_vector
     among = f", in {codec.clusters:,} clusters," if codec.clusters else ""
     print(
         f"wrote {count:,} codes of {size} bytes ({readable_size(count * size)}){among} to {output}"
@@ -110,12 +125,18 @@ def add(
     request: Request,
 ) -> None:
     """Add rows to a folder of codes. One whose kept `id` is there already replaces the old row."""
-    check_local(folder)
-    schema = stored.read(folder).catalogue.schema
-    data = open_inputs(inputs, key, request, keep=schema.names if schema else ())
-    check_apart(folder, data.paths)
-    with reading(data, "encoding") as rows:
-        count, replaced = edits.add(folder, rows, device)
+    with changing(folder, device) as index:
+        before = snapshot_of(index)
+        numbers = before.id_name if before.next_row is not None else None  # which it gives itself
+        keep = [name for name in kept_among(before, None, folder) if name != numbers]
+        data = open_inputs(inputs, key, request, keep=keep)
+        if own := [path for path in data.paths if is_own(path)]:
+            raise ValueError(f"{own[0]} is part of an index, not rows to add to {folder}")
+        if data.shape[1]:
+            with reading(data, "encoding") as rows:
+                index.add(rows)
+    count = len(snapshot_of(index).live) - len(before.live)
+    replaced = before.count + count - len(index)
     print(
         f"added {count:,} rows to {folder}" + (f"; they replaced {replaced:,}" if replaced else "")
     )
@@ -132,16 +153,18 @@ def remove(
     """Remove rows from a folder of codes, by their ids or by a kept column."""
     if bool(ids) == bool(where):
         raise typer.BadParameter("give either ids or --where")
-
-    def chosen(catalogue: Catalogue) -> HostArray:
-        if not ids:
-            return catalogue.where(conditions_of(where or ()))
-        is_text = catalogue.ids is not None and catalogue.ids.is_text
-        if not is_text and (odd := [id for id in ids if not id.removeprefix("-").isdecimal()]):
+    with changing(folder) as index:
+        before = snapshot_of(index)
+        wanted: list[Any] = ids or []
+        if where:
+            remove_where(index, expression(where, before))
+        elif before.id_dtype.kind == "O":
+            index.remove(wanted)
+        elif odd := [id for id in wanted if not id.removeprefix("-").isdecimal()]:
             raise ValueError(f"the ids of {folder} are whole numbers, so not {odd[0]!r}")
-        return catalogue.holding(ids if is_text else list(map(int, ids)))
-
-    count, left = edits.remove(folder, chosen)
+        else:
+            index.remove(map(int, wanted))
+    count, left = before.count - len(index), len(index)
     if ids and count < len(set(ids)):
         say("note", f"{len(set(ids)) - count:,} of these ids were not in {folder}")
     print(f"removed {count:,} rows from {folder}; {left:,} are left")
@@ -149,11 +172,8 @@ def remove(
 
 def compact(folder: CodesFolder) -> None:
     """Write a folder of codes again as one part, without its removed and replaced rows."""
-    check_local(folder)
-    index = gpupca.load(folder)
-    if not isinstance(index, gpupca.Index):
-        raise ValueError(f"{folder} is not a folder of codes")
-    index.compact().save(folder)
+    with changing(folder) as index:
+        index.compact()
     print(f"{folder} holds {len(index):,} rows")
 
 
@@ -165,14 +185,13 @@ def decompress(
     force: Force = False,
 ) -> None:
     """Decode to float32 rows, in an .npy file, or in Parquet with the kept columns."""
-    found = stored.read(folder, names_of(keep), device)
-    outputs.check(output, "rows", force, Folder(local(folder)).files())
-    wants_columns = keep is not None or output.suffix.lower() in PARQUET_ENDINGS
-    columns = found.catalogue.columns_from(0, only_live=True) if wants_columns else None
-    decoding = decoding_of(found.codec)
-    with reading(found.codes, "decoding") as codes:
-        rows = decoding.of_batches(edits.live_codes(codes, found.catalogue.live))
-        count = write_rows(
-            output, (batch.data for batch in rows), decoding.width, FLOAT32, columns, kind="rows"
-        )
-    print(f"wrote {count:,} × {decoding.width:,} float32 to {output}")
+    found = store.read(folder, device)
+    outputs.check(output, "rows", force, [])
+    names, columns, width = kept_among(found, keep, folder), None, decoding_of(found.codec).width
+    if names and (keep is not None or output.suffix.lower() in PARQUET_ENDINGS):
+        schema = pa.schema(map(found.schema.field, names))
+        columns = Kept(schema, lambda: tables_of(found.parts, schema, {}, found.live))
+    spans = slices(len(found.live), DECODED_VALUES // width)
+    blocks = (found.vectors(span.start + np.flatnonzero(found.live[span])) for span in spans)
+    count = write_rows(output, filter(len, blocks), width, FLOAT32, columns, kind="rows")
+    print(f"wrote {count:,} × {width:,} float32 to {output}")

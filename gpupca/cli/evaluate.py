@@ -27,7 +27,7 @@ from gpupca.cli.index_options import (
 )
 from gpupca.cli.outputs import Force
 from gpupca.cli.reading import reading
-from gpupca.compression import recall
+from gpupca.compression import recall, rerank
 from gpupca.io.readers.choice import Request
 
 
@@ -90,7 +90,9 @@ def evaluate(
             device=device,
         )
     if plot:
-        sheet.of_compression(plot, gpupca.PCA(ddof=0).fit_moments(report.moments), report)
+        sheet.of_compression(
+            plot, gpupca.PCA(ddof=0, precision="fast").fit_moments(report.moments), report
+        )
     table = {name: value for name, value in vars(report).items() if name != "moments"}
     print(json.dumps(table, indent=2, default=asdict) if as_json else _table(report, is_count))
 
@@ -105,7 +107,7 @@ def _table(report: recall.Evaluation, held_out: bool) -> str:
     for name, results, each, dtype in tables:
         if results:
             lines.append(
-                f"{name}       size  variance kept  recall@10  top {recall.SHORTLIST} re-ranked"
+                f"{name}       size  variance kept  recall@10  top {rerank.SHORTLIST} re-ranked"
             )
         lines += [
             f"{r.bytes_per_vector // each:>5} {readable_size(r.total_bytes):>10} "

@@ -1,17 +1,14 @@
 """The options and the checks that the commands for codes share."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from gpupca.compression.index.folder import Folder, check_unused
+from gpupca.cli.common import Place, names_of
+from gpupca.compression.index.snapshot import Snapshot
 from gpupca.compression.training import ClusterCount
-from gpupca.io.atomic import check_output
-from gpupca.io.listing import is_own
 from gpupca.io.paths import Location, located
-from gpupca.io.remote import Remote
+from gpupca.io.readers.shard import pick
 
 MetricOption = Annotated[
     Literal["cosine", "ip", "l2"] | None,
@@ -20,7 +17,7 @@ MetricOption = Annotated[
     ),
 ]
 CodesFolder = Annotated[
-    Path,
+    Place,
     typer.Argument(parser=located, metavar="FOLDER", help="What `gpupca compress` wrote."),
 ]
 Clusters = Annotated[
@@ -29,16 +26,10 @@ Clusters = Annotated[
 Where = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="COLUMN=VALUE", help="Only rows with this in a kept column; may be repeated."
+        metavar="COLUMN=VALUE",
+        help="Only rows with this in a kept column; or with < <= > >=. It may be repeated.",
     ),
 ]
-
-
-def conditions_of(where: Sequence[str]) -> list[tuple[str, str]]:
-    for text in where:
-        if "=" not in text[1:]:
-            raise ValueError(f"--where takes column=value, as in lang=en; not {text!r}")
-    return [(name.strip(), value) for name, value in (text.split("=", 1) for text in where)]
 
 
 def clusters_of(text: str) -> ClusterCount:
@@ -49,12 +40,9 @@ def clusters_of(text: str) -> ClusterCount:
     return int(text) if text.isdecimal() else "auto"
 
 
-def check_folder(output: Location, inputs: Iterable[Location]) -> None:
-    check_output(output, inputs, is_folder=True)
-    check_unused(output) if isinstance(output, Remote) else Folder(output).check_replaceable()
-
-
-def check_apart(folder: Path, inputs: Iterable[Location]) -> None:
-    for path in inputs:
-        if is_own(path):
-            raise ValueError(f"{path} is part of an index, not rows to add to {folder}")
+def kept_among(snapshot: Snapshot, keep: str | None, folder: Location) -> list[str]:
+    """The stored columns that --keep names, or all."""
+    held = snapshot.schema.names if snapshot.schema else []
+    if keep and not held:
+        raise ValueError(f"{folder} holds no columns; compress with --keep to store them")
+    return [pick(folder, held, name, "column") for name in names_of(keep) or held]

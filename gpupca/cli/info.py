@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,24 +11,24 @@ import typer
 
 import gpupca
 from gpupca.cli import sheet
-from gpupca.cli.common import Json, Plot, printable, readable_size
+from gpupca.cli.common import Json, Place, Plot, printable, readable_size
 from gpupca.cli.outputs import Force
 from gpupca.compression.codec import layout_of
-from gpupca.compression.index import stored
-from gpupca.compression.index.catalogue import Catalogue
+from gpupca.compression.index import store
+from gpupca.compression.index.snapshot import Snapshot
 from gpupca.diagnostics import bartlett_sphericity
 from gpupca.io.atomic import check_output
 from gpupca.io.paths import Location, located
 
 SHARES = (0.90, 0.95, 0.99)
 SIGNIFICANCE = 0.01
-OPTIONS = "whiten", "center", "standardize", "normalize", "missing"
+OPTIONS = "whiten", "center", "standardize", "normalize", "missing", "eps", "shrinkage"
 LEADING_COMPONENTS, HEAVIEST_COLUMNS = 5, 4
 
 
 def info(
     model: Annotated[
-        Path,
+        Place,
         typer.Argument(
             parser=located, metavar="MODEL", help="A model, a codec, or a compressed folder."
         ),
@@ -40,12 +39,12 @@ def info(
 ) -> None:
     """Describe a model, and say whether PCA is worth it; or describe a codec or its folder."""
     sheet.check(plot, force)
-    codec, _, catalogue = stored.read(model) if model.is_dir() else (None,) * 3
-    found = codec or gpupca.load(model)
+    index = store.read(model) if store.is_folder(model) else None
+    found = index.codec if index else gpupca.load(model)
     if isinstance(found, gpupca.Codec):
         if plot:
             raise ValueError(f"{model} holds no covariance to draw; use gpupca evaluate --plot")
-        facts = _of_codec(found, catalogue)
+        facts = _of_codec(found, index)
         lines = _codec_in_words(facts, layout_of(found).described())
     else:
         if plot:
@@ -55,7 +54,7 @@ def info(
     print(json.dumps(facts, indent=2) if as_json else f"{model}: " + "\n".join(lines))
 
 
-def _of_codec(codec: gpupca.Codec, catalogue: Catalogue | None) -> dict[str, Any]:
+def _of_codec(codec: gpupca.Codec, index: Snapshot | None) -> dict[str, Any]:
     layout = layout_of(codec)
     facts: dict[str, Any] = {
         "features": len(layout.origin),
@@ -65,9 +64,10 @@ def _of_codec(codec: gpupca.Codec, catalogue: Catalogue | None) -> dict[str, Any
         "clusters": codec.clusters,
         "axes_by_bits": Counter(layout.bits[layout.rest].tolist()),
     }
-    if catalogue is not None:
-        facts |= {"rows": catalogue.count, "removed_rows": len(catalogue.live) - catalogue.count}
-        facts["kept_columns"] = {field.name: str(field.type) for field in catalogue.schema or ()}
+    if index is not None:
+        facts |= {"rows": index.count, "removed_rows": len(index.live) - index.count}
+        facts["refine"] = index.refine
+        facts["kept_columns"] = {field.name: str(field.type) for field in index.schema or ()}
     return facts
 
 
@@ -80,6 +80,8 @@ def _codec_in_words(facts: dict[str, Any], own: list[str]) -> Iterator[str]:
     if (n := facts.get("rows")) is None:
         return
     yield f"{n:,} rows in {readable_size(n * size)}, {4 * d / size:.3g} times smaller than float32"
+    if facts["refine"]:
+        yield f"hits are scored again by {facts['refine']} residuals"
     if dead := facts["removed_rows"]:
         yield f"{dead:,} more were removed or replaced; `gpupca compact` frees their space"
     names = (f"{name} ({kind})" for name, kind in facts["kept_columns"].items())
@@ -94,7 +96,8 @@ def _of_model(pca: "gpupca.PCA", plot: Location | None) -> dict[str, Any]:
     if (moments := pca.moments_) is None:
         test["refused"] = "Bartlett's test needs the moments, which this file does not hold"
     else:
-        whole = gpupca.PCA(**vars(replace(fitted.options, n_components=None))).fit_moments(moments)
+        options = vars(replace(fitted.options, n_components=None))
+        whole = gpupca.PCA(**options, precision="fast").fit_moments(moments)
         try:
             test = bartlett_sphericity(moments)._asdict()
             test["statistic"] = min(test["statistic"], np.finfo(float).max)  # JSON has no infinity

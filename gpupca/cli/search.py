@@ -2,45 +2,45 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
+from gpupca.base.dtypes import result_dtype
+from gpupca.base.extras import pa
+from gpupca.base.ranges import slices
 from gpupca.cli import outputs
-from gpupca.cli.common import (
-    AS_PATH,
-    Device,
-    Keep,
-    Key,
-    aligned,
-    names_of,
-    open_inputs,
-)
-from gpupca.cli.index_options import (
-    Where,
-    conditions_of,
-)
+from gpupca.cli.common import AS_PATH, Device, Keep, Key, Place, aligned, open_inputs
+from gpupca.cli.index_options import Where, kept_among
 from gpupca.cli.outputs import Force
-from gpupca.compression.index import hits, stored
-from gpupca.compression.index.folder import Folder
-from gpupca.compression.index.hits import OWN_COLUMNS
+from gpupca.cli.where import expression
+from gpupca.compression import search as driver
+from gpupca.compression.codec import encoding_of, layout_of, queries_for
+from gpupca.compression.index import store
+from gpupca.compression.index.index import are_near, checked
+from gpupca.compression.index.snapshot import Snapshot
 from gpupca.io import kept
-from gpupca.io.paths import local, located
+from gpupca.io.atomic import new_file
+from gpupca.io.paths import Location, located
 from gpupca.io.readers.choice import Request
-from gpupca.io.writers import PARQUET_ENDINGS
+from gpupca.io.writers import PARQUET_ENDINGS, parquet
+
+OWN_COLUMNS = {"query": "int64", "rank": "int64", "score": "float64", "row": "int64"}
+HITS_AT_ONCE = 1 << 18
 
 
 def search(
     folders: Annotated[
-        list[Path],
+        list[Place],
         typer.Argument(parser=located, metavar="FOLDER...", help="What `gpupca compress` wrote."),
     ],
     queries: Annotated[str, typer.Option(help="A file, folder or glob of query vectors.")],
     k: Annotated[int, typer.Option("-k", min=1, max=100_000, help="Hits for each query.")] = 10,
     output: Annotated[
-        Path | None,
+        Place | None,
         typer.Option("--output", "-o", help="A Parquet file; else they are printed.", **AS_PATH),
     ] = None,
     rerank: Annotated[
@@ -51,6 +51,12 @@ def search(
     key: Key = None,
     device: Device = "auto",
     where: Where = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="Only hits that score at least this; for l2, at most.")
+    ] = None,
+    probes: Annotated[
+        int | None, typer.Option(min=1, help="Clusters to scan; by default, as a query needs.")
+    ] = None,
     force: Force = False,
     *,
     request: Request,
@@ -58,22 +64,61 @@ def search(
     """Find the nearest compressed rows to each query."""
     if output and output.suffix.lower() not in PARQUET_ENDINGS:
         raise ValueError(f"hits are written as Parquet, so {output} should end in .parquet")
-    found = stored.read_joined(folders, names_of(keep), device)
-    schema, allowed = found.catalogue.schema, found.catalogue.live
-    if schema:
-        kept.check_names(schema, OWN_COLUMNS)
-    if where:
-        allowed = stored.read_joined(folders, None, device).catalogue.where(conditions_of(where))
-    asked, names = _open_queries(queries, key, request), schema.names if schema else ()
+    found, probed = _joined(folders, device), checked(k, probes, threshold)
+    names = kept_among(found, keep, folders[0])
+    fields = list(map(found.schema.field, names)) if names else []
+    if names:
+        kept.check_names(pa.schema(fields), list(OWN_COLUMNS))
+    allowed = found.allowed(expression(where, found) if where else None)
+    asked = _open_queries(queries, key, request)
     originals = open_inputs(rerank, key, request, is_main=False, ignore=names) if rerank else None
-    results = hits.search(found, asked, k, allowed, originals)
+    rescoring = found.rescoring(originals)
+
+    def hits() -> Iterator[tuple[list[Any], list[Any]]]:
+        """Arrays of OWN_COLUMNS, and the kept columns."""
+        first = 0
+        for batch in encoding_of(found.codec).rows_of(asked).dense_batches():
+            for span in slices(batch.shape[0], HITS_AT_ONCE // k):
+                points = queries_for(found.codec, batch.section(span))
+                scores, rows = driver.search(found.streamed, points, k, allowed, probed, rescoring)
+                scores = driver.narrowed(scores, result_dtype(points.dtype))
+                query, rank = np.nonzero(are_near(scores, threshold, found.codec.metric))
+                own = [
+                    query + first,
+                    rank + 1,
+                    scores[query, rank].astype(float),
+                    rows[query, rank],
+                ]
+                first += len(rows)
+                yield own, found.table(own[-1], names).columns if names else []
+
     if output is None:
-        _print(results, names)
+        _print(hits(), names)
         return
-    own = [file for path in folders for file in Folder(local(path)).files()]
-    read = [*own, *asked.paths, *(originals.paths if originals else ())]
+    read = [*asked.paths, *(originals.paths if originals else ())]
     outputs.check(output, "hits", force, read, [queries, *(rerank or ())])
-    print(f"wrote {hits.write(output, results, schema):,} hits to {output}")
+    schema = pa.schema([*OWN_COLUMNS.items(), *fields])
+    tables = (pa.table([*own, *others], schema=schema) for own, others in hits())
+    with new_file(output) as file:
+        count = parquet.write_tables(file, schema, tables, "hits")
+    print(f"wrote {count:,} hits to {output}")
+
+
+def _joined(paths: Sequence[Location], device: str) -> Snapshot:
+    """Several folders as one to search, with their rows numbered in turn."""
+    found = [store.read(path, device) for path in paths]
+    for at, (path, one) in enumerate(zip(paths, found, strict=True)):
+        is_same = layout_of(one.codec).is_same(layout_of(found[0].codec))
+        if not is_same or one.refine != found[0].refine:
+            raise ValueError(
+                f"{path} and {paths[0]} were made by different codecs or --refine, so their codes "
+                f"cannot be compared; compress one again with --codec {paths[0]}"
+            )
+        if one.revision in (other.revision for other in found[:at]):
+            raise ValueError(f"{path} is given twice, so its rows would be found twice")
+    kept.check_alike([(path, one.schema) for path, one in zip(paths, found, strict=True)])
+    parts = tuple(part for one in found for part in one.parts)
+    return replace(found[0], parts=parts, live=np.concatenate([one.live for one in found]))
 
 
 def _open_queries(path: str, key: str | None, request: Request) -> Any:
@@ -91,7 +136,7 @@ class _OneQuery(list[Any]):
         self.paths = (path,)
 
 
-def _print(results: Iterator[hits.HitTable], stored_names: Sequence[str]) -> None:
+def _print(results: Iterator[tuple[list[Any], list[Any]]], stored_names: Sequence[str]) -> None:
     for at, ((query, rank, scores, rows), others) in enumerate(results):
         columns = [query.tolist(), rank.tolist(), [f"{s:.6g}" for s in scores], rows.tolist()]
         columns += [column.to_pylist() for column in others]

@@ -1,100 +1,88 @@
-"""Held-out rows as queries: the recall of a layout, and how many clusters a search must probe."""
+"""Held-out rows as queries: how far a search must probe, and whether clusters find more."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from gpupca.backends import dispatch
-from gpupca.base.dtypes import FLOAT32, Floats, HostArray
-from gpupca.base.ranges import slices
-from gpupca.compression import scan
-from gpupca.compression.layouts import Clustered, Layout, Metric
+from gpupca.base.dtypes import Floats, HostArray
+from gpupca.compression import rerank
+from gpupca.compression.layouts import Clustered, Layout
 from gpupca.compression.maps import Encoding, squared_errors
-from gpupca.compression.search import nearest
-from gpupca.inputs import Columns, Matrix
+from gpupca.compression.search import CALIBRATED_HITS, EVERY_CLUSTER, Allowed, Corpus, search
+from gpupca.inputs import Columns, Matrix, Rows
 
-NEIGHBOURS = 10
 CANDIDATES = 30  # whatever is probed, the hits that matter are among so many of the best
-MOST_LOSS = 0.008  # of recall, with two standard errors added
+BLENDED = 4  # rows to a blend
+MOST_LOSSES = 0.007, 0.016  # of recall, with two standard errors added: for rows, and for blends
+LEAST_PROBES = 8  # a query among near copies finds ten at once, and there may be nearer ones
 
 
-class HeldOut:
-    def __init__(self, queries: HostArray, rows: HostArray, metric: Metric, device: str) -> None:
-        self._queries, self._rows, self._device = queries.astype(np.float64), rows, device
-        self._is_l2, self._k = metric == "l2", min(NEIGHBOURS, len(rows))
-        costs = self._true_costs(self._true_nearest())
-        self._bar = np.sort(costs)[:, self._k - 1, None]
-        self._bar += 1e-12 * np.abs(self._bar)
+def calibrated(
+    layout: Clustered, rival: Layout | None, queries: HostArray, rows: HostArray, device: str
+) -> Layout:
+    """With the least margin that loses little; or the rival, unless this clearly finds more.
 
-    def recalls(self, layout: Layout) -> Floats:
-        """Of each query. A row counts as found if it is as near as the true tenth."""
-        return np.asarray(self._search(layout, self._k)[2].mean(axis=1))
+    Real queries often lie between the rows' clusters, so blends of the held-out rows are tried too.
+    The true neighbours are taken to be the nearest of all that either layout finds.
+    """
+    own, k = queries.astype(np.float64), min(CALIBRATED_HITS, len(rows))
+    blends = sum(np.roll(own - layout.origin, shift, 0) for shift in range(BLENDED))
+    points = np.r_[own, (layout.origin + blends / BLENDED**0.5)[::2]]
+    points = points[points.any(axis=1) | (layout.metric != "cosine")]
+    points, n = rerank.as_encoded(points, layout.metric), len(own)
+    codes, costs, hits = _search(layout, points, rows, device)
+    if rival:
+        pool = np.c_[hits[:n], _search(rival, own, rows, device)[2]]
+        ours, theirs = np.hsplit(_are_neighbours(layout, own, rows, pool, k), 2)
+        gains = ours[:, :k].mean(axis=1) - theirs[:, :k].mean(axis=1)
+        if gains.mean() <= gains.std() / np.sqrt(n):
+            return rival
+    is_right = _are_neighbours(layout, points, rows, hits, k)
+    labels = (codes[hits, 0] | codes[hits, 1].astype(int) << 8) % (1 << int(layout.bits[0]))
+    needed = _margins(layout, points, labels, costs[:, k - 1, None])
+    for margin in np.quantile(needed, 1 - np.append(np.geomspace(0.3, 1e-4, 150), 0)).tolist():
+        is_hit = (needed <= margin) & (np.cumsum(needed <= margin, axis=1) <= k)
+        losses = (is_right[:, :k].sum(axis=1) - (is_hit & is_right).sum(axis=1)) / k
+        kinds = zip(np.split(losses, [n]), MOST_LOSSES, strict=True)
+        if all(x.mean() + 2 * x.std() / len(x) ** 0.5 <= most for x, most in kinds if len(x)):
+            break
+    energy = layout.energy(own).sum()
+    loss = float(squared_errors(layout, own).sum() / energy) if energy else 0.0
+    return replace(layout, probes=LEAST_PROBES, margin=margin, loss=loss)
 
-    def calibrated(self, layout: Clustered) -> tuple[Clustered, Floats]:
-        """With the fewest probes that lose little; and its `recalls` with every cluster probed."""
-        codes, hits, is_right = self._search(layout, min(CANDIDATES, len(self._rows)))
-        labels = (codes[:, 0] | codes[:, 1].astype(int) << 8) % (1 << int(layout.bits[0]))
-        sizes = np.bincount(labels, minlength=len(layout.centroid_scales))
-        order = self._probe_order(layout, sizes > 0)
-        turns = np.take_along_axis(np.argsort(order, axis=1), labels[hits], axis=1)
 
-        def recalls(probes: int) -> Floats:
-            is_seen = turns < probes
-            is_hit = is_seen & (np.cumsum(is_seen, axis=1) <= self._k)
-            return np.asarray((is_hit & is_right).sum(axis=1) / self._k)
+def _search(
+    layout: Layout, points: Floats, rows: HostArray, device: str
+) -> tuple[HostArray, Floats, HostArray]:
+    """The rows' codes; and each query's lowest costs and their rows, with every cluster probed."""
+    codes = Encoding(layout, Columns(rows.shape[1]), device)(rows)
+    corpus, allowed = Corpus(layout, Matrix(codes), device), Allowed(None, len(rows))
+    scores, hits = search(corpus, Matrix(points), CANDIDATES, allowed, EVERY_CLUSTER)
+    return codes, scores if layout.metric == "l2" else -scores, hits
 
-        whole = recalls(len(sizes))
-        for probes in np.unique(np.geomspace(1, len(sizes), 200).round().astype(int)).tolist():
-            losses = whole - recalls(probes)
-            if losses.mean() + 2 * losses.std() / np.sqrt(len(losses)) <= MOST_LOSS:
-                break
-        rows = int(np.median(sizes[order[:, :probes]].sum(axis=1)))
-        energy = layout.energy(self._queries).sum()
-        loss = float(squared_errors(layout, self._queries).sum() / energy) if energy else 0.0
-        return replace(layout, probes=probes, probed_rows=rows, loss=loss), whole
 
-    def _search(self, layout: Layout, k: int) -> tuple[HostArray, HostArray, HostArray]:
-        """The rows' codes, each query's hits, and which of those are right."""
-        codes = Encoding(layout, Columns(self._rows.shape[1]), self._device)(self._rows)
-        work = self._rows.size * len(self._queries)
-        backend = dispatch.for_applying(self._device, None, work)
-        with backend.scope():
-            hits = nearest(layout, backend, self._queries, Matrix(codes), None, k, FLOAT32)[1]
-        return codes, hits, self._true_costs(hits) <= self._bar
+def _are_neighbours(
+    layout: Layout, points: Floats, rows: HostArray, pool: HostArray, k: int
+) -> HostArray:
+    """Which are as near as the kth nearest of their query's pool, where a row may be twice."""
+    picked = Rows.of(Matrix(rows)).picked(np.unique(pool))
+    costs = rerank.exact_scores(picked, layout.metric, points, pool)
+    costs *= 1 if layout.metric == "l2" else -1
+    distinct = (c[np.unique(own, return_index=True)[1]] for c, own in zip(costs, pool, strict=True))
+    bar = np.array([[np.sort(own)[k - 1]] for own in distinct])
+    return np.asarray(costs <= bar + 1e-12 * np.abs(bar))
 
-    def _probe_order(self, layout: Clustered, has_rows: HostArray) -> HostArray:
-        """As the compiled scan ranks centroids."""
-        centroids = layout.centroid_steps * layout.centroid_scales[:, None]
-        if self._is_l2:
-            costs = np.vecdot(centroids, centroids) / 2
-            costs = costs - (self._queries - layout.origin) @ centroids.T
-        else:
-            centroids += layout.origin
-            if layout.metric == "cosine":
-                centroids /= np.linalg.norm(centroids, axis=1, keepdims=True).clip(1e-15)
-            costs = -self._queries @ centroids.T
-        return np.argsort(np.where(has_rows, costs, np.inf), axis=1)
 
-    def _true_nearest(self) -> HostArray:
-        """More than the neighbours, since they are found in float32."""
-        mean = self._rows.mean(axis=0, dtype=np.float64)
-        queries = self._queries - mean * self._is_l2
-        unit, rows = np.abs(self._queries - mean).max() or 1, self._rows
-        backend = dispatch.for_applying(self._device, None, rows.size * len(queries))
-        with backend.scope():
-            costs = scan.Costs(backend, queries / unit, self._is_l2, FLOAT32)
-            best = scan.Best(backend, self._k + 6)
-            for span in slices(len(rows), scan.block_rows(backend, *queries.shape)):
-                block = ((rows[span] - mean) / unit).astype(np.float32)
-                best.add(costs(backend.to_device(block)), span.start)
-            return np.asarray(best.in_order()[1])
-
-    def _true_costs(self, hits: HostArray) -> Floats:
-        def cost(query: Floats, rows: HostArray) -> Floats:
-            return np.asarray(
-                np.vecdot(rows - query, rows - query) if self._is_l2 else -np.vecdot(rows, query)
-            )
-
-        return np.array(
-            [cost(q, self._rows[own]) for q, own in zip(self._queries, hits, strict=True)]
-        )
+@np.errstate(all="ignore")
+def _margins(layout: Clustered, points: Floats, labels: HostArray, bar: Floats) -> Floats:
+    """At which each of these clusters is probed, given the kth cost. c/probes.h has the rule."""
+    steps, scales, stretches, _ = layout.centroids
+    centroids, moved = steps * scales[:, None], points - layout.origin
+    if layout.metric == "l2":
+        gaps = (point - centroids[own] for point, own in zip(moved, labels, strict=True))
+        needed = np.array([np.vecdot(gap, gap) for gap in gaps]) / bar
+    else:
+        ranks = -points @ ((centroids + layout.origin) * stretches[:, None]).T
+        units = np.linalg.norm(moved if layout.metric == "cosine" else points, axis=1)
+        needed = (np.take_along_axis(ranks, labels, axis=1) - bar) / units[:, None]
+    return np.asarray(np.nan_to_num(needed).clip(0, 1e300))

@@ -4,17 +4,20 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from gpupca import inputs, migrations
+from gpupca.base.dtypes import HostArray, result_dtype
 from gpupca.base.memo import remembered
 from gpupca.compression import layouts
 from gpupca.compression.layouts import Layout, Metric, Spectrum
 from gpupca.compression.maps import Decoding, Encoding, check_bytes
-from gpupca.compression.rerank import checked as checked_originals
-from gpupca.compression.search import search
+from gpupca.compression.rerank import by_originals
+from gpupca.compression.search import EVERY_CLUSTER, Allowed, Corpus, narrowed, search
 from gpupca.compression.training import ClusterCount, Training, check_options, usual_size
 from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.moments import Moments, accumulator_of, are_unit, mean_square, no_moments_to
-from gpupca.inputs import Columns, Matrix
+from gpupca.inputs import Columns, Matrix, Rows
 from gpupca.io.container import Contents
 from gpupca.io.paths import PathLike
 from gpupca.native import kernels
@@ -129,7 +132,7 @@ class Codec:
         found. With fewer than k to choose from, there are that many columns.
         """
         check_k(k)
-        queries, codes = inputs.as_matrix(queries), inputs.as_input(codes)
+        queries, codes = queries_for(self, queries), inputs.as_input(codes)
         if isinstance(codes, Matrix):
             self._as_codes(codes)
         elif not codes.is_steady:
@@ -138,10 +141,12 @@ class Codec:
             )
         elif (codes := codes.counted()).shape[0]:
             self._as_codes(next(codes.batches()))
-        check_queries(self, queries)
+        n, dtype = codes.shape[0] or 0, result_dtype(queries.dtype)
         if rerank is not None:
-            rerank = checked_originals(rerank, self._layout, codes.shape[0] or 0)
-        return search(self._layout, queries, codes, int(k), self._device, rerank, allowed)
+            rerank = by_originals(originals_for(self, rerank, n), self._layout, codes)
+        corpus, allowed = Corpus(self._layout, codes, self._device), Allowed.checked(allowed, n)
+        scores, rows = search(corpus, queries, int(k), allowed, EVERY_CLUSTER, rerank, dtype)
+        return _like(queries, narrowed(scores, dtype)), _like(queries, rows)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write one safetensors file, which `gpupca.load` opens."""
@@ -198,8 +203,44 @@ def decoding_of(codec: Codec) -> Decoding:
     return Decoding(codec._layout, codec._device)  # noqa: SLF001
 
 
-def check_queries(codec: Codec, queries: Matrix) -> None:
-    codec._columns.join(Columns.of(queries), "the codec", "each query")  # noqa: SLF001
+def device_of(codec: Codec) -> str:
+    return str(codec._device)  # noqa: SLF001
+
+
+def queries_for(codec: Codec, given: Any) -> Matrix:
+    """A data set's columns are picked by the codec's names, as those of rows are."""
+    columns = codec._columns  # noqa: SLF001
+    if not inputs.is_stream(given):
+        queries = inputs.as_matrix(given)
+        if queries.names or queries.shape[1] != columns.width:
+            columns.join(Columns.of(queries), "the codec", "each query")
+        return queries
+    batches = encoding_of(codec).rows_of(given).dense_batches()
+    blocks = [queries_for(codec, batch).data for batch in batches]
+    return Matrix(np.concatenate([np.empty((0, columns.width), np.float32), *blocks]))
+
+
+def originals_for(codec: Codec, given: Any, n: int) -> Rows:
+    """Of n codes."""
+    encoding = encoding_of(codec)
+    if not (originals := encoding.rows_of(given)).is_steady:
+        raise TypeError("rerank must be an array or gpupca.open(...), whose rows can be picked")
+    count, width = originals.counted().shape
+    names = None if inputs.is_stream(given) else next(originals.batches()).names
+    encoding.columns.join(Columns(width, names), "the codec", "rerank")
+    if count != n:
+        raise ValueError(
+            f"rerank has {count:,} rows, but there are {n:,} codes; give every row that was "
+            "encoded, in that order, with any that were removed or replaced since"
+        )
+    return originals
+
+
+def _like(queries: Matrix, found: HostArray) -> Any:
+    result = inputs.result_like(queries, found.shape, found.dtype)
+    if found.size:
+        result.write(slice(0, len(found)), np.ascontiguousarray(found))
+    return result.result()
 
 
 def check_k(k: object) -> None:

@@ -11,7 +11,6 @@ from gpupca.backends.protocol import Backend, astype
 from gpupca.base.dtypes import Array, Floats, HostArray
 from gpupca.base.ranges import slices
 from gpupca.compression import kernels
-from gpupca.compression.kernels.tables import Centroids
 from gpupca.inputs import Matrix
 
 CENTROID_STEPS = 32767
@@ -23,9 +22,14 @@ BLOCK_VALUES = 1 << 22
 
 class Clusters(NamedTuple):
     origin: Floats
-    centroids: Centroids
+    steps: HostArray  # these two are as in `Centroids`
+    scales: Floats
+    radii: Floats  # the root mean square of each cluster's residuals
     labels: HostArray  # of each row
     lengths: Floats  # of the residuals that have one
+
+    def points(self) -> Floats:
+        return np.asarray(self.origin + self.steps * self.scales[:, None])
 
 
 def nearest(backend: Backend, rows: Array, centroids: Array, halves: Array) -> Array:
@@ -60,14 +64,15 @@ def fit(rows: HostArray, count: int, components: Floats, backend: Backend) -> Cl
         for span in slices(len(rows), BLOCK_VALUES // rows.shape[1])
     )
     lengths = np.concatenate([np.sqrt(np.vecdot(gap, gap)) for gap in gaps]).astype(np.float64)
+    sizes = np.bincount(labels, minlength=count).clip(1)
+    radii = np.sqrt(np.bincount(labels, lengths**2, count) / sizes)
     lengths = lengths[lengths > 1e-6] if (lengths > 1e-6).any() else np.array([0.1])
-    return Clusters(origin, Centroids(steps, scales * unit), labels, lengths * unit)
+    return Clusters(origin, steps, scales * unit, radii * unit, labels, lengths * unit)
 
 
 def directions(rows: HostArray, clusters: Clusters) -> Iterator[HostArray]:
     """Blocks of the residuals, each scaled to length 1."""
-    unit, d = np.median(clusters.lengths), rows.shape[1]
-    centroids = clusters.origin + clusters.centroids.steps * clusters.centroids.scales[:, None]
+    unit, d, centroids = np.median(clusters.lengths), rows.shape[1], clusters.points()
     for span in slices(len(rows), BLOCK_VALUES // d):
         gaps = ((rows[span] - centroids[clusters.labels[span]]) / unit).astype(np.float32)
         yield gaps / np.sqrt(np.vecdot(gaps, gaps)).clip(1e-2)[:, None]

@@ -11,13 +11,14 @@ import numpy as np
 from gpupca import inputs
 from gpupca.backends import dispatch
 from gpupca.backends.cpu.backend import CPU
-from gpupca.backends.protocol import Backend
 from gpupca.backends.row_map import scale_to_length_one
 from gpupca.base.dtypes import FLOAT64, Array, Floats
 from gpupca.base.ranges import ceil_div, slices
 from gpupca.compression import scan
 from gpupca.compression.layouts import Metric, clustered
 from gpupca.compression.maps import Decoding, Encoding
+from gpupca.compression.rerank import SHORTLIST, exact_scores
+from gpupca.compression.search import Allowed, Corpus, search
 from gpupca.compression.training import ClusterCount, Training, check_options
 from gpupca.gather.moments import Moments, accumulator_of
 from gpupca.gather.preparation import for_metric
@@ -29,7 +30,6 @@ from gpupca.solve.options import Options, is_count
 from gpupca.solve.run import solve_sums
 
 NEIGHBOURS = 10
-SHORTLIST = 100
 MIN_ROWS = 20
 MOST_QUERIES = 10_000
 BITS = {"float32": 32, "float16": 16, "int8": 8, "bits": 1}  # of a plain vector's values
@@ -66,8 +66,8 @@ class Candidate(NamedTuple):
     """A way to store rows."""
 
     size: int
-    # Given a backend: from a host block, to a function from some of its rows to their costs.
-    scorer: Callable[[Backend], Callable[[Array], Callable[[slice], Array]]]
+    add: Callable[[Array, int], None]  # a host block, and the number of its first row
+    hits: Callable[[], Array]  # for each query: a search's ten, and then its shortlist
     restore: Callable[[Floats], Floats]
     clusters: int = 0
 
@@ -139,7 +139,7 @@ def evaluate(
 
 
 class Trial:
-    """One pass fits on all but the queries. Each measurement takes one more."""
+    """One pass fits on all but the queries. Each measurement takes two more."""
 
     def __init__(
         self,
@@ -215,19 +215,24 @@ class Trial:
     def _coded(self, size: int) -> Candidate:
         layout = self._training.design(size)
         encode = Encoding(layout, Columns(len(layout.origin)), self._device)
+        codes: list[Array] = []
 
-        def scorer(backend: Backend) -> Callable[[Array], Callable[[slice], Array]]:
-            score = layout.costs(backend, self.queries, FLOAT64)
-
-            def of_block(block: Array) -> Callable[[slice], Array]:
-                codes = encode.of_batch(Matrix(block))
-                return lambda rows: score(backend.fetch(codes, rows))
-
-            return of_block
+        def hits() -> Array:
+            """As an `Index` searches, with the clusters that it would probe."""
+            corpus = Corpus(layout, Matrix(np.concatenate(codes)), "cpu")
+            asked, allowed = Matrix(self.queries), Allowed(None, len(self._searched))
+            return np.hstack(
+                [search(corpus, asked, k, allowed)[1] for k in (NEIGHBOURS, SHORTLIST)]
+            )
 
         decode, centroids = Decoding(layout, self._device), layout.centroids
-        clusters = len(centroids.steps) if centroids else 0
-        return Candidate(size, scorer, lambda rows: decode(encode(rows)), clusters)
+        return Candidate(
+            size,
+            lambda block, _: codes.append(encode(block)),
+            hits,
+            lambda rows: decode(encode(rows)),
+            len(centroids.steps) if centroids else 0,
+        )
 
     def _plain(self, width: int, dtype: str) -> Candidate:
         """Centring keeps distances and evens out bits, but changes cosines and inner products."""
@@ -236,7 +241,11 @@ class Trial:
         basis, columns, _ = solve_sums(gathered, options)
         fitted = Fitted(columns, options, "cpu", None, basis)
         is_cosine = self._metric == "cosine"
-        quantizer = Quantizer(fitted, dtype, is_cosine, "cpu", "auto") if dtype in KINDS else None
+        quantizer = (
+            Quantizer(fitted, dtype, is_cosine, "cpu", "auto", reach=None)
+            if dtype in KINDS
+            else None
+        )
 
         def project(rows: Array) -> Floats:
             if quantizer:
@@ -248,49 +257,59 @@ class Trial:
                 scale_to_length_one(CPU, scores)
             return scores.astype(dtype).astype(np.float64)
 
-        def scorer(backend: Backend) -> Callable[[Array], Callable[[slice], Array]]:
-            score = scan.Costs(backend, project(self.queries), is_l2, FLOAT64)
-            return lambda block: lambda rows: score(backend.to_device(project(block[rows])))
-
         def restore(rows: Floats) -> Floats:
             return (rows - basis.mean) @ basis.components.T @ basis.components + basis.mean
 
-        return Candidate(ceil_div(BITS[dtype] * width, 8), scorer, restore)
+        return Candidate(ceil_div(BITS[dtype] * width, 8), *self._scanned(project), restore)
+
+    def _scanned(
+        self, project: Callable[[Array], Floats]
+    ) -> tuple[Callable[[Array, int], None], Callable[[], Array]]:
+        """The `add` and `hits` of an exact search among projected rows."""
+        points, is_l2 = project(self.queries), self._metric == "l2"
+        backend = dispatch.for_applying(self._device, None, len(self._searched) * points.size)
+        with backend.scope():
+            costs, best = scan.Costs(backend, points, is_l2, FLOAT64), scan.Best(backend, SHORTLIST)
+
+        def add(block: Array, first: int) -> None:
+            with backend.scope():
+                for rows in slices(len(block), scan.block_rows(backend, *self.queries.shape)):
+                    best.add(costs(backend.to_device(project(block[rows]))), first + rows.start)
+
+        def hits() -> Array:
+            with backend.scope():
+                found = best.in_order()[1]
+            return np.c_[found[:, :NEIGHBOURS], found]
+
+        return add, hits
 
     def _measure(self, candidates: list[Candidate]) -> list[Quality]:
         """A row counts as found if it is as near as the true tenth, so duplicates do no harm."""
         if not candidates:
             return []
-        queries, is_l2 = self.queries, self._metric == "l2"
-        centre = self.moments.mean * is_l2
-        backend = dispatch.for_applying(self._device, None, len(self._searched) * queries.size)
-        with backend.scope():
-            exact = scan.Costs(backend, queries - centre, is_l2, FLOAT64)
-            scorers = [candidate.scorer(backend) for candidate in candidates]
-            truth = scan.Best(backend, NEIGHBOURS)
-            shortlists = [scan.Best(backend, SHORTLIST) for _ in candidates]
-            for batch, marked in _marked(self._source, self._searched, self._metric):
-                block = batch.data[marked]
-                prepared = [scorer(block) for scorer in scorers]
-                for rows in slices(len(block), scan.block_rows(backend, *queries.shape)):
-                    costs = exact(backend.to_device(block[rows].astype(np.float64) - centre))
-                    truth.add(costs, costs)
-                    for shortlist, score in zip(shortlists, prepared, strict=True):
-                        shortlist.add(score(rows), -costs)
-            nearest = truth.in_order()[0]
-            # Ties in a code's score put the worst row first, so that they never flatter it.
-            true_costs = [-shortlist.in_order()[1] for shortlist in shortlists]
-        k, bar = nearest.shape[1], nearest[:, -1:] + 1e-12 * np.abs(nearest[:, -1:])
+        queries, centre = self.queries, self.moments.mean * (self._metric == "l2")
+        (add_exactly, truth), first = self._scanned(lambda rows: rows - centre), 0
+        for batch, marked in _marked(self._source, self._searched, self._metric):
+            if len(block := batch.data[marked]):
+                for add in (add_exactly, *(candidate.add for candidate in candidates)):
+                    add(block, first)
+            first += len(block)
+        k = min(NEIGHBOURS, first)
+        rows = self._searched[np.hstack([truth()[:, :k], *(own.hits() for own in candidates)])]
+        costs = exact_scores(self._source.picked(np.unique(rows)), self._metric, queries, rows)
+        costs *= 1 if self._metric == "l2" else -1
+        bar = costs[:, :k].max(axis=1, keepdims=True)
+        are_right = np.hsplit(costs[:, k:] <= bar + 1e-12 * np.abs(bar), len(candidates))
         return [
             Quality(
                 candidate.size,
                 candidate.size * self._n,
                 _variance_kept(queries, candidate.restore(queries)),
-                float((costs[:, :k] <= bar).mean()),
-                float((costs <= bar).sum(axis=1).clip(0, k).mean() / k),
+                float(is_right[:, :k].mean()),
+                float(is_right[:, k:].sum(axis=1).clip(0, k).mean() / k),
                 candidate.clusters,
             )
-            for candidate, costs in zip(candidates, true_costs, strict=True)
+            for candidate, is_right in zip(candidates, are_right, strict=True)
         ]
 
 

@@ -1,7 +1,7 @@
 """A shortlist from the codes, put in order by the original vectors."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,57 +12,36 @@ from gpupca.base.ranges import first_true, slices
 from gpupca.compression.layouts import Layout, Metric
 from gpupca.compression.maps import squared_errors
 from gpupca.gather.preparation import directions
-from gpupca.inputs import Columns, Needs, Rows
+from gpupca.inputs import Matrix, Rows
 
 PAIR_VALUES = 1 << 21
-QUERY_ROWS = 1 << 14  # whose shortlists are read together
+SHORTLIST, QUERY_ROWS = 100, 1 << 14
 WATCHED_HITS, MOST_SUSPECTS = 3, 8
 
 
-def shortlist_size(k: int) -> int:
-    return max(100, 4 * k)
+class Rescoring(NamedTuple):
+    shortlist: int  # or 4k, if that is more
+    scores: Callable[[Floats, Floats, HostArray], Floats]  # from queries, rough scores and rows
 
 
-def checked(given: Any, layout: Layout, n: int) -> Rows:
-    """The originals of n codes."""
-    originals = inputs.as_rows(given).suited(Needs(needs_length=layout.metric == "cosine"))
-    if not originals.is_steady:
-        raise TypeError("rerank must be an array or gpupca.open(...), whose rows can be picked")
-    count, width = originals.counted().shape
-    Columns(len(layout.origin)).join(Columns(width), "the codec", "rerank")
-    if count != n:
-        raise ValueError(
-            f"rerank has {count:,} rows, but there are {n:,} codes; give every row that was "
-            "encoded, in that order, with any that were removed or replaced since"
-        )
-    return originals
+def by_originals(originals: Rows, layout: Layout, codes: Matrix | Rows) -> Rescoring:
+    """Each row that is needed is read once, and no others are kept."""
+
+    def scores_of(queries: Floats, rough: Floats, rows: HostArray) -> Floats:
+        scores = exact_scores(originals.picked(np.unique(rows)), layout.metric, queries, rows)
+        # A first hit seldom falls to the second half of its list, if the rows are the codes'.
+        falls = rough[:, rows.shape[1] // 2, None] - scores[:, :WATCHED_HITS]
+        falls = (-falls if layout.metric == "l2" else falls).ravel()
+        worst = np.argsort(-falls)[:MOST_SUSPECTS]
+        if len(suspects := np.unique(rows[:, :WATCHED_HITS].ravel()[worst[falls[worst] > 0]])):
+            _check_rows_match(originals, layout, suspects, rows_at(codes, suspects))
+        return scores
+
+    return Rescoring(SHORTLIST, scores_of)
 
 
-@np.errstate(all="ignore")
-def reranked(
-    originals: Rows,
-    layout: Layout,
-    queries: Floats,
-    rough_scores: Floats,
-    shortlist: HostArray,
-    k: int,
-    codes_at: Callable[[HostArray], HostArray],
-) -> tuple[Floats, HostArray]:
-    """Exact scores and rows. Each row that is needed is read once, and no others are kept."""
-    picked = originals.picked(np.unique(shortlist))
-    scores = exact_scores(picked, layout.metric, queries, shortlist)
-    # A first hit seldom falls to the second half of its list, unless the rows are not the codes'.
-    falls = rough_scores[:, shortlist.shape[1] // 2, None] - scores[:, :WATCHED_HITS]
-    falls = (-falls if layout.metric == "l2" else falls).ravel()
-    worst = np.argsort(-falls)[:MOST_SUSPECTS]
-    if len(suspects := np.unique(shortlist[:, :WATCHED_HITS].ravel()[worst[falls[worst] > 0]])):
-        _check_rows_match(originals, layout, suspects, codes_at(suspects))
-    return best_of(scores, shortlist, layout, k)
-
-
-def best_of(scores: Floats, rows: HostArray, layout: Layout, k: int) -> tuple[Floats, HostArray]:
-    best = np.lexsort((rows, scores if layout.metric == "l2" else -scores))[:, :k]
-    return np.take_along_axis(scores, best, 1), np.take_along_axis(rows, best, 1)
+def rows_at(rows: Matrix | Rows, numbers: HostArray) -> HostArray:
+    return np.concatenate([block for _, block in inputs.as_rows(rows).picked(numbers)])
 
 
 def exact_scores(
@@ -100,8 +79,7 @@ def _check_rows_match(
 ) -> None:
     """A row is about as near to its stored code as to the one that it would get now, even if it
     has been rounded to float16 since."""
-    blocks = [block for _, block in originals.picked(numbers)]
-    rows = as_encoded(np.concatenate(blocks), layout.metric)
+    rows = as_encoded(rows_at(originals, numbers), layout.metric)
     bar = 2 * squared_errors(layout, rows) + 1e-4 * np.vecdot(rows, rows)
     if (bad := first_true(squared_errors(layout, rows, codes) > bar)) is not None:
         raise ValueError(

@@ -1,8 +1,7 @@
-"""The nearest codes to each query."""
+"""The one driver of every search: the nearest codes to each query, and then a second scoring."""
 
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,169 +9,213 @@ from gpupca import inputs
 from gpupca.backends import dispatch
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
-from gpupca.base.dtypes import FLOAT32, FLOAT64, Array, DType, Floats, HostArray, result_dtype
+from gpupca.base.dtypes import FLOAT32, FLOAT64, Array, DType, Floats, HostArray
 from gpupca.base.ranges import slices
 from gpupca.compression import rerank, scan
 from gpupca.compression.kernels import segment
 from gpupca.compression.kernels.codebook import Codebook
+from gpupca.compression.kernels.segment import Probes, Segment
 from gpupca.compression.layouts import Layout
 from gpupca.compression.maps import check_bytes, decoded_exactly
+from gpupca.compression.rerank import Rescoring
 from gpupca.gather.preparation import COSINE
-from gpupca.inputs import ALL, Matrix, Rows, adapt, result_like
+from gpupca.inputs import ALL, Matrix, Rows, adapt
 
+EVERY_CLUSTER = Probes()
+CALIBRATED_HITS = 10  # a margin is measured from this hit, or a later one
 SPARE_HITS = 32  # rows whose scores float32 cannot tell apart
 FEW_QUERIES = 16  # for these, a rough segment is enough
 MANY_QUERIES = 128  # these repay the decoding of every code
 
 
-def search(
-    layout: Layout,
-    queries: Matrix,
-    codes: Matrix | Rows,
-    k: int,
-    device: str,
-    originals: Any = None,
-    allowed: Any = None,
-) -> tuple[Any, Any]:
-    """Scores and indices, in the kind and on the device of `queries`."""
-    count, n, dtype = queries.shape[0], codes.shape[0] or 0, result_dtype(queries.dtype)
-    mask = None if allowed is None else _mask(allowed, n)
-    available = _available(codes, mask)
-    k = min(k, available)
-    wanted = k if originals is None else min(rerank.shortlist_size(k), available)
-    scores = result_like(queries, (count, k), dtype)
-    indices = result_like(queries, (count, k), np.dtype(np.int64))
-    placed = codes if isinstance(codes, Matrix) and codes.gpu is not None else queries
-    backend = dispatch.for_applying(device, placed, count * n * queries.shape[1])
-    # A shortlist needs no float64, and is re-ranked whole so that a file is read once.
-    accuracy, step = (dtype, scan.QUERY_ROWS) if originals is None else (FLOAT32, rerank.QUERY_ROWS)
-    for span in slices(count if k else 0, step):
-        points = points_of(layout, queries.section(span))
-        with backend.scope(placed):
-            found = [
-                nearest(layout, backend, points[part], codes, mask, wanted, accuracy)
-                for part in slices(len(points), scan.QUERY_ROWS)
-            ]
-        values, rows = map(np.concatenate, zip(*found, strict=True))
-        if originals is not None:
-            take = partial(_codes_at, codes)
-            values, rows = rerank.reranked(originals, layout, points, values, rows, k, take)
-        scores.write(span, narrowed(values, dtype))
-        indices.write(span, rows)
-    return scores.result(), indices.result()
+class Corpus(NamedTuple):
+    layout: Layout
+    codes: Matrix | Rows
+    device: str
+    prepared: tuple[Codebook, tuple[Segment, ...]] | None = None  # else that is done as they pass
+
+
+class Allowed(NamedTuple):
+    """The rows that may be found."""
+
+    mask: HostArray | None
+    rows: int
+
+    @classmethod
+    def of(cls, mask: HostArray) -> "Allowed":
+        return cls(mask, int(np.count_nonzero(mask)))
+
+    @classmethod
+    def checked(cls, given: Any, n: int) -> "Allowed":
+        if given is None:
+            return cls(None, n)
+        if (mask := adapt(given)).dtype != np.bool_ or mask.shape != (n,):
+            raise ValueError(
+                f"allowed must hold True or False for each of the {n:,} codes, not {mask.dtype} of "
+                f"shape {mask.shape}"
+            )
+        return cls.of(np.ascontiguousarray(mask.host(ALL)))
 
 
 @np.errstate(all="ignore")
+def search(
+    corpus: Corpus,
+    queries: Matrix,
+    k: int,
+    allowed: Allowed,
+    probes: Probes | None = None,
+    rescoring: Rescoring | None = None,
+    accuracy: DType = FLOAT32,
+) -> tuple[Floats, HostArray]:
+    """Scores and rows, on the host. Without `probes`, those that the layout was calibrated for."""
+    layout, count = corpus.layout, queries.shape[0]
+    k = min(k, allowed.rows)
+    if not (count and k):
+        return np.empty((count, k)), np.empty((count, k), np.int64)
+    if count > rerank.QUERY_ROWS:  # whose shortlists are read together
+        sections = map(queries.section, slices(count, rerank.QUERY_ROWS))
+        found = [search(corpus, own, k, allowed, probes, rescoring, accuracy) for own in sections]
+        return _joined(found)
+    wanted = max(k, CALIBRATED_HITS) if probes is None and layout.centroids else k
+    if rescoring:
+        wanted, accuracy = max(rescoring.shortlist, 4 * k), FLOAT32
+    points = points_of(layout, queries)
+    asked = min(wanted, allowed.rows), allowed, probes or layout.default_probes, accuracy
+    if corpus.prepared:
+        scores, rows = _nearest(corpus, CPU, points, *asked)
+    else:
+        codes = corpus.codes
+        placed = codes if isinstance(codes, Matrix) and codes.gpu is not None else queries
+        backend = dispatch.for_applying(corpus.device, placed, points.size * (codes.shape[0] or 0))
+        with backend.scope(placed):
+            spans = slices(count, scan.QUERY_ROWS)
+            scores, rows = _joined(_nearest(corpus, backend, points[s], *asked) for s in spans)
+    if rescoring:
+        return _best_of(rescoring.scores(points, scores, rows), rows, layout, k)
+    return scores[:, :k], rows[:, :k]
+
+
 def narrowed(scores: Floats, dtype: DType) -> HostArray:
-    scores = scores.astype(dtype)
-    if not np.isfinite(scores).all():
+    if scores.size and not np.abs(scores).max() <= np.finfo(dtype).max:
         raise ValueError(f"the scores overflow {dtype}; pass float64 queries")
-    return scores
-
-
-def _mask(allowed: Any, n: int) -> Array:
-    mask = adapt(allowed)
-    if mask.dtype != np.bool_ or mask.shape != (n,):
-        raise ValueError(
-            f"allowed must hold True or False for each of the {n:,} codes, not {mask.dtype} of "
-            f"shape {mask.shape}"
-        )
-    return np.ascontiguousarray(mask.host(ALL))
+    return scores.astype(dtype)
 
 
 def points_of(layout: Layout, queries: Matrix) -> Floats:
-    if layout.metric == "cosine":
-        queries = COSINE.of_batch(queries)
+    """In float64, and for cosine of length 1."""
     points: Floats = queries.host(ALL).astype(np.float64, order="C")
+    squares = np.vecdot(points, points)
+    if all(1e-28 < square < 1e36 for square in squares.tolist()):  # as nearly all are
+        return points / np.sqrt(squares)[:, None] if layout.metric == "cosine" else points
+    if layout.metric == "cosine":
+        points = COSINE.of_batch(queries).host(ALL).astype(np.float64, order="C")
     if not np.isfinite(points).all():
         raise inputs.explain_sums(queries)
     return points
 
 
-@np.errstate(all="ignore")
-def nearest(
-    layout: Layout,
+def _nearest(
+    corpus: Corpus,
     backend: Backend,
     points: Floats,
-    codes: Matrix | Rows,
-    mask: Array,
     k: int,
+    allowed: Allowed,
+    probes: Probes,
     accuracy: DType,
 ) -> tuple[Floats, HostArray]:
-    """Scores and rows, on the host. There must be k rows to find. It belongs in a scope."""
-    book = layout.codebook() if backend is CPU and suits_tables(layout, len(points)) else None
-    if book and (found := _by_tables(layout, book, points, codes, mask, k, accuracy)):
-        return found
-    sizes = np.abs(points).max(axis=1)
-    fits_float32 = layout.fits_float32 and np.all((sizes == 0) | ((sizes > 1e-15) & (sizes < 1e15)))
-    # ‖c‖² − 2q·c cancels, in float32, for rows that are near each other and far from the mean.
-    working = accuracy if fits_float32 and layout.metric != "l2" else FLOAT64
-
-    wanted = min(k + SPARE_HITS, _available(codes, mask)) if backend is CPU else k
-
-    def by_products(shrink: int) -> tuple[Array, Array]:
-        best, score = scan.Best(backend, wanted), layout.costs(backend, points, working)
-        for first, batch, span in _blocks(codes, scan.block_rows(backend, *points.shape) // shrink):
-            costs = score(backend.fetch(batch, span))
-            if mask is not None:
-                own = mask[first : first + span.stop - span.start]
-                costs += backend.to_device(np.where(own, 0, np.inf).astype(working))
-            best.add(costs, first)
-        return best.in_order()
-
-    costs, rows = backend.shrinking(by_products)
-    scores = layout.scores(points, costs)
-    if backend is not CPU:
-        return scores, rows
-    return rerank.best_of(_tied(scores, rows, codes), rows, layout, k)
-
-
-def suits_tables(layout: Layout, queries: int) -> bool:
-    """A table has 16 entries, so it bounds a field of over 4 bits loosely. With many such fields,
-    each query would decode most of the rows for itself."""
-    return queries < MANY_QUERIES or bool(np.mean(layout.bits[layout.rest] > 4) < 1 / 4)
-
-
-def _tied(scores: Floats, rows: HostArray, codes: Matrix | Rows) -> Floats:
-    """Equal codes get one score. BLAS rounds a row by where it falls in a tile."""
-    numbers, places = np.unique(rows, return_inverse=True)
-    found = np.ascontiguousarray(_codes_at(codes, numbers))
-    kinds = np.unique(found.view(f"V{found.shape[1]}"), return_inverse=True)[1].ravel()[places]
-    kinds = kinds.reshape(rows.shape) + len(numbers) * np.arange(len(rows))[:, None]
-    _, first, same = np.unique(kinds, return_index=True, return_inverse=True)
-    return np.asarray(scores.ravel()[first][same].reshape(rows.shape))
-
-
-def _available(codes: Matrix | Rows, mask: Array) -> int:
-    return (codes.shape[0] or 0) if mask is None else int(np.count_nonzero(mask))
+    """There must be k rows to find. Only the compiled scan passes over any cluster."""
+    layout = corpus.layout
+    # A table has 16 entries, so it bounds a field of over 4 bits loosely. With many such fields,
+    # each query would decode most of the rows for itself.
+    suits_tables = (
+        len(points) < MANY_QUERIES
+        or probes != EVERY_CLUSTER
+        or np.mean(layout.bits[layout.rest] > 4) < 1 / 4
+    )
+    if backend is CPU and suits_tables:
+        wanted = k if accuracy == FLOAT32 else min(2 * k + SPARE_HITS, allowed.rows)
+        if found := _by_tables(corpus, points, wanted, allowed.mask, probes):
+            return found if accuracy == FLOAT32 else _in_float64(corpus, points, found[1], k)
+    spans = slices(len(points), scan.QUERY_ROWS)
+    return _joined(_by_products(corpus, backend, points[s], k, allowed, accuracy) for s in spans)
 
 
 def _by_tables(
-    layout: Layout,
-    book: Codebook,
-    points: Floats,
-    codes: Matrix | Rows,
-    mask: Array,
-    k: int,
-    accuracy: DType,
+    corpus: Corpus, points: Floats, k: int, mask: HostArray | None, probes: Probes
 ) -> tuple[Floats, HostArray] | None:
-    """The scan is in float32, so for float64 a longer list is scored again."""
-    wanted = k if accuracy == FLOAT32 else min(2 * k + SPARE_HITS, _available(codes, mask))
-    hits, is_rough = segment.Hits(points, wanted), len(points) <= FEW_QUERIES
-    for first, batch, span in _blocks(codes, segment.WINDOW_BYTES // layout.size):
-        if not hits.scan(book, [segment.prepare(book, batch.host(span), first, is_rough)], mask):
-            return None
-    scores, rows = hits.in_order(layout.metric == "l2")
-    if accuracy == FLOAT32:
-        return scores, rows
-    picked = inputs.as_rows(codes).picked(np.unique(rows))
+    runs: Iterable[tuple[Segment, ...]]
+    if corpus.prepared:
+        book, runs = corpus.prepared[0], corpus.prepared[1:]
+    elif made := corpus.layout.codebook():
+        book, is_rough = made, len(points) <= FEW_QUERIES
+        windows = _blocks(corpus.codes, segment.WINDOW_BYTES // book.size)
+        runs = ((segment.prepare(book, b.host(s), first, is_rough),) for first, b, s in windows)
+    else:
+        return None
+    if (found := segment.scan(book, runs, points, mask, k, probes)) is None:
+        return None
+    return np.maximum(found[0], 0) if corpus.layout.metric == "l2" else -found[0], found[1]
+
+
+def _in_float64(
+    corpus: Corpus, points: Floats, rows: HostArray, k: int
+) -> tuple[Floats, HostArray]:
+    """The best of a longer list from the tables, which are in float32."""
+    layout, picked = corpus.layout, inputs.as_rows(corpus.codes).picked(np.unique(rows))
     decoded = (
         (numbers[span], decoded_exactly(layout, block[span]))
         for numbers, block in picked
         for span in slices(len(block), rerank.PAIR_VALUES // points.shape[1])
     )
     scores = rerank.exact_scores(decoded, layout.metric, points, rows)
-    return rerank.best_of(_tied(scores, rows, codes), rows, layout, k)
+    return _best_of(_tied(scores, rows, corpus.codes), rows, layout, k)
+
+
+def _by_products(
+    corpus: Corpus, backend: Backend, points: Floats, k: int, allowed: Allowed, accuracy: DType
+) -> tuple[Floats, HostArray]:
+    layout, codes, sizes = corpus.layout, corpus.codes, np.abs(points).max(axis=1)
+    fits_float32 = layout.fits_float32 and np.all((sizes == 0) | ((sizes > 1e-15) & (sizes < 1e15)))
+    # ‖c‖² − 2q·c cancels, in float32, for rows that are near each other and far from the mean.
+    working = accuracy if fits_float32 and layout.metric != "l2" else FLOAT64
+    wanted = min(k + SPARE_HITS, allowed.rows) if backend is CPU else k
+
+    def lowest(shrink: int) -> tuple[Array, Array]:
+        best, score = scan.Best(backend, wanted), layout.costs(backend, points, working)
+        for first, batch, span in _blocks(codes, scan.block_rows(backend, *points.shape) // shrink):
+            costs = score(backend.fetch(batch, span))
+            if allowed.mask is not None:
+                own = allowed.mask[first : first + span.stop - span.start]
+                costs += backend.to_device(np.where(own, 0, np.inf).astype(working))
+            best.add(costs, first)
+        return best.in_order()
+
+    costs, rows = backend.shrinking(lowest)
+    scores = layout.scores(points, costs)
+    return (
+        _best_of(_tied(scores, rows, codes), rows, layout, k) if backend is CPU else (scores, rows)
+    )
+
+
+def _best_of(scores: Floats, rows: HostArray, layout: Layout, k: int) -> tuple[Floats, HostArray]:
+    best = np.lexsort((rows, scores if layout.metric == "l2" else -scores))[:, :k]
+    queries = np.arange(len(rows))[:, None]
+    return scores[queries, best], rows[queries, best]
+
+
+def _joined(found: Iterable[tuple[Floats, HostArray]]) -> tuple[Floats, HostArray]:
+    scores, rows = map(np.concatenate, zip(*found, strict=True))
+    return scores, rows
+
+
+def _tied(scores: Floats, rows: HostArray, codes: Matrix | Rows) -> Floats:
+    """Equal codes get one score. BLAS rounds a row by where it falls in a tile."""
+    numbers, places = np.unique(rows, return_inverse=True)
+    found = np.ascontiguousarray(rerank.rows_at(codes, numbers))
+    kinds = np.unique(found.view(f"V{found.shape[1]}"), return_inverse=True)[1].ravel()[places]
+    kinds = kinds.reshape(rows.shape) + len(numbers) * np.arange(len(rows))[:, None]
+    _, first, same = np.unique(kinds, return_index=True, return_inverse=True)
+    return np.asarray(scores.ravel()[first][same].reshape(rows.shape))
 
 
 def _blocks(codes: Matrix | Rows, size: int) -> Iterator[tuple[int, Matrix, slice]]:
@@ -182,7 +225,3 @@ def _blocks(codes: Matrix | Rows, size: int) -> Iterator[tuple[int, Matrix, slic
         check_bytes(batch.dtype)
         yield from ((first + span.start, batch, span) for span in slices(batch.shape[0], size))
         first += batch.shape[0]
-
-
-def _codes_at(codes: Matrix | Rows, numbers: HostArray) -> HostArray:
-    return np.concatenate([block for _, block in inputs.as_rows(codes).picked(numbers)])

@@ -11,7 +11,7 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.base import forks
 from gpupca.base.dtypes import HostArray
 from gpupca.compression import kmeans, layouts, sample
-from gpupca.compression.calibration import HeldOut
+from gpupca.compression.calibration import calibrated
 from gpupca.compression.kernels import codebook
 from gpupca.compression.layouts import Clustered, Layout, Metric, Spectrum, clustered
 from gpupca.gather.accumulate import Accumulator
@@ -47,6 +47,7 @@ class Training:
 
         self.moments = Moments(device)  # of the rows, or for cosine of their directions
         self.gathered = accumulator_of(self.moments)
+        self.gathered.components = 0  # a code gives small variances no bits, so none is refined
         self.gathered.update(for_metric(metric).of_rows(X), check=see, last=True).divisor(0)
 
     @forks.held_off()
@@ -59,13 +60,10 @@ class Training:
             return plain
         check_options(size, self._metric, None, self._wanted)
         layout = Clustered.design(self._spectrum, *self._clusters, self._metric, size)
-        if self._held_out is None:
+        if self._query_count < 2:
             return layout
-        layout, recalls = self._held_out.calibrated(layout)
-        if not is_auto:
-            return layout
-        gains = recalls - self._held_out.recalls(plain)
-        return layout if gains.mean() > gains.std() / np.sqrt(len(gains)) else plain
+        queries, rows = np.split(self._rows, [self._query_count])
+        return calibrated(layout, plain if is_auto else None, queries, rows, self._device)
 
     @cached_property
     def _inliers(self) -> tuple[HostArray, float]:
@@ -90,13 +88,6 @@ class Training:
         return max(0, min(QUERIES, spare // 10))
 
     @cached_property
-    def _held_out(self) -> HeldOut | None:
-        if self._query_count < 2:
-            return None
-        queries, rows = np.split(self._rows, [self._query_count])
-        return HeldOut(queries, rows, self._metric, self._device)
-
-    @cached_property
     def _clusters(self) -> tuple[kmeans.Clusters, Spectrum]:
         rows, count = self._rows[self._query_count :], self._wanted
         if not isinstance(count, Integral):
@@ -114,7 +105,9 @@ class Training:
         return clusters, self._spectrum_of(kmeans.directions(rows, clusters))
 
     def _spectrum_of(self, rows: Any) -> Spectrum:
-        return Spectrum(Accumulator(self._device).update(rows, last=True))
+        gathered = Accumulator(self._device)
+        gathered.components = 0
+        return Spectrum(gathered.update(rows, last=True))
 
 
 def check_options(size: Any, metric: object, width: int | None, clusters: Any = None) -> None:

@@ -1,5 +1,6 @@
 """Outputs that appear whole or not at all."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -13,8 +14,11 @@ from gpupca.io.remote import Remote
 
 
 @contextmanager
-def new_file(path: PathLike) -> Iterator[BinaryIO]:
-    """A file under a temporary name, which takes the place of `path` if the block succeeds."""
+def new_file(path: PathLike, like: Path | None = None) -> Iterator[BinaryIO]:
+    """A file under a temporary name, which takes the place of `path` if the block succeeds.
+
+    Access to it follows that of `like`, or of the file that it replaces.
+    """
     if isinstance(url := located(path), Remote):
         with url.new_file() as sent:
             yield sent
@@ -22,53 +26,29 @@ def new_file(path: PathLike) -> Iterator[BinaryIO]:
     target = _file_target(path)
     with _temporary(target) as temporary:
         with temporary.open("xb") as file:
-            _copy_access(target, temporary)
+            copy_access(like or target, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(target)
+    _sync(target.parent)
 
 
 @contextmanager
-def new_folder(path: PathLike, like: Path) -> Iterator[Path]:
-    """The same for a folder, where there is none or an empty one. Access to it and to its files
-    follows that of `like`."""
+def new_folder(path: Path) -> Iterator[Path]:
+    """The same for a folder, where there is none."""
     target = _resolved(path)
     with _temporary(target) as temporary:
         temporary.mkdir()
-        _copy_access(like, temporary)
         yield temporary
-        for name in os.listdir(temporary):
-            _copy_access(like / name, temporary / name)
-        if target.exists() and os.listdir(target):
+        if target.exists():
             raise FileExistsError(f"{path} was written by another process meanwhile")
-        with suppress(FileNotFoundError):
-            target.rmdir()
         temporary.rename(target)
-
-
-def remove_folder(path: Path) -> None:
-    with _temporary(path) as hidden:
-        path.rename(hidden)
-
-
-def link_or_copy(old: Path, new: Path) -> None:
-    try:
-        new.hardlink_to(old)
-    except OSError:
-        with new_file(new) as file, old.open("rb") as source:
-            shutil.copyfileobj(source, file)
-        _copy_access(old, new)
+    _sync(target.parent)
 
 
 def is_partial(name: str) -> bool:
     return name.startswith(".") and name.endswith(".partial")
-
-
-def remove_partial(folder: Path) -> None:
-    """The parts that killed writers left. Only for a caller who knows that none is at work."""
-    for path in folder.glob(".part-*.partial"):
-        shutil.rmtree(path, ignore_errors=True)
 
 
 def check_output(output: PathLike, inputs: Iterable[PathLike], is_folder: bool = False) -> None:
@@ -91,6 +71,21 @@ def check_output(output: PathLike, inputs: Iterable[PathLike], is_folder: bool =
             raise type(error)(f"cannot write {output}: {error.strerror}") from None
 
 
+def _sync(folder: Path) -> None:
+    """So that a rename outlasts a power cut. Not every system can open a folder, or sync one."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
 def _file_target(path: PathLike) -> Path:
     target = _resolved(path)
     if target.exists() and not target.is_file():
@@ -106,7 +101,7 @@ def _resolved(path: PathLike) -> Path:
     return target
 
 
-def _copy_access(old: Path, new: Path) -> None:
+def copy_access(old: Path, new: Path) -> None:
     """Its owner, group and permissions, as far as this user and this file system allow."""
     if not old.exists():
         return

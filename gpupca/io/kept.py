@@ -1,60 +1,11 @@
 """Columns that travel with their rows, such as ids, as Arrow tables. They are never features."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from gpupca.base.dtypes import HostArray
-from gpupca.base.extras import pa, pq
+from gpupca.base.extras import pa
 from gpupca.inputs import Kept
 from gpupca.io.paths import Location
-from gpupca.io.readers import parquet
-from gpupca.io.readers.arrow_types import taken
-from gpupca.io.readers.columnar import KEPT_ROWS
-from gpupca.io.readers.shard import BadFile, pick
-
-
-@dataclass(frozen=True)
-class ColumnFile:
-    """Columns in Parquet of their own."""
-
-    source: Any  # a path, or the file's bytes as an Arrow buffer
-    schema: Any
-    rows: int
-
-    @classmethod
-    def open(cls, path: Path, names: Sequence[str] | None, is_held: bool = False) -> "ColumnFile":
-        """All of its columns, unless `names` picks some. One that is held outlives its file."""
-        source = path
-        if is_held:
-            with pa.memory_map(str(path)) as mapped:
-                source = mapped.read_buffer()
-        try:
-            file = parquet.columns_of(source)
-        except ValueError as error:
-            raise BadFile(f"{path} is truncated or damaged: {error}") from None
-        held = file.schema.names
-        kept = file.kept([pick(path, held, name, "column") for name in names or held])
-        return cls(source, kept.schema, file.rows or 0)
-
-    @classmethod
-    def of(cls, table: Any) -> "ColumnFile":
-        """A table in memory."""
-        sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, KEPT_ROWS)
-        return cls(sink.getvalue(), table.schema, len(table))
-
-    def batches(self, names: Sequence[str] | None = None) -> Iterator[Any]:
-        return parquet.columns_of(self.source).kept(names or self.schema.names).read()
-
-    def take(self, rows: HostArray) -> Any:
-        """Rows that are in order, each once."""
-        parts = parquet.picked(self.source, self.schema.names, KEPT_ROWS, rows)
-        tables = (type(part).from_arrays(part.columns, schema=self.schema) for part in parts)
-        return pa.Table.from_batches(tables, self.schema)
 
 
 def check_alike(schemas: Sequence[tuple[Location, Any]]) -> None:
@@ -114,26 +65,3 @@ def in_step(kept: Kept) -> Callable[[int], Any]:
 def whole(kept: Kept) -> Any:
     tables = (pa.Table.from_arrays(batch.columns, schema=kept.schema) for batch in kept.read())
     return pa.concat_tables([kept.schema.empty_table(), *tables])
-
-
-def of_rows(stores: Sequence[ColumnFile], rows: HostArray) -> Any:
-    """The columns of any rows, numbered through all of `stores`."""
-    wanted, places = np.unique(rows, return_inverse=True)
-
-    def parts() -> Iterator[Any]:
-        first = 0
-        for store in stores:
-            own = wanted[(wanted >= first) & (wanted < first + store.rows)] - first
-            yield store.take(own)
-            first += store.rows
-
-    joined = pa.concat_tables(parts(), promote_options="default")
-    return taken(joined, places)
-
-
-def converted(column: Any, field: Any) -> Any:
-    """With the type that `field` has, if no value changes by that."""
-    try:
-        return column.cast(field.type)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise ValueError(f"the kept column {field.name!r} holds {field.type}: {error}") from None

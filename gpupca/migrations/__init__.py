@@ -1,6 +1,6 @@
 """All that reads what earlier releases stored, and gives it in today's form, as plain data.
 
-Models, codecs and folders need nothing here, since each of their formats is still written.
+Models, and codecs without clusters, need nothing here, since those formats are still written.
 """
 
 from typing import Any

@@ -48,7 +48,11 @@ def _pca(state: State) -> State:
 
 
 def _codec(state: State) -> State:
-    if layout := state.get("_layout"):
+    if hasattr(layout := state.get("_layout"), "probed_rows"):  # format 3
+        tensors = {name: v for name, v in vars(layout).items() if hasattr(v, "shape") and v.shape}
+        groups = {"design": ("metric", "size", "agreement"), "calibration": ("probes", "loss")}
+        version, settings = 3, {g: {n: vars(layout)[n] for n in own} for g, own in groups.items()}
+    elif layout:
         version, (settings, tensors) = layout.VERSION, layout.contents()
     else:  # one class, with None for the fields that its format lacked
         tensors = {name: v for name, v in vars(state["_design"]).items() if v is not None}

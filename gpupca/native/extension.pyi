@@ -52,5 +52,5 @@ def prepare(kernel: str, *arguments: object) -> None:
     """A codebook's arrays and a segment's; the codes; the blocks to fill, from and to; is_rough."""
 
 def scan(kernel: str, *arguments: object) -> bool:
-    """A codebook's arrays, and each segment's; float64 queries; a mask; k, probes and the least
-    rows; and the hits' costs and rows. False if a query cannot be scored."""
+    """A codebook's arrays, and each segment's; float64 queries; a mask; k, probes and the
+    margin; and the hits' costs and rows. False if a query cannot be scored."""

@@ -72,10 +72,11 @@ def test_merge(backend, X, run):
 def test_compress_then_decompress(backend, X, run, metric):
     run("fit *.npy -k 1 -o model")
     run("compress *.npy --bytes 4 -o out")
-    run(f"compress *.npy --bytes 16 -o out --metric {metric}" + " --model model" * (metric == "l2"))
-    assert sorted(set(os.listdir("out")) - {".lock"}) == ["codec.safetensors", "codes.npy"]
-    codes = gpupca.load("out/codec.safetensors").encode(X)
-    assert (np.load("out/codes.npy") == codes).mean() > 0.999
+    run(
+        f"compress *.npy --bytes 16 -o out --force --metric {metric}"
+        + " --model model" * (metric == "l2")
+    )
+    assert gpupca.load("out").codec.bytes_per_vector == 16
     run("decompress out -o back")
     expected = X / np.linalg.norm(X, axis=1, keepdims=True) if metric == "cosine" else X
     assert np.linalg.norm(np.load("back") - expected) < 0.02 * np.linalg.norm(expected)
@@ -175,18 +176,20 @@ def test_demo(run, monkeypatch):
         ("transform codes 1.npy -o out", "an index, not a model"),
         ("transform 1.npy 1.npy -o out", "1.npy is data, but a model"),
         ("transform folder/keep 1.npy -o out", "not a gpupca file"),
-        ("transform codes/codec.safetensors 1.npy -o out", "is a codec"),
         ("merge model model -o out", "given twice"),
         ("merge model bare -o out", "no moments"),
         ("merge model white -o out", "different whiten"),
         ("merge model -o model", "would replace the input"),
-        ("compress 1.npy nan.npy --bytes 4 --metric l2 --model model -o codes", "row 3 of nan.npy"),
+        (
+            "compress 1.npy nan.npy --bytes 4 --metric l2 --model model -o codes --force",
+            "row 3 of nan.npy",
+        ),
         ("compress 1.npy --bytes 4 --model model -o out", "unit rows"),
         ("compress 1.npy --bytes 4 -o folder", "other than codes"),
-        ("compress codes/codes.npy --bytes 2 -o codes", "would replace the input"),
+        ("compress 1.npy --bytes 2 -o codes", "holds another index"),
         ("compress 1.npy --bytes 96 -o out", "at most 16 bytes"),
         ("decompress folder -o out", "no file"),
-        ("decompress codes -o codes/codes.npy", "would replace the input"),
+        ("decompress codes -o codes/gpupca-index.safetensors --force", "part of an index"),
         ("evaluate 1.npy --bytes 4,x", "--bytes takes"),
         ("evaluate narrow.npy --bytes 1", "at least 20 rows"),
         ("evaluate 1.npy nan.npy --bytes 4 --metric ip", "row 3 of nan.npy"),
@@ -249,14 +252,13 @@ def test_kill_leaves_the_old_output(X, run, number):
     run("compress 1.npy --bytes 4 -o out")
     before = snapshot()
     die = f"""
-import os, gpupca.compression.index.stored as command
-write = command.write_rows
-command.write_rows = lambda *args: (write(*args), os.kill(os.getpid(), {int(number)}))"""
-    assert in_a_process("compress 2.npy --bytes 8 -o out", die).returncode in (-9, 143)
+import os
+os.fsync = lambda _: os.kill(os.getpid(), {int(number)})"""
+    assert in_a_process("compress 2.npy --bytes 8 -o out --force", die).returncode in (-9, 143)
     after = snapshot()
     if number == signal.SIGKILL:  # nothing can clean up, but what is left is hidden
         after = {path: data for path, data in after.items() if ".partial" not in str(path)}
-    assert after == before
+    assert {path: data for path, data in after.items() if path.name != ".lock"} == before
 
 
 @pytest.mark.slow

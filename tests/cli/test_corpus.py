@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 
 import gpupca
 from tests.cli.test_cli import snapshot
@@ -37,9 +38,10 @@ def X(rng, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("gpupca.io.readers.columnar.DECODED_VALUES", 24 * 70)
     monkeypatch.setattr("gpupca.io.readers.columnar.KEPT_ROWS", 111)
-    monkeypatch.setattr("gpupca.io.kept.KEPT_ROWS", 111)
+    for module in ("files", "part", "snapshot"):
+        monkeypatch.setattr(f"gpupca.compression.index.{module}.GROUP_ROWS", 130)
     monkeypatch.setattr("gpupca.io.writers.parquet.GROUP_ROWS", 50)
-    monkeypatch.setattr("gpupca.compression.index.hits.HITS_AT_ONCE", 40)
+    monkeypatch.setattr("gpupca.cli.search.HITS_AT_ONCE", 40)
     X = correlated(rng, N, 24, np.float32, offset=1)
     table = SIDE.append_column("vector", pa.array(list(X)))
     for name, rows in {
@@ -97,8 +99,8 @@ def test_two_weeks_then_search(backend, X, run, metric):
     before = snapshot()
     run(f"compress new --codec week1 {KEEP} -o week2")
     assert before.items() <= snapshot().items()
-    codec, queries = gpupca.load("week2/codec.safetensors"), np.load("q.npy")
-    codes = np.concatenate([np.load(f"week{week}/codes.npy") for week in (1, 2)])
+    codec, queries = gpupca.load("week2").codec, np.load("q.npy")
+    codes = codec.encode(X)
     for extra, originals in [("", None), ("--rerank corpus/1.parquet corpus/2.parquet new", X)]:
         assert "140 hits" in run(f"search week1 week2 --queries q.npy {extra} -k 7 -o hits.parquet")
         hits, (scores, rows) = (
@@ -129,9 +131,8 @@ def test_hits_on_the_terminal_are_plain_text(X, run):
 def test_a_folder_from_the_first_release(X, run):
     old, rows = ROOT / "tests/fixtures/v1/ip", ROOT / "tests/fixtures/v1/rows.npz"
     run(f"compress {rows} --key rows --codec {old} -o again")
-    assert all(
-        (old / file.name).read_bytes() == file.read_bytes() for file in Path("again").iterdir()
-    )
+    [codes] = map(safetensors.numpy.load_file, Path("again").glob("*.codes.*"))
+    np.testing.assert_array_equal(codes["codes"], np.load(old / "codes.npy"))
     lines = run(f"search {old} again --queries {rows} --key other -k 2").splitlines()
     assert int(lines[2].split()[3]) == int(lines[1].split()[3]) + 40
     assert "(format 1)" in run(f"info {old}")
@@ -142,7 +143,8 @@ def test_info_on_a_codec_and_a_folder(X, run):
     text = run("info week1")
     for fact in ("24 values in 16 bytes, for ip (format 2)", "600 rows", "6 times", "id (uint64)"):
         assert fact in text
-    assert "rows in" not in run("info week1/codec.safetensors")
+    gpupca.load("week1").codec.save("codec")
+    assert "rows in" not in run("info codec")
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,10 @@ def test_info_on_a_codec_and_a_folder(X, run):
         ("search week1 --queries q.npy --keep nope", "no single column named 'nope'"),
         ("search week1 --queries q.npy --rerank new --key vector", "300 rows, but there are 600"),
         ("search week1 --queries q.npy -o hits.csv", "should end in .parquet"),
-        ("search week1 --queries q.npy -o week1/columns.parquet", "would replace the input"),
+        (
+            "search week1 --queries q.npy -o week1/0123456789abcdef.columns.parquet",
+            "part of an index",
+        ),
         ("compress new --codec week1 -o week1 --key vector", "would replace the input"),
         ("compress new --codec week1 --bytes 96 -o out", "fixes the codes at 8 bytes"),
         ("compress new --key vector --bytes 8 -o out.parquet", "writes a folder"),

@@ -44,7 +44,7 @@ def notes(capsys, line):
     ("line", "message"),
     [
         *((f"fit -o a{e} data", "other than a model") for e in (".npy", ".safetensors", ".csv.gz")),
-        ("fit data -o codes/codec.safetensors", "other than a model"),
+        ("fit data -o codes/gpupca-index.safetensors", "part of an index"),
         ("merge model -o a.npy", "other than a model"),
         ("decompress codes -o model", "other than rows"),
         ("search codes --queries a.npy -o a.parquet", "other than hits"),
@@ -54,7 +54,7 @@ def notes(capsys, line):
         ("search codes --queries a.npy --rerank data -o data/hits.parquet", "read as a part of"),
         ("fit data -o data/model.npz", "read as a part of data"),
         ("fit a.npy -o own/notes.md", "other than a model"),
-        ("transform model a.npy -o codes/codes.npy --force", "part of an index"),
+        ("transform model a.npy -o codes/gpupca-index.safetensors --force", "part of an index"),
         ("compress a.npy --bytes 2 -o own", "other than codes"),
         ("transform model data -o linked/out.npy", "read as a part of data"),
         ("fit data -o data", "not a plain file"),
@@ -91,7 +91,7 @@ def test_an_unwritable_output_is_found_first(X, run, monkeypatch, line):
 def test_outputs_replace_their_own_kind_and_are_no_shards(X, run):
     for _ in range(2):
         assert "of 300 × 8" in run("fit data -o data/model.safetensors")
-        assert "wrote 300 codes" in run("compress data --bytes 4 -o data/codes")
+        assert "wrote 300 codes" in run("compress data --bytes 4 -o data/codes --force")
         run("transform model data/*.npy -o data/out.parquet")
         Path("data/out.parquet").unlink()
         run("search codes --queries a.npy -o hits.parquet")
@@ -105,11 +105,11 @@ def test_a_model_and_rows_in_each_others_place(X, run, capsys):
 
 
 def test_a_replaced_output_keeps_its_permissions(X, run):
-    modes = {"model": 0o600, "codes": 0o750, "codes/codes.npy": 0o640}
+    modes = {"model": 0o600, "codes": 0o750, "codes/gpupca-index.safetensors": 0o640}
     for name, mode in modes.items():
         os.chmod(name, mode)
     run("fit data -o model")
-    run("compress data --bytes 2 -o codes")
+    run("compress data --bytes 2 -o codes --force")
     assert {name: stat.S_IMODE(os.stat(name).st_mode) for name in modes} == modes
 
 

@@ -12,7 +12,7 @@ from gpupca.backends import dispatch
 from gpupca.backends.cpu.backend import CPU
 from gpupca.compression import kmeans
 from gpupca.native import kernels
-from tests.compression.test_codec import METRICS
+from tests.compression.test_codec import METRICS, unit
 from tests.compression.test_search import assert_nearest, recall
 from tests.support.reference import clumped, correlated
 from tests.support.simulator.machine import state
@@ -115,6 +115,55 @@ def test_the_default_probes_lose_under_a_point(rng, metric, kind):
         assert fewest < whole - 0.1
 
 
+@pytest.mark.parametrize("metric", METRICS)
+def test_queries_between_the_clusters_probe_further(rng, metric):
+    """Each is the mean of six rows."""
+    X = rng.standard_normal((60, 32))[rng.integers(60, size=5000)] + rng.normal(0, 1, (5000, 32))
+    X, queries = unit(X), unit(X[:3600].reshape(600, 6, 32).sum(axis=1))
+    index = Index.fit(X, 16, metric, clusters=128)
+    truth = np.argpartition(costs(queries, X, metric), 10)[:, :10]
+    whole, default, few = (
+        recall(index.search(queries, probes=n)[1], truth) for n in (128, None, 8)
+    )
+    assert default > whole - 0.015
+    assert few < whole - 0.03 or not kernels.is_compiled()
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("offset", [0, 300])
+def test_clusters_are_probed_in_their_exact_order(rng, metric, offset):
+    """Far from 0, and in two groups far apart, where the rough ranking cannot tell them apart."""
+    X = clumped(rng, 600, 19) + offset * np.repeat([[1], [2]], 300, axis=0)
+    index = Index.fit(X, 12, metric, clusters=70)
+    layout, codes = index.codec._layout, index.codec.encode(X)
+    centroids = layout.origin + layout.centroid_steps * layout.centroid_scales[:, None]
+    ranks = costs(
+        X[::30], centroids * layout.centroid_stretches[:, None], metric.replace("cosine", "ip")
+    )
+    ranks[:, np.bincount(codes[:, 0] % 128, minlength=70) == 0] = np.inf
+    probed = codes[index.search(X[::30], 1, probes=1)[1][:, 0], 0] % 128
+    if kernels.is_compiled():
+        np.testing.assert_allclose(ranks[np.arange(20), probed], ranks.min(axis=1), 1e-9)
+
+
+def test_inner_products_of_unit_rows_find_as_much_as_cosines(backend, rng):
+    X = unit(
+        rng.standard_normal((40, 64))[rng.integers(40, size=3500)] + rng.normal(0, 0.8, (3500, 64))
+    )
+    truth = np.argpartition(-X[:500] @ X[500:].T, 10)[:, :10]
+
+    cosine, ip = (Index.fit(X[500:], 16, metric, clusters=64) for metric in ("cosine", "ip"))
+    assert recall(ip.search(X[:500])[1], truth) > recall(cosine.search(X[:500])[1], truth) - 0.015
+    mixed = X[:300] * np.tile([1, 0.9, 1.5], 100)[:, None]  # later rows keep their own lengths
+    codes = backend.get(ip.codec.encode(backend.put(mixed)))
+    decoded = backend.get(ip.codec.decode(backend.put(codes)))
+    lengths = np.linalg.norm(decoded, axis=1).reshape(100, 3)
+    np.testing.assert_allclose(lengths.mean(axis=0), [1, 0.9, 1.5], 0.03)
+    np.testing.assert_allclose(lengths[:, 0], 1, 1e-5)
+    for queries in (X[:9], X[:1]):
+        assert_nearest(ip.codec.search(queries, codes, 150), queries, decoded, "ip", 150)
+
+
 def test_impossible_clusters_are_refused(rng):
     X = rng.standard_normal((50, 8))
     for size, clusters, message in [
@@ -146,11 +195,15 @@ def test_wild_rows_do_not_spoil_the_others(rng, metric, clusters, count, size):
 
 
 @pytest.mark.parametrize("metric", METRICS)
-@pytest.mark.parametrize("count", [3, 20, 100])
-def test_a_codec_fitted_on_few_rows_serves_later_ones(rng, metric, count):
-    X = rng.standard_normal((1000, 128))
-    X /= np.linalg.norm(X, axis=1, keepdims=True)
-    assert error(Codec.fit(X[:count], 64, metric), X) < 0.4 * np.linalg.norm(X)
+@pytest.mark.parametrize("size", [12, 32, 64])
+@pytest.mark.parametrize("first", ["one", "copies", "two", "twenty", "a topic"])
+def test_a_codec_fitted_on_few_rows_serves_later_ones(rng, metric, size, first):
+    """Nearly as well as one that was fitted on them all, which here is a random rotation."""
+    X = unit(rng.standard_normal((600, 128)))
+    topic = unit(rng.standard_normal((12, 3)) @ X[:3])
+    few = {"one": X[:1], "copies": X[[0] * 5], "two": X[:2], "twenty": X[:20], "a topic": topic}
+    index = Index.fit(few[first], size, metric).add(X)
+    assert error(index.codec, X) < 1.5 * error(Codec.fit(X, size, metric), X)
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -160,3 +213,17 @@ def test_originals_in_another_order_are_refused(rng, metric):
     codec.search(X[:20], codec.encode(X), rerank=X.astype(np.float16))
     with pytest.raises(ValueError, match="in the same order"):
         codec.search(X[:20], codec.encode(X), rerank=np.roll(X, 200, axis=0))
+
+
+def test_evaluate_gives_what_an_index_serves(rng, monkeypatch):
+    monkeypatch.setattr(
+        "gpupca.compression.calibration.MOST_LOSSES", (0.3, 0.3)
+    )  # so that probes matter
+    queries, rows = np.split(unit(rng.standard_normal((2100, 24))), [100])
+    [found] = gpupca.evaluate(rows, 12, queries=queries, clusters=64).results
+    index, truth = Index.fit(rows, 12, clusters=64), np.argsort(-queries @ rows.T)[:, :10]
+    assert found.recall == pytest.approx(recall(index.search(queries)[1], truth))
+    reranked = recall(index.search(queries, rerank=rows)[1], truth)
+    assert found.reranked_recall == pytest.approx(reranked)
+    whole = recall(index.search(queries, probes=64)[1], truth)
+    assert found.recall < whole - 0.03 or not kernels.is_compiled()

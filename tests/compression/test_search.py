@@ -1,7 +1,10 @@
 """The compiled scan, masks, re-ranking, and rows of uneven length."""
 
+from functools import partial
+
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -73,8 +76,8 @@ def test_scan_gives_numpys_results(X, monkeypatch, metric, dtype):
 def test_many_queries_of_an_index_without_clusters(X, rng, monkeypatch, metric, size, by_tables):
     """Windows end in the middle of blocks, and codes of many bits go to BLAS instead."""
     monkeypatch.setattr(segment, "WINDOW_BYTES", 1010)
-    scans, scan = [], segment.Hits.scan
-    monkeypatch.setattr(segment.Hits, "scan", lambda *given: scans.append(1) or scan(*given))
+    scans, scan = [], segment.scan
+    monkeypatch.setattr(segment, "scan", lambda *given: scans.append(1) or scan(*given))
     codec, allowed = Codec.fit(X, size, metric), rng.random(len(X)) < 0.7
     index = gpupca.Index(codec).add(X[:1000]).add(X[1000:])
     queries, rows = X[: search.MANY_QUERIES] + 1, codec.decode(codec.encode(X))
@@ -217,3 +220,16 @@ def test_l2_keeps_its_order_in_clusters_far_apart(backend, rng):
     distances = exact_scores(X[::60], decoded, "l2")
     tenth = np.sort(distances)[:, 9:10]
     assert (np.take_along_axis(distances, found, 1) <= tenth * 1.001).all()
+
+
+def test_queries_and_originals_are_picked_by_name(X, tmp_path):
+    frame = pd.DataFrame(X, columns=[f"c{at}" for at in range(X.shape[1])])
+    (turned := frame[frame.columns[::-1]]).to_parquet(tmp_path / "rows.parquet")
+    turned[:9].to_parquet(tmp_path / "queries.parquet")
+    rows, queries = (gpupca.open(tmp_path / f"{name}.parquet") for name in ("rows", "queries"))
+    index = gpupca.Index.fit(frame, 16)
+    for find in (index.search, partial(index.codec.search, codes=index.codec.encode(X))):
+        assert_nearest(find(queries, rerank=rows), X[:9], X, "cosine", 10, 1e-6)
+        for asked, originals in ((turned[:9], None), (frame[:9], turned)):
+            with pytest.raises(ValueError, match="feature names should match"):
+                find(asked, rerank=originals)

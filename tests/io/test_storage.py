@@ -254,3 +254,15 @@ def test_clustered_codes_in_parts(backend, metric):
     if metric == "cosine":
         by_hand /= np.linalg.norm(by_hand, axis=1, keepdims=True)
     np.testing.assert_allclose(by_hand, decoded, atol=1e-4)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "ip", "l2"])
+def test_an_index_with_a_manifest(metric):
+    with np.load(RELEASED[3] / "expected.npz") as expected:
+        rows, vectors, hits = expected["rows"], expected[metric], expected[f"{metric}_hits"]
+    index = gpupca.load(folder := RELEASED[3] / metric)
+    assert index.columns()["year"].to_pylist() == [2000 + row for row in range(100) if row != 3]
+    np.testing.assert_allclose(index.vectors(index.ids), vectors, atol=1e-5)
+    np.testing.assert_array_equal(index.search(rows[:9], 5, probes=6)[1].astype(str), hits)
+    stored = (safetensors.numpy.load_file(file)["codes"] for file in folder.glob("*.codes.*"))
+    np.testing.assert_array_equal(index.codec.encode(rows[:80]), max(stored, key=len))

@@ -16,6 +16,7 @@ import gpupca
 from gpupca import cli
 from gpupca.compression import layouts
 from gpupca.io import container
+from gpupca.io.index_files import MANIFEST
 from gpupca.model import model_file
 from tests.support.files import rows_for, write
 
@@ -84,7 +85,7 @@ def corrupt(path, line, *, sealed):
 
 def forge(path, line):
     """Nonsense under a valid checksum, as a hostile writer would make it."""
-    file = container.read(path, {"pca": model_file.VERSION, "codec": layouts.VERSION})
+    file = container.read(path, {"pca": model_file.VERSION, "codec": layouts.VERSION, "index": 1})
     values = st.sampled_from([None, -1, 2**70, 1e308, float("nan"), "x", [], {}, [[1]], True])
     keys = [
         (k, j) for k, v in file.settings.items() for j in (None, *(v if type(v) is dict else ()))
@@ -124,22 +125,23 @@ def main():
     for path in paths:
         corrupt(path, f"transform model {path} -o out", sealed=path.suffix == ".npz")
     corrupt(Path("model"), "transform model rows.npy -o out", sealed=True)
-    corrupt(Path("codes/codec.safetensors"), "decompress codes -o out", sealed=True)
-    corrupt(Path("codes/codes.npy"), "decompress codes -o out", sealed=False)
+    for path in Path("codes").glob("*.safetensors"):
+        corrupt(path, "decompress codes -o out --force", sealed=True)
     for line in ("transform model rows.npy -o out", "merge model -o out", "info model"):
         forge(Path("model"), line)
-    forge(Path("codes/codec.safetensors"), "decompress codes -o out")
 
     gpupca.PCA(2, normalize=True, missing="mean").fit(X).save("prepared")
     forge(Path("prepared"), "transform prepared rows.npy -o out")
     wide = np.random.default_rng(0).standard_normal((60, 20))
+    np.save("wide.npy", wide)
     for name, options in (("lengths", {"metric": "ip"}), ("clusters", {"clusters": 4})):
         index = gpupca.Index.fit(wide, 16, **options)
         index.save(name)
         index.add(wide[:5]).remove([3])
         index.save(name)
-        corrupt(Path(name, "part-1/removed.npy"), f"decompress {name} -o out", sealed=False)
-        forge(Path(name, "codec.safetensors"), f"decompress {name} -o out")
+        forge(Path(name, MANIFEST), f"decompress {name} -o out --force")
+        index.codec.save(f"{name}.codec")
+        forge(Path(f"{name}.codec"), f"compress wide.npy --codec {name}.codec -o again --force")
 
 
 if __name__ == "__main__":

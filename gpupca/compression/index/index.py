@@ -1,43 +1,38 @@
 """The public wrapper of an index."""
 
-from collections.abc import Iterable
-from contextlib import nullcontext
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from gpupca import inputs
+from gpupca.backends.cpu import threads
 from gpupca.base.dtypes import HostArray, result_dtype
+from gpupca.base.extras import pa
 from gpupca.base.locks import lock_of, locked
 from gpupca.base.ranges import slices
 from gpupca.compression import later_rows
-from gpupca.compression import rerank as reranking
-from gpupca.compression.codec import Codec, check_k, check_queries, encoding_of, layout_of
-from gpupca.compression.index import stored
-from gpupca.compression.index.catalogue import Catalogue, id_column
-from gpupca.compression.index.folder import Folder, written_here
-from gpupca.compression.index.ids import Ids
-from gpupca.compression.index.segments import Segments
+from gpupca.compression.codec import Codec, check_k, encoding_of, layout_of, queries_for
+from gpupca.compression.index import files, store
+from gpupca.compression.index.columns import ID, spelled, with_ids
+from gpupca.compression.index.ids import Lookup, as_ids
+from gpupca.compression.index.part import CODES, RESIDUALS, Part
+from gpupca.compression.index.snapshot import MOST_ROWS, Snapshot
+from gpupca.compression.kernels.segment import Probes
 from gpupca.compression.layouts import Metric
-from gpupca.compression.maps import BYTES
-from gpupca.compression.search import narrowed, points_of
+from gpupca.compression.refine import Kind, Refinement, check_kind
+from gpupca.compression.sample import Sample
+from gpupca.compression.search import narrowed, search
 from gpupca.compression.training import ClusterCount
-from gpupca.inputs import Matrix, Rows
+from gpupca.inputs import ALL, Kept, Matrix, Rows
 from gpupca.inputs.spool import repeatable
 from gpupca.io import kept
-from gpupca.io.paths import PathLike, located
+from gpupca.io.paths import Location, PathLike, located
 from gpupca.solve.options import is_count
 
-LOAD_ATTEMPTS = 20
-
-
-class _Saved(NamedTuple):
-    """What a folder held when this index last read or wrote it."""
-
-    version: object
-    live: HostArray
-    lineage: object
+ENCODED_ROWS, REFINED_VALUES = 1 << 17, 1 << 19  # at a time
 
 
 class Index:
@@ -50,10 +45,13 @@ class Index:
     ----------
     codec : Codec
         For an empty index. `Index.fit` makes both from rows.
+    refine : "int8" or "float16", optional
+        Also store what each code leaves of its row, and score every search's shortlist by that.
 
     Attributes
     ----------
     codec : Codec
+    refine : str or None
     ids : ndarray
         Of the rows that it holds, in the order that they were added.
 
@@ -69,14 +67,11 @@ class Index:
     ['doc7']
     """
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec, *, refine: Kind | None = None) -> None:
         if not isinstance(codec, Codec):
             raise TypeError(f"expected a Codec, not {type(codec).__name__}; see Index.fit")
-        layout = layout_of(codec)
-        self._codec = codec
-        # One tuple, so that a search on another thread gets both halves of a change.
-        self._state = Segments(layout, layout.codebook()), Catalogue(np.empty(0, bool))
-        self._saved: dict[Path, _Saved] = {}
+        self._snapshot = Snapshot(codec, Refinement.of(layout_of(codec), refine))
+        self._known: set[str] = set()  # its identity, and the revisions that it has read or saved
 
     @classmethod
     def fit(
@@ -87,6 +82,7 @@ class Index:
         *,
         ids: Any = None,
         columns: Any = None,
+        refine: Kind | None = None,
         clusters: ClusterCount = "auto",
         device: str = "auto",
     ) -> Self:
@@ -94,50 +90,56 @@ class Index:
 
         By default a code has 96 bytes, or one for each column if that is fewer.
         """
-        ids = _checked(ids)
+        check_kind(refine)
         with repeatable(inputs.as_input(X)) as rows:
-            _check_given_once(rows, ids, columns)
-            if isinstance(rows, Matrix):  # so that a wrong count is refused before the work
-                Catalogue(np.empty(0, bool)).added(rows.shape[0], ids, None)
-            index = cls(Codec.fit(rows, bytes_per_vector, metric, device=device, clusters=clusters))
-            index._add(rows, encoding_of(index.codec).of_batches(rows), ids, columns)
+            given = _columns_of(rows, ids, columns)
+            codec = Codec.fit(rows, bytes_per_vector, metric, device=device, clusters=clusters)
+            index = cls(codec, refine=refine)
+            index._snapshot = index._snapshot.added(index._encoded(rows).with_columns(given))
         return index
 
     @property
     def codec(self) -> Codec:
-        return self._codec
+        return self._snapshot.codec
+
+    @property
+    def refine(self) -> Kind | None:
+        return self._snapshot.refine
 
     @property
     def ids(self) -> HostArray:
-        catalogue = self._state[1]
-        return catalogue.ids_at(np.flatnonzero(catalogue.live))
+        snapshot = self._snapshot
+        return snapshot.ids_at(np.flatnonzero(snapshot.live))
 
     def add(self, X: Any, ids: Any = None, *, columns: Any = None) -> Self:
-        """A row whose id is there already replaces the old one. If this raises, nothing changed.
+        """Add rows, or one 1-D vector. If this raises, nothing changed.
 
-        Without ids, rows are numbered from 0 in the order that they were added. `columns` is a
-        frame, an Arrow table or a dict of other things to keep with each row. A data set's
+        A row whose id is there already replaces the old one, and keeps the columns that are not
+        given. Without ids, rows are numbered from 0 in the order that they were added. `columns`
+        is a frame, an Arrow table or a dict of other things to keep with each row. A data set's
         kept columns take its place, and the one named "id" that of `ids`.
         """
-        _check_given_once(rows := inputs.as_input(X), ids, columns)
-        self._add(rows, later_rows.encoded(self._codec, rows), _checked(ids), columns)
+        X, is_one = _as_rows(X)
+        if is_one and isinstance(columns, Mapping):
+            columns = {name: v if np.ndim(v) else [v] for name, v in columns.items()}
+        given = _columns_of(rows := inputs.as_input(X), ids, columns)
+        part = self._encoded(rows, sample := Sample(*later_rows.SAMPLE)).with_columns(given)
+        later_rows.check_fit(layout_of(self.codec), sample.shuffled())
+        with lock_of(self):
+            self._become(self._snapshot.added(part))
         return self
 
     @locked
     def remove(self, ids: Any) -> int:
         """Returns the number of rows that were removed. Unknown ids are passed over."""
-        segments, before = self._state
-        self._state = segments, (after := before.without(before.holding(ids)))
-        return before.count - after.count
+        (before := self._snapshot).check_ids()
+        self._become(before.without(before.find(as_ids(ids))[1]))
+        return before.count - len(self)
 
     @locked
     def compact(self) -> Self:
-        """Free the space of removed and replaced rows. The next `save` writes everything again."""
-        segments, before = self._state
-        if before.count < len(before.live):
-            codes = segments.codes_at(np.flatnonzero(before.live))
-            self._state = Segments(segments.layout, segments.book).plus(codes), before.compacted()
-        self._saved = {path: old._replace(lineage=None) for path, old in self._saved.items()}
+        """Free the space of removed and replaced rows. The next `save` writes the rest again."""
+        self._become(self._snapshot.compacted())
         return self
 
     def search(
@@ -147,153 +149,189 @@ class Index:
         *,
         probes: int | None = None,
         allowed: Any = None,
+        where: Any = None,
+        threshold: float | None = None,
+        columns: bool | Sequence[str] = False,
         rerank: Any = None,
-    ) -> tuple[HostArray, HostArray]:
+    ) -> tuple[Any, ...]:
         """The `(scores, ids)` of each query's k nearest rows, nearest first; 1-D for one query.
 
-        `probes` is the number of clusters to scan; the default loses under a point of recall.
-        `allowed` is the ids that may be found. `rerank` is every row that was added, in order, by
-        which a longer list is scored exactly. With fewer than k to choose from, all are given.
+        With fewer than k to choose from, all are given.
+
+        Parameters
+        ----------
+        probes : int, optional
+            The number of clusters to scan. By default each query probes as far as it needs to.
+        allowed : ids, optional
+            Find only these.
+        where : pyarrow.compute.Expression, optional
+            Find only rows whose kept columns match. The last few expressions' masks are kept.
+        threshold : float, optional
+            Give only hits that score at least this; for l2, at most. Several queries then get a
+            list of arrays each for the scores and the ids.
+        columns : bool, or names
+            Also return an Arrow table of these kept columns, with a row for each hit in turn.
+        rerank : array or data set, optional
+            Every row added since the last `compact`, by which a longer list is scored exactly.
         """
-        check_k(k)
-        if probes is not None and not is_count(probes, 1):
-            raise ValueError(f"probes must be a positive whole number, not {probes!r}")
-        segments, catalogue = self._state
-        points, is_one = _as_queries(queries)
-        check_queries(self._codec, points)
-        available, n = catalogue.count, len(catalogue.live)
-        mask = None if available == n else catalogue.live
-        if allowed is not None:
-            available = int(np.count_nonzero(mask := catalogue.holding(allowed, "allowed")))
-        k = wanted = min(int(k), available)
-        if rerank is not None:
-            rerank = reranking.checked(rerank, segments.layout, n)
-            wanted = min(reranking.shortlist_size(k), available)
-        shape = points.shape[0], k
-        scores, rows = np.empty(shape), np.empty(shape, np.int64)
-        for span in slices(shape[0] if k else 0, reranking.QUERY_ROWS):
-            part = points if span.stop - span.start == shape[0] else points.section(span)
-            found = segments.nearest(part, mask, k, wanted, probes)
-            if rerank is not None:
-                asked = segments.layout, points_of(segments.layout, part)
-                found = reranking.reranked(rerank, *asked, *found, k, segments.codes_at)
-            scores[span], rows[span] = found
-        scores, ids = narrowed(scores, result_dtype(points.dtype)), catalogue.ids_at(rows)
-        return (scores[0], ids[0]) if is_one else (scores, ids)
+        snapshot, (queries, is_one) = self._snapshot, _as_rows(queries)
+        points = queries_for(snapshot.codec, queries)
+        asked = checked(k, probes, threshold)
+        permitted, rescoring = snapshot.allowed(where, allowed), snapshot.rescoring(rerank)
+        found, rows = search(snapshot.held, points, int(k), permitted, asked, rescoring)
+        scores, ids = narrowed(found, result_dtype(points.dtype)), snapshot.ids_at(rows)
+        hits: list[Any] = [scores, ids]
+        if threshold is not None:
+            is_near = are_near(scores, threshold, snapshot.codec.metric)
+            hits = [[own[near] for own, near in zip(a, is_near, strict=True)] for a in hits]
+            rows = rows[is_near]
+        if is_one:
+            hits = [hits[0][0], hits[1][0]]
+        if columns is not False and columns is not None:
+            names = None if columns is True else [columns] if isinstance(columns, str) else columns
+            hits.append(snapshot.table(rows.ravel(), names, is_held=True))
+        return tuple(hits)
 
     def columns(self, ids: Any = None) -> Any:
         """The kept columns as an Arrow table: of these ids in turn, or of all the rows."""
-        catalogue = self._state[1]
-        if ids is None:
-            return catalogue.table(np.flatnonzero(catalogue.live))
-        wanted = Ids.of(ids.ravel() if isinstance(ids, np.ndarray) else ids)
-        rows = np.flatnonzero(catalogue.holding(wanted))
-        row_of = dict(zip(catalogue.ids_at(rows).tolist(), rows.tolist(), strict=True))
-        if unknown := [id for id in wanted.values.tolist() if id not in row_of]:
-            raise ValueError(f"this index has no id {unknown[0]!r}")
-        return catalogue.table(np.array([row_of[id] for id in wanted.values.tolist()], np.int64))
+        snapshot = self._snapshot
+        rows = np.flatnonzero(snapshot.live) if ids is None else snapshot.rows_of(ids)
+        return snapshot.table(rows, None, is_held=ids is not None)
+
+    def vectors(self, ids: Any) -> HostArray:
+        """The float32 rows of these ids, as nearly as they are stored; for cosine, of length 1."""
+        snapshot = self._snapshot
+        found = snapshot.vectors(snapshot.rows_of(ids))
+        return found[0] if np.isscalar(ids) else found
 
     @locked
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a folder, which `gpupca.load` and the command line open.
 
-        To a folder that this index came from, only the changes are written. If another writer has
-        changed that folder since, this is refused.
+        To a folder that this index came from, only the changes are written. One that holds
+        another index, or another writer's changes, is replaced only if `overwrite` is true.
         """
-        with written_here(located(path)) as local:
-            self._save(local)
-
-    def _save(self, path: Path) -> None:
-        folder, (segments, catalogue) = Folder(path.resolve()), self._state
-        # A new folder needs no lock: it appears whole, and only if no other has meanwhile.
-        with folder.locked() if (exists := bool(folder.files())) else nullcontext():
-            saved = self._saved.get(folder.path) if exists else None
-            if saved and saved.version != folder.version():
-                raise FileExistsError(
-                    f"{path} has been changed by another writer since this index was loaded or "
-                    "saved; load it again and repeat the changes, or save to another folder"
-                )
-            is_update = saved is not None and saved.lineage is catalogue.lineage
-            before = saved.live if saved and is_update else np.empty(0, bool)
-            if is_update and np.array_equal(before, catalogue.live):
-                return
-            with folder.new_part() if is_update else folder.replacement(exists) as part:
-                if not is_update:
-                    self._codec.save(part.codec)
-                if not is_update or len(before) < len(catalogue.live):
-                    codes = Matrix(segments.codes_from(len(before)))
-                    stored.write_codes(part, [codes], self._codec.bytes_per_vector)
-                    stored.write_columns(part, catalogue.columns_from(len(before)))
-                stored.write_removed(part, before, catalogue.live)
-                first_version = Folder(part.path).version()
-            version = folder.version() if exists else first_version
-            self._saved[folder.path] = _Saved(version, catalogue.live, catalogue.lineage)
+        self._known |= {self._snapshot.identity, self._snapshot.revision}
+        store.save(self._snapshot, located(path), self._known, overwrite)
 
     def __len__(self) -> int:
-        return self._state[1].count
+        return self._snapshot.count
+
+    def __contains__(self, id: object) -> bool:
+        try:
+            return len(self._snapshot.find(as_ids([id]))[1]) > 0
+        except ValueError:  # it is no id of this index's kind
+            return False
 
     def __repr__(self) -> str:
-        layout = layout_of(self._codec)
+        layout = layout_of(self.codec)
         return f"<Index of {len(self):,} rows in {layout.size} bytes each, {layout.metric}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an Index is not pickled or copied; use `save` and `gpupca.load`")
 
-    def _add(
-        self, rows: Matrix | Rows, batches: Iterable[Matrix], ids: Ids | None, columns: Any
-    ) -> None:
-        blocks = [batch.host(inputs.ALL) for batch in batches]
-        codes = np.concatenate([np.empty((0, self._codec.bytes_per_vector), BYTES), *blocks])
-        del blocks
-        if isinstance(rows, Rows) and rows.kept:  # only now, since the pass may have skipped some
-            columns = kept.whole(rows.kept)
-            if name := id_column(columns.schema):
-                if columns[name].null_count:
-                    raise ValueError(f"the kept column {name!r} has gaps, so cannot give the ids")
-                ids, columns = _checked(columns[name].to_numpy()), columns.drop_columns(name)
-        with lock_of(self):
-            segments, before = self._state
-            after = before.added(len(codes), ids, columns)
-            self._state = segments.plus(codes), after
+    def _become(self, snapshot: Snapshot) -> None:
+        """Once it is being searched, the writer prepares each change, so that no search waits."""
+        if "held" in vars(self._snapshot):
+            _ = snapshot.held
+        self._snapshot = snapshot
+
+    def _encoded(self, X: Matrix | Rows, sample: Sample | None = None) -> Part:
+        encoding, refinement = encoding_of(self.codec), self._snapshot.refinement
+        rows = encoding.rows_of(X)
+
+        def blocks() -> Iterator[list[HostArray]]:
+            for batch in rows.batches():
+                for piece in map(batch.section, slices(batch.shape[0] or 1, ENCODED_ROWS)):
+                    codes = encoding.of_batch(piece, expected_rows=rows.shape[0] or 0).host(ALL)
+                    yield from _refined(refinement, piece, codes) if refinement else [[codes]]
+                if sample:
+                    sample.add(batch)
+
+        return Part(*files.of_arrays([CODES, RESIDUALS] if refinement else [CODES], blocks()))
 
 
-def load(path: Path, device: str) -> Index:
-    """Readers take no lock. A folder that changes while it is read is read again."""
-    folder = Folder(path)
-    for _ in range(LOAD_ATTEMPTS):
-        version = folder.version()
-        try:
-            codec, codes, catalogue = stored.read(path, None, device, is_held=True)
-            index, blocks = Index(codec), [batch.data for batch in codes.batches()]
-            segments = index._state[0]  # noqa: SLF001
-            segments = segments.plus(np.concatenate(blocks)) if blocks else segments
-            catalogue = catalogue.with_stored_ids()
-        except (OSError, ValueError):
-            if folder.version() == version:
-                raise
-        if folder.version() == version:
-            saved = {path.resolve(): _Saved(version, catalogue.live, catalogue.lineage)}
-            vars(index).update(_state=(segments, catalogue), _saved=saved)
-            return index
-    raise OSError(f"{path} kept changing while it was read; try again")
+def load(path: Location, device: str) -> Index:
+    """With every file checked, and ready to search."""
+    snapshot = store.read(path, device)
+    for part in snapshot.parts:
+        _ = [file.data for file in part.files.values()], snapshot.id_name and part.lookup
+    _ = snapshot.held
+    return _holding(snapshot)
 
 
-def _check_given_once(rows: Matrix | Rows, ids: Any, columns: Any) -> None:
+@contextmanager
+def changing(path: Location, device: str = "auto") -> Iterator[Index]:
+    """A stored index, with other writers kept waiting. Only what a change needs is read."""
+    store.read(path)  # so that no lock is left in a folder that is no index
+    with store.locked(path) as folder:
+        yield (index := _holding(before := store.read(folder, device)))
+        store.commit(snapshot_of(index), folder, {before.revision})
+
+
+def snapshot_of(index: Index) -> Snapshot:
+    return index._snapshot  # noqa: SLF001
+
+
+def remove_where(index: Index, where: Any) -> None:
+    mask: Any = (before := snapshot_of(index)).allowed(where).mask
+    index._become(before.without(np.flatnonzero(mask)))  # noqa: SLF001
+
+
+def checked(k: object, probes: Any, threshold: object) -> Probes | None:
+    check_k(k)
+    if threshold is not None and not (isinstance(threshold, Real) and threshold == threshold):
+        raise ValueError(f"threshold must be a number, not {threshold!r}")
+    if probes is not None and not is_count(probes, 1):
+        raise ValueError(f"probes must be a positive whole number, not {probes!r}")
+    return probes and Probes(min(int(probes), MOST_ROWS))
+
+
+def are_near(scores: HostArray, threshold: float | None, metric: Metric) -> HostArray:
+    if threshold is None:
+        return np.ones(scores.shape, bool)
+    return scores <= np.float64(threshold) if metric == "l2" else scores >= np.float64(threshold)
+
+
+def _holding(snapshot: Snapshot) -> Index:
+    index = object.__new__(Index)
+    vars(index).update(_snapshot=snapshot, _known={snapshot.identity, snapshot.revision})
+    return index
+
+
+def _refined(refinement: Refinement, rows: Matrix, codes: HostArray) -> Iterator[list[HostArray]]:
+    spans = list(slices(len(codes), REFINED_VALUES // rows.shape[1]))
+    return threads.ordered(
+        lambda task: [task[1], refinement.encode(*task)],
+        ((rows.host(span), codes[span]) for span in spans),
+        min(threads.available(), len(spans)),
+    )
+
+
+def _columns_of(rows: Matrix | Rows, ids: Any, columns: Any) -> Kept | None:
+    """The ids and columns given with these rows. A wrong count is refused before the work."""
     own = rows.kept if isinstance(rows, Rows) else None
-    if own and (columns is not None or (ids is not None and id_column(own.schema))):
+    if own and (columns is not None or (ids is not None and spelled(ID, own.schema))):
         raise ValueError("this data set keeps its own columns; do not also pass them as arguments")
+    if ids is None and columns is None:
+        return own
+    table = kept.whole(own) if own else pa.table({} if columns is None else columns)
+    if spelled(ID, table.schema):
+        raise ValueError(f"pass the column {ID!r} as ids, not among the columns")
+    if ids is not None:
+        Lookup(ids := as_ids(ids)).check_distinct()
+        if isinstance(rows, Matrix) and len(ids) != rows.shape[0]:
+            raise ValueError(f"there are {rows.shape[0]:,} rows, but {len(ids):,} ids")
+        if table.num_columns and len(ids) != len(table):
+            raise ValueError(f"there are {len(ids):,} ids, but columns has {len(table):,} rows")
+        table = with_ids(ids, table if table.num_columns else None)
+    return Kept(table.schema, lambda: iter([table])) if table.num_columns else None
 
 
-def _checked(ids: Any) -> Ids | None:
-    if ids is None:
-        return None
-    (found := Ids.of(ids)).check_distinct()
-    return found
-
-
-def _as_queries(queries: Any) -> tuple[Matrix, bool]:
-    """And whether it was one query, alone."""
-    matrix = inputs.adapt(queries)
-    if len(matrix.shape) == 1:
-        return Matrix(matrix.host(inputs.ALL)[None]), True
-    return inputs.as_matrix(matrix), False
+def _as_rows(X: Any) -> tuple[Any, bool]:
+    """And whether it was one vector, alone."""
+    if inputs.is_stream(X):
+        return X, False
+    if len((matrix := inputs.adapt(X)).shape) != 1:
+        return matrix, False
+    return Matrix(matrix.host(ALL)[None]), True

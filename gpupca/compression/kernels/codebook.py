@@ -13,7 +13,8 @@ from gpupca.native import kernels
 
 METRICS = ("cosine", "ip", "l2")
 MIN_SIZE = 8  # codes are turned this many bytes at a time
-CENTROID_PADDING, WIDEST_PERMUTED = 32, 4
+CENTROID_PADDING, PROBE_GROUP, WIDEST_PERMUTED = 32, 64, 4
+ROUGH_STEP = 258  # of a centroid's int16 steps, to one of int8
 PIECE = np.dtype([("slot", np.int32), ("nibble", np.int32), ("values", np.float32, 16)])
 
 
@@ -45,11 +46,12 @@ def build(
         along[-1] = axes[0]
     fields = np.c_[slots, starts[head:], bits[head:]].tolist()
     head_bits = [*bits[:head], 0, 0][:2]
+    unit_step = centroids.unit_step if centroids else 0
     arrays = (
-        np.array([size, METRICS.index(metric), *head_bits], np.int32),
+        np.array([size, METRICS.index(metric), *head_bits, unit_step], np.int32),
         runs,
         *(table.astype(np.float32) for table in (unpacking.levels, spreads)),
-        along,
+        along.astype(np.float32) if centroids else along,
         centre,
         *(np.empty(0) if table is None else table for table in (leads, unpacking.lengths)),
         *_nibble_tables(fields, unpacking.levels, spreads, size),
@@ -142,10 +144,18 @@ def _centroid_tables(
 ) -> tuple[HostArray, ...]:
     """Each of the `count` numbers that a code may hold has one. Spare ones are at the centre."""
     if centroids is None:
-        return (np.empty(0),) * 3
+        return (np.empty(0),) * 5
     used, d = centroids.steps.shape
     steps = np.zeros((count, ceil_div(d, CENTROID_PADDING) * CENTROID_PADDING), np.int16)
-    scales = np.zeros(count)
-    steps[:used, :d], scales[:used] = centroids
+    scales, stretches = np.zeros(count), np.ones(count)
+    steps[:used, :d], scales[:used], stretches[:used] = centroids[:3]
     points = steps[:, :d] * scales[:, None] + (0 if metric == "l2" else centre)
-    return steps, np.r_[scales, np.vecdot(points, points)], (points @ axes.T).astype(np.float32)
+    squares, padding = np.vecdot(points, points), -count % PROBE_GROUP
+    rough = np.pad(np.rint(steps / ROUGH_STEP).astype(np.int8), [(0, padding), (0, 0)])
+    rough = rough.reshape(-1, PROBE_GROUP, steps.shape[1] // 4, 4).swapaxes(1, 2)
+    # A rank is the first, plus the second times a rough product, plus the third times a constant.
+    terms = 0 * squares, -ROUGH_STEP * scales * stretches, stretches - 1
+    if metric == "l2":
+        terms = squares, -2 * ROUGH_STEP * scales, np.ones(count)
+    ranks = np.c_[np.array(terms), np.tile([[np.inf], [0], [0]], padding)].astype(np.float32)
+    return steps, np.r_[scales, squares], (points @ axes.T).astype(np.float32), rough, ranks

@@ -1,6 +1,6 @@
 """Codes prepared for the compiled scan, and the scan of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -55,17 +55,6 @@ def prepare(book: Codebook, codes: HostArray, first_row: int, is_rough: bool = F
     return segment
 
 
-def codes_of(book: Codebook, segment: Segment, rows: HostArray | None = None) -> HostArray:
-    """Those of some of its rows, counted from its first; or of all, in their first order."""
-    n, lanes = segment.place[0], book.block_rows // 4
-    places = np.arange(n)
-    if len(segment.rows):
-        places[segment.rows] = np.arange(n)
-    block, row = np.divmod(places if rows is None else places[rows], book.block_rows)
-    blocks = segment.blocks.reshape(-1, book.size, book.block_rows)
-    return np.asarray(blocks[block, :, row % lanes * 4 + row // lanes])
-
-
 def _windows(book: Codebook, segments: Sequence[Segment]) -> Iterator[Segment]:
     """Without clusters, `starts` holds just the range of rows to scan."""
     for segment in segments:
@@ -73,43 +62,43 @@ def _windows(book: Codebook, segments: Sequence[Segment]) -> Iterator[Segment]:
             yield segment._replace(starts=np.array([span.start, span.stop], np.int32))
 
 
-class Hits:
-    """Each query's k lowest costs so far, and their rows. A cost is −score, or for l2 the score."""
+class Probes(NamedTuple):
+    """The clusters to scan: so many, and then all within a margin of the kth hit so far."""
 
-    def __init__(self, queries: Floats, k: int) -> None:
-        self._queries, self._k = queries, k
-        self._costs = np.full((len(queries), k), np.inf)
-        self._rows = np.zeros((len(queries), k), np.int64)
+    least: int = 1 << 30
+    margin: float = -np.inf  # as c/probes.h takes it
 
-    def scan(
-        self,
-        book: Codebook,
-        segments: Sequence[Segment],
-        allowed: HostArray | None,
-        probes: int = 1 << 30,
-        least_rows: int = 0,
-    ) -> bool:
-        """It probes on until it has seen `least_rows`. False if a query is beyond float32."""
-        limits, failed = (b"" if allowed is None else allowed, self._k, probes, least_rows), []
 
-        def scan(parts: tuple[Segment, ...], span: slice) -> None:
-            shared, hits = (book.kernel, book.arrays, parts), (self._costs[span], self._rows[span])
-            if not kernels.extension.scan(*shared, self._queries[span], *limits, *hits):
-                failed.append(span)
+def scan(
+    book: Codebook,
+    runs: Iterable[tuple[Segment, ...]],
+    queries: Floats,
+    allowed: HostArray | None,
+    k: int,
+    probes: Probes,
+) -> tuple[Floats, HostArray] | None:
+    """Each query's k lowest costs and their rows, in order; None if a query is beyond float32.
 
-        count = len(self._queries)
+    A cost is −score, or for l2 the score. Only one of the `runs` is held at a time.
+    """
+    count, failed = len(queries), []
+    costs, rows = np.empty((count, k)), np.zeros((count, k), np.int64)
+    costs.fill(np.inf)
+    limits = b"" if allowed is None else allowed, k, *probes
+
+    def scan_some(segments: tuple[Segment, ...], span: slice) -> None:
+        shared, hits = (book.kernel, book.arrays, segments), (costs[span], rows[span])
+        if not kernels.extension.scan(*shared, queries[span], *limits, *hits):
+            failed.append(span)
+
+    for segments in runs:
         if count == 1:
-            scan(tuple(segments), slice(1))
+            scan_some(segments, slice(1))
         elif book.cluster_bits:
             each = CALL_BYTES // (1 + sum(segment.blocks.size for segment in segments))
             spans = list(slices(count, min(each, CALL_QUERIES)))
-            threads.run_each(partial(scan, tuple(segments)), spans)
+            threads.run_each(partial(scan_some, segments), spans)
         else:
             for window in _windows(book, segments):
-                threads.run_each(partial(scan, (window,)), list(slices(count, CALL_QUERIES)))
-        return not failed
-
-    def in_order(self, is_l2: bool) -> tuple[Floats, HostArray]:
-        """Scores and rows, nearest first."""
-        costs = self._costs[:, ::-1]
-        return np.maximum(costs, 0) if is_l2 else -costs, self._rows[:, ::-1]
+                threads.run_each(partial(scan_some, (window,)), list(slices(count, CALL_QUERIES)))
+    return None if failed else (costs[:, ::-1], rows[:, ::-1])

@@ -44,6 +44,8 @@ class Centroids(NamedTuple):
 
     steps: HostArray  # (clusters, d), int16
     scales: Floats  # (clusters,)
+    stretches: Floats  # by which each, from 0, is made as long as its rows are; for l2, ones
+    unit_step: int  # as in `Clustered`
 
 
 class Head(NamedTuple):

@@ -1,5 +1,7 @@
 """One file for each layout of a code. This one chooses among them, for a design or for a file."""
 
+from dataclasses import replace
+
 from gpupca.compression.layouts.angular import Angular
 from gpupca.compression.layouts.base import SCALARS, Layout
 from gpupca.compression.layouts.clustered import Clustered
@@ -9,6 +11,7 @@ from gpupca.compression.layouts.spectrum import Metric, Spectrum
 from gpupca.inputs import Columns
 from gpupca.io import container
 from gpupca.io.paths import PathLike
+from gpupca.migrations import codecs
 
 __all__ = ["Clustered", "Layout", "Metric", "Spectrum"]
 
@@ -18,7 +21,7 @@ FORMAT_1: dict[str, type[Angular | WithLead | Plain]] = {
     "ip": WithLead,
     "l2": Plain,
 }
-LATER_FORMATS: dict[int, type[Layout]] = {2: GainShape, 3: Clustered}
+LATER_FORMATS: dict[int, type[Layout]] = {2: GainShape, 4: Clustered}
 VERSION = max(LATER_FORMATS)
 MIN_GAIN_BYTES = 16  # in a shorter code, three bytes of head would take too much from the rest
 
@@ -37,6 +40,8 @@ def write(path: PathLike, layout: Layout, columns: Columns, overwrite: bool = Fa
 
 
 def read(file: container.Contents) -> tuple[Layout, Columns]:
+    version, settings, tensors = codecs.upgraded(file.version, file.settings, file.tensors)
+    file = replace(file, version=version, settings=settings, tensors=tensors)
     first = FORMAT_1.get(file.group("design", SCALARS)["metric"], Plain)
     layout = LATER_FORMATS.get(file.version, first).read(file)
     return layout, file.columns(len(layout.origin))

@@ -47,6 +47,10 @@ class Angular(Layout):
         centre: Floats = self.origin + self.axes[0]
         return centre
 
+    @property
+    def usual_energy(self) -> float:
+        return float(np.sin(self.lead[np.diff(self.lead).argmin()]) ** 2)  # the closest levels
+
     def head_coder(self, backend: Backend, dtype: DType) -> HeadCoder:
         xp, [lead_edges] = backend.xp, self._on_device(backend, dtype, self.packing.lead_edges)
 

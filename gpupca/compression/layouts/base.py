@@ -13,6 +13,7 @@ from gpupca.base.dtypes import Array, DType, Floats, HostArray
 from gpupca.base.memo import remembered
 from gpupca.compression import kernels
 from gpupca.compression.kernels import codebook
+from gpupca.compression.kernels.segment import Probes
 from gpupca.compression.kernels.tables import GRID_CELLS, Centroids, HeadCoder, Packing, Unpacking
 from gpupca.compression.layouts.levels import MAX_BITS, all_levels, edges
 from gpupca.compression.layouts.spectrum import Allocation, Metric
@@ -92,6 +93,10 @@ class Layout(ABC):
     def centroids(self) -> Centroids | None:
         return None
 
+    @property
+    def default_probes(self) -> Probes:
+        return Probes()
+
     @cached_property
     def fits_float32(self) -> bool:
         """Whether the squares of its coordinates are well within float32's range."""
@@ -108,6 +113,10 @@ class Layout(ABC):
     def expected_loss(self) -> float:
         """The squared error of rows like the fitted ones, over their `energy`."""
         return 2 * (1 - self.agreement)
+
+    @property
+    def usual_energy(self) -> float:
+        return float(np.square(self.spreads[self.rest]).sum())
 
     def energy(self, rows: Floats) -> Floats:
         """Each row's squared length from the origin, but for the part along the lead."""

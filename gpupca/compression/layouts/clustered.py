@@ -1,4 +1,4 @@
-"""Format 3: the number of a row's centroid, and its residual as a length and a direction."""
+"""Format 4: the number of a row's centroid, and its residual as a length and a direction."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from gpupca.backends.protocol import Backend, Step, astype
 from gpupca.base.dtypes import Array, DType, Floats, HostArray
 from gpupca.base.memo import remembered
 from gpupca.compression import kernels, kmeans
+from gpupca.compression.kernels.segment import Probes
 from gpupca.compression.kernels.tables import Centroids, Head, Packing, Unpacking
 from gpupca.compression.layouts.base import Layout
 from gpupca.compression.layouts.gain_shape import read_gains
@@ -22,21 +23,26 @@ from gpupca.io.container import Contents
 MIN_SIZE = 4
 SHORT_LENGTH_BITS = 5  # enough for unit rows, until the direction has 2.5 bits a column
 LENGTH_REACH = 4.0, 7.0  # the logs of the shortest and longest residuals, from the usual one
-CALIBRATION = {"probes": int, "probed_rows": int, "loss": float}
+CALIBRATION = {"probes": int, "margin": float, "loss": float, "unit_step": int}
+UNIT, UNIT_STEP = 4e-3, 4  # the first is how near to 1 a squared length must be
 
 
 @dataclass(frozen=True, eq=False)
 class Clustered(Layout):
     """A row is `origin + centroid + length · direction`. Neither field of the head has an axis."""
 
-    VERSION, HEAD, HEAD_BITS = 3, 2, 14
+    VERSION, HEAD, HEAD_BITS = 4, 2, 14
 
     gains: Floats  # (2^bits[1],), the lengths that a residual may have
-    centroid_steps: HostArray  # these two are as in `Centroids`
+    centroid_steps: HostArray  # these three are as in `Centroids`
     centroid_scales: Floats
-    probes: int  # the clusters that a search scans unless it is told otherwise
-    probed_rows: int  # and the rows that it goes on for, where those clusters have fewer
+    centroid_stretches: Floats
+    probes: int  # these two are as in `Probes`, for a search that is not told otherwise
+    margin: float
     loss: float  # as `expected_loss`, measured on held-out rows
+    # For ip, fitted on rows of length 1. A row whose gain's number is a multiple of this had that
+    # length, and is scaled back to it as for cosine, which takes out the error that matters most.
+    unit_step: int
 
     @classmethod
     def design(
@@ -48,7 +54,7 @@ class Clustered(Layout):
         size: int,
     ) -> Self:
         """From the spectra of the rows, and of their residuals' directions. It probes them all."""
-        count, d = clusters.centroids.steps.shape
+        count, d = clusters.steps.shape
         rate = 8 * size / d
         length_bits = SHORT_LENGTH_BITS if metric == "cosine" and rate <= 2.5 else MAX_BITS
         # An error counts for more along an axis where queries are long. With few bits to give,
@@ -59,12 +65,22 @@ class Clustered(Layout):
         found = directions.allocate(size, head, has_lead=False, weights=weights)
         found.spreads[cls.HEAD :] /= np.sqrt(found.total)
         gains = _gains(clusters.lengths, length_bits, metric)
-        own = np.empty(0), gains, *clusters.centroids, count, 0, 1.0
+        lengths = np.linalg.norm(clusters.points(), axis=1).clip(1e-3 * clusters.radii + 1e-300)
+        stretches = np.hypot(1, clusters.radii / lengths * (metric != "l2"))
+        centroids = clusters.steps, clusters.scales, stretches
+        are_unit = metric == "ip" and abs(np.median(np.hypot(lengths, clusters.radii)) - 1) < 0.02
+        own = np.empty(0), gains, *centroids, count, 0.0, 1.0, UNIT_STEP if are_unit else 0
         return cls.of(metric, size, clusters.origin, found, found.total, *own)
 
     @property
     def centroids(self) -> Centroids:
-        return Centroids(self.centroid_steps, self.centroid_scales)
+        return Centroids(
+            self.centroid_steps, self.centroid_scales, self.centroid_stretches, self.unit_step
+        )
+
+    @cached_property
+    def default_probes(self) -> Probes:
+        return Probes(self.probes, self.margin)
 
     @cached_property
     def packing(self) -> Packing:
@@ -84,10 +100,14 @@ class Clustered(Layout):
     def expected_loss(self) -> float:
         return self.loss
 
+    @property
+    def usual_energy(self) -> float:
+        return float(np.median(self.gains) ** 2)
+
     def encoder(self, backend: Backend, dtype: DType) -> Step:
         xp, unit = backend.xp, self._unit
         pack = kernels.packer(backend, self.packing, dtype)  # before the wait in `_tables`
-        centroids, halves, gain_edges, *shifts = self._tables(backend, dtype)
+        centroids, halves, gain_edges, unit_edges, *shifts = self._tables(backend, dtype)
         centroids = centroids[: len(self.centroid_scales)]
         project = backend.projector(self.packing.grid, dtype)
 
@@ -103,6 +123,10 @@ class Clustered(Layout):
             lengths = xp.sqrt(backend.squared_lengths(moved))
             cells = project(moved, xp.empty((len(moved), len(self.bits)), dtype))
             fields = [clusters, xp.searchsorted(gain_edges, lengths)]
+            if step := self.unit_step:
+                is_unit = abs(backend.squared_lengths(backend.widen(block, dtype)) - 1) < UNIT
+                other = fields[1] + fields[1] // (step - 1) + 1
+                fields[1] = xp.where(is_unit, step * xp.searchsorted(unit_edges, lengths), other)
             pack(cells, Head(fields, 1 / xp.fmax(lengths, 1e-30), lengths), into)
             return lengths
 
@@ -117,8 +141,13 @@ class Clustered(Layout):
             values = coordinates(codes)
             project(values, into)
             into += xp.take(centroids, astype(xp, values[:, 0], np.intp), axis=0) * self._unit
-            if self.metric == "cosine":
-                into *= (1 / xp.sqrt(xp.fmax(backend.squared_lengths(into), 1e-30)))[:, None]
+            if self.metric == "cosine" or self.unit_step:
+                factors = 1 / xp.sqrt(xp.fmax(backend.squared_lengths(into), 1e-30))
+                if self.unit_step:
+                    head = astype(xp, codes[:, 0], np.intp) + 256 * astype(xp, codes[:, 1], np.intp)
+                    is_unit = head // (1 << int(self.bits[0])) % self.unit_step == 0
+                    factors = xp.where(is_unit, factors, 1)
+                into *= factors[:, None]
             return into
 
         return decode
@@ -129,10 +158,7 @@ class Clustered(Layout):
 
     def described(self) -> list[str]:
         count = len(self.centroid_scales)
-        return [
-            f"{count:,} clusters, whose centroids take {self.centroid_steps.nbytes:,} bytes; "
-            f"an Index probes {self.probes:,} of them"
-        ]
+        return [f"{count:,} clusters, whose centroids take {self.centroid_steps.nbytes:,} bytes"]
 
     def contents(self) -> tuple[dict[str, Any], dict[str, Any]]:
         settings, tensors = super().contents()
@@ -144,16 +170,19 @@ class Clustered(Layout):
         file.require(bits[1] <= MAX_BITS, "a width is not 1 to 8 bits")
         file.require(0 < len(steps) <= 1 << int(bits[0]), "its codes cannot name its centroids")
         file.require(not file.tensors["axes"][: cls.HEAD].any(), "its head has axes")
-        return file.group("calibration", CALIBRATION) | {
+        calibration = file.group("calibration", CALIBRATION)
+        file.require(calibration["unit_step"] in (0, UNIT_STEP), "its unit_step is unknown")
+        return calibration | {
             "lead": file.tensor("lead", (0,)),
             "gains": read_gains(file, bits),
             "centroid_steps": steps,
             "centroid_scales": file.tensor("centroid_scales", (len(steps),)),
+            "centroid_stretches": file.tensor("centroid_stretches", (len(steps),)),
         }
 
     def _coordinates(self, backend: Backend, dtype: DType) -> Callable[[Array], Array]:
         decode, d = self.decoder(backend, dtype), len(self.origin)
-        shift, remainder = self._tables(backend, dtype)[3:]
+        shift, remainder = self._tables(backend, dtype)[4:]
         return lambda codes: (
             decode(codes, backend.xp.empty((len(codes), d), dtype)) - shift - remainder
         )
@@ -166,12 +195,15 @@ class Clustered(Layout):
 
     def _tables(self, backend: Backend, dtype: DType) -> list[Array]:
         """In units: a centroid for every number, half the squares of those in use, and the edges
-        between lengths. Then the origin, as its rounding and what that left out."""
+        between the gains of other rows and of unit ones. Then the origin, as its rounding and what
+        that left out."""
 
         def build() -> list[Array]:
             used = self.centroid_steps * (self.centroid_scales / self._unit)[:, None]
             centroids = np.pad(used, [(0, (1 << int(self.bits[0])) - len(used)), (0, 0)])
-            tables = centroids, np.vecdot(used, used) / 2, edges(self.gains) / self._unit
+            gains, units = self.gains / self._unit, np.s_[:: self.unit_step or 1]
+            others = np.delete(gains, units) if self.unit_step else gains
+            tables = centroids, np.vecdot(used, used) / 2, edges(others), edges(gains[units])
             shifts = self.origin, self.origin - self.origin.astype(dtype)
             sent = [backend.to_device(table.astype(dtype)) for table in (*tables, *shifts)]
             backend.to_host(sent[-1][:1])  # which waits, since another stream may read them next

@@ -30,9 +30,8 @@ class Spectrum:
     def __init__(self, gathered: Accumulator) -> None:
         self._gathered, weight = gathered, gathered.divisor(0)
         self.mean = gathered.read(lambda sums: sums.mean)
-        self._covariance = _shrunk(
-            gathered.read(lambda sums: sums.scatter / weight), gathered.count
-        )
+        covariance = gathered.read(lambda sums: sums.scatter / weight)
+        self._covariance, self.mean = _shrunk(covariance, self.mean, gathered.count)
         self.mean_length = length = float(np.linalg.norm(self.mean))
         self._lead = self.mean / length if length else np.eye(1, len(self.mean))[0]
         self.lead_spread = float(np.sqrt(max(self._lead @ (self._covariance @ self._lead), 0)))
@@ -82,16 +81,21 @@ class Spectrum:
         )
 
 
-def _shrunk(covariance: Floats, n: int) -> Floats:
+def _shrunk(covariance: Floats, mean: Floats, n: int) -> tuple[Floats, Floats]:
     """Few rows miss directions that later ones will have, so some variance is spread over all.
 
     The share is the oracle approximating shrinkage of Chen, Wiesel, Eldar and Hero (2010), fading
-    to nothing at `ENOUGH_ROWS`.
+    to nothing at `ENOUGH_ROWS`. It assumes a fair sample, which a first few rows seldom are, so
+    with fewer rows than columns the share is large in any case.
     """
     d, trace = len(covariance), covariance.trace()
-    if n >= ENOUGH_ROWS * d or not trace:
-        return covariance
+    if n >= ENOUGH_ROWS * d:
+        return covariance, mean
+    if trace <= 1e-14 * (mean @ mean):  # the rows are one, and give only a scale
+        return (mean @ mean or 1) / d * np.eye(d), 0 * mean
     squares = np.square(covariance / trace).sum()
     share = min(1, (squares + 1) / max((n + 1) * (squares - 1 / d), 1e-300))
-    share *= 1 - n / (ENOUGH_ROWS * d)
-    return np.asarray((1 - share) * covariance + share * trace / d * np.eye(d))
+    share = max(share * (1 - n / (ENOUGH_ROWS * d)), 1 - np.sqrt(n / d))
+    # Later rows lie further from the mean of a few than those few do.
+    shrunk = (1 - share) * covariance + share * trace / d * np.eye(d)
+    return shrunk * (n + 1) / max(n - 1, 1), mean

@@ -58,7 +58,7 @@ static PyObject* pack(PyObject* Py_UNUSED(module), PyObject* arguments) {
 
 // The arrays of a tuple, in the order of these two.
 enum { COUNTS, RUNS, LEVELS, SPREADS, AXES, CENTRE, LEADS, LENGTHS, PIECES, SPLITS, ERRORS, WORST_ERRORS, SQUARE_TABLES,
-       SQUARE_UNITS, CENTROIDS, CENTROID_TERMS, CENTROID_SLOTS, BOOK_ARRAYS };
+       SQUARE_UNITS, CENTROIDS, CENTROID_TERMS, CENTROID_SLOTS, ROUGH_CENTROIDS, RANK_TERMS, BOOK_ARRAYS };
 enum { PLACE, BLOCKS, TERMS, BLOCK_ERRORS, STARTS, ROWS, SEGMENT_ARRAYS };
 
 static int get_views(PyObject* tuple, Py_buffer* views, int count, int flags) {
@@ -73,29 +73,31 @@ static int has_fields(const Codebook* book, int32_t start, int32_t bits, int32_t
 }
 
 static int get_codebook(const CodeKernels* kernel, PyObject* tuple, Py_buffer* v, Codebook* book) {
-    if (!(get_views(tuple, v, BOOK_ARRAYS, PyBUF_SIMPLE) && holds(v + COUNTS, 4, 4))) return 0;
+    if (!(get_views(tuple, v, BOOK_ARRAYS, PyBUF_SIMPLE) && holds(v + COUNTS, 5, 4))) return 0;
     const int32_t* counts = v[COUNTS].buf;
     const Py_ssize_t clusters = v[CENTROID_TERMS].len / 16, d = v[CENTRE].len / 8, slots = v[SPREADS].len / 4;
     const double* terms = v[CENTROID_TERMS].buf;
     *book = (Codebook){counts[0], d, slots, clusters, v[RUNS].len / (Py_ssize_t)sizeof(Run),
                        v[PIECES].len / (Py_ssize_t)sizeof(Piece), v[SPLITS].len / (Py_ssize_t)sizeof(Split),
-                       (Metric)counts[1], {counts[2], counts[3]}, v[RUNS].buf, v[LEVELS].buf, v[SPREADS].buf, v[AXES].buf,
+                       (Metric)counts[1], {counts[2], counts[3]}, counts[4], v[RUNS].buf, v[LEVELS].buf, v[SPREADS].buf, v[AXES].buf,
                        v[CENTRE].buf, v[LEADS].len ? v[LEADS].buf : NULL, v[LENGTHS].len ? v[LENGTHS].buf : NULL,
                        v[PIECES].buf, v[SPLITS].buf, v[ERRORS].buf, v[WORST_ERRORS].buf, v[SQUARE_TABLES].buf,
-                       v[SQUARE_UNITS].buf, v[CENTROIDS].buf, terms, terms + clusters, v[CENTROID_SLOTS].buf};
+                       v[SQUARE_UNITS].buf, v[CENTROIDS].buf, terms, terms + clusters, v[CENTROID_SLOTS].buf,
+                       v[ROUGH_CENTROIDS].buf, v[RANK_TERMS].buf};
     const int* head = book->head_bits;
     if (!(require(book->size >= 8 && book->size <= 1 << 24 && d <= 1 << 24 && slots <= 1 << 28 &&
                       (unsigned)head[0] <= MAX_HEAD_BITS && (unsigned)head[1] <= MAX_HEAD_BITS &&
                       (!clusters || clusters == 1 << head[0]), "a count is out of range") &&
           holds(v + RUNS, 3 * book->run_count, 4) && holds(v + LEVELS, 2 << MAX_BITS, 4) && holds(v + SPREADS, slots, 4) &&
-          holds_doubles(v + AXES, (slots + 1) * d) && holds_doubles(v + CENTRE, d) &&
+          holds(v + AXES, (slots + 1) * d, clusters ? 4 : 8) && holds_doubles(v + CENTRE, d) &&
           (!book->leads || holds_doubles(v + LEADS, 1 << head[0])) &&
           (!book->lengths || holds_doubles(v + LENGTHS, 1 << head[head[1] > 0])) &&
           holds(v + PIECES, 18 * book->piece_count, 4) && holds(v + SPLITS, 3 * book->split_count, 4) &&
           holds(v + ERRORS, v[ERRORS].len / 4, 4) && holds(v + WORST_ERRORS, slots, 4) &&
           holds(v + SQUARE_TABLES, 32 * book->size, 1) && holds_doubles(v + SQUARE_UNITS, 2) &&
           holds(v + CENTROIDS, clusters * round_up(d, CENTROID_PADDING), 2) && holds_doubles(v + CENTROID_TERMS, 2 * clusters) &&
-          holds(v + CENTROID_SLOTS, clusters * slots, 4)))
+          holds(v + CENTROID_SLOTS, clusters * slots, 4) && holds(v + RANK_TERMS, 3 * round_up(clusters, PROBE_GROUP), 4) &&
+          holds(v + ROUGH_CENTROIDS, round_up(clusters, PROBE_GROUP) * round_up(d, CENTROID_PADDING), 1)))
         return 0;
     int valid = 1;
     Py_ssize_t filled = 0;
@@ -164,8 +166,8 @@ static PyObject* scan(PyObject* Py_UNUSED(module), PyObject* arguments) {
     Codebook book;
     Segment segments[MOST_SEGMENTS];
     Search search = {.segments = segments};
-    if (!PyArg_ParseTuple(arguments, "O&OO!y*y*nnnw*w*", to_code_kernels, &kernel, &book_arrays, &PyTuple_Type, &tuples, v + QUERIES,
-                          v + ALLOWED, &search.k, &search.probes, &search.least_rows, v + COSTS, v + HIT_ROWS))
+    if (!PyArg_ParseTuple(arguments, "O&OO!y*y*nndw*w*", to_code_kernels, &kernel, &book_arrays, &PyTuple_Type, &tuples, v + QUERIES,
+                          v + ALLOWED, &search.k, &search.probes, &search.margin, v + COSTS, v + HIT_ROWS))
         return NULL;
     search.allowed = v[ALLOWED].len ? v[ALLOWED].buf : NULL, search.allowed_count = v[ALLOWED].len;
     int valid = get_codebook(kernel, book_arrays, v, &book) &&

@@ -23,12 +23,14 @@ INLINE double total_of(Floats values) {
 }
 
 INLINE double dot_of(const float* a, const float* b, ptrdiff_t count) {
-    Floats sums[2] = {{0}};
+    Floats sums[4] = {{0}};
     ptrdiff_t at = 0;
-    for (; at + LANES < count; at += 2 * LANES)
-        for (int v = 0; v < 2; ++v) sums[v] = fma_floats(load_floats(a + at + v * LANES), load_floats(b + at + v * LANES), sums[v]);
-    if (at < count) sums[0] = fma_floats(load_floats(a + at), load_floats(b + at), sums[0]);
-    return total_of(sums[0] + sums[1]);
+    for (; at + 4 * LANES <= count; at += 4 * LANES)
+        for (int v = 0; v < 4; ++v) sums[v] = fma_floats(load_floats(a + at + v * LANES), load_floats(b + at + v * LANES), sums[v]);
+    for (; at + LANES <= count; at += LANES) sums[0] = fma_floats(load_floats(a + at), load_floats(b + at), sums[0]);
+    double total = total_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    for (; at < count; ++at) total += a[at] * b[at];
+    return total;
 }
 
 // A slot with no field has a spread of 0, so whatever is looked up for it does no harm.
@@ -77,7 +79,8 @@ INLINE Terms terms_of(const Codebook* book, const uint8_t* code, double squares,
         const double lead = book->leads ? book->leads[first] : 0;
         return (Terms){0, lead, factor, lead, book->metric == L2 ? 2 * factor : factor, lead * lead + length * length};
     }
-    if (book->metric == INNER_PRODUCT) return (Terms){first, 0, factor, 1, factor, 0};
+    if (book->metric == INNER_PRODUCT && !(book->unit_step && last % book->unit_step == 0))
+        return (Terms){first, 0, factor, 1, factor, 0};
     const double added = length * length + 2 * factor * dot_of(book->centroid_slots + first * book->slots, values, book->slots);
     if (book->metric == L2) return (Terms){first, 0, factor, 1, 2 * factor, added};
     const double whole = book->centroid_squares[first] + added, weight = 1 / sqrt(whole > 1e-30 ? whole : 1e-30);

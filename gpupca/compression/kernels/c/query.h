@@ -1,9 +1,4 @@
-// What is worked out once for a query: its coordinates, its tables, and its distance to each centroid.
-
-typedef struct {
-    float rank;
-    int32_t cluster;
-} Probe;
+// What is worked out once for a query: its coordinates and its tables.
 
 typedef struct {
     double length;    // that it was divided by, and that its inner products get back
@@ -13,8 +8,10 @@ typedef struct {
     uint8_t* tables;
     // S ≤ floor + step · Σ tables + the lesser of `worst_error` and `error_weight` times a block's error
     float floor, step, worst_error, error_weight, largest_sum;
-    double* cluster_terms;  // t, for each cluster
-    Probe* probes;
+    double* cluster_terms;  // t, for each cluster; NaN until it is needed
+    float *ranks, *group_ranks;  // of the clusters still to be probed; the lowest of each PROBE_GROUP
+    double base, margin_unit;    // what those leave out; what a margin is measured in
+    int16_t* rounded;
     double* point;
     float *dealt, *float_tables, *values;
     uint8_t* code;
@@ -24,7 +21,10 @@ INLINE Query query_in(const Codebook* book, char* scratch) {
     Query query = {0};
     query.slots = carve(&scratch, 4 * book->slots), query.values = carve(&scratch, 4 * book->slots);
     query.tables = carve(&scratch, 32 * book->size), query.float_tables = carve(&scratch, 128 * book->size);
-    query.cluster_terms = carve(&scratch, 8 * (book->clusters + 1)), query.probes = carve(&scratch, 8 * (book->clusters + 1));
+    const ptrdiff_t ranks = round_up(book->clusters, PROBE_GROUP);
+    query.cluster_terms = carve(&scratch, 8 * (book->clusters + 1)), query.ranks = carve(&scratch, 4 * ranks);
+    query.group_ranks = carve(&scratch, 4 * round_up(ranks / PROBE_GROUP, LANES));
+    query.rounded = carve(&scratch, 2 * round_up(book->d, CENTROID_PADDING));
     query.point = carve(&scratch, 8 * book->d), query.dealt = carve(&scratch, 4 * round_up(book->d, CENTROID_PADDING));
     query.code = memset(carve(&scratch, book->size + 8), 0, (size_t)book->size + 8);
     return query;
@@ -52,15 +52,22 @@ APART int place_query(const Codebook* book, const double* given, Query* query) {
     const double whole = dot_of_doubles(point, point, d);
     if (!(whole < 1e36) || (book->metric == COSINE && whole == 0)) return 0;
     if (book->metric == COSINE) query->length = 1 / sqrt(whole);
+    query->constant = book->metric == L2 ? whole : -dot_of_doubles(point, book->centre, d);
+    if (book->clusters) {  // then nothing is taken from the sum of their squares, so floats will do
+        float* narrow = query->dealt;
+        for (ptrdiff_t j = 0; j < d; ++j) narrow[j] = (float)point[j];
+        for (ptrdiff_t slot = 0; slot < book->slots; ++slot)
+            query->slots[slot] = book->spreads[slot] ? (float)dot_of(narrow, (const float*)book->axes + slot * d, d) : 0;
+        return 1;
+    }
+    const double* axes = book->axes;
     for (ptrdiff_t slot = 0; slot < book->slots; ++slot) {
-        const double along = book->spreads[slot] ? dot_of_doubles(point, book->axes + slot * d, d) : 0;
+        const double along = book->spreads[slot] ? dot_of_doubles(point, axes + slot * d, d) : 0;
         query->slots[slot] = (float)along, squares += along * along;
     }
-    query->lead = dot_of_doubles(point, book->axes + book->slots * d, d);
+    query->lead = dot_of_doubles(point, axes + book->slots * d, d);
     query->off_axes = whole - squares - query->lead * query->lead;
-    query->constant = book->metric == L2 ? whole : -dot_of_doubles(point, book->centre, d);
     query->cluster_terms[0] = book->metric == L2 ? -2 * query->lead : -query->lead;
-    query->probes[0] = (Probe){0, 0};
     return 1;
 }
 
@@ -90,38 +97,4 @@ APART void build_tables(const Codebook* book, Query* query) {
     }
     query->step = range / 255, query->floor = (float)floor + query->step * (float)book->size;  // half a step a nibble
     query->worst_error = worst, query->error_weight = sqrtf(squares), query->largest_sum = 2 * (float)largest + worst;
-}
-
-// A word of a centroid holds two values, so the query's even and odd ones are dealt out apart.
-INLINE double meet_centroid(const Words* centroid, const Floats* dealt, ptrdiff_t vectors, double scale, int is_l2) {
-    const Floats unit = all_floats((float)(-scale / 65536));
-    Floats sums[4] = {{0}};
-    for (ptrdiff_t at = 0; at < vectors; at += 2)
-#pragma GCC unroll 2
-        for (int v = 0; v < 2; ++v) {
-            if (2 * LANES == CENTROID_PADDING && at + v == vectors) break;
-            const Words words = (Words)load_floats(centroid + at + v), halves[2] = {words << 16, words & 0xffff0000};
-#pragma GCC unroll 2
-            for (int h = 0; h < 2; ++h) {
-                const Floats value = __builtin_convertvector((Signed)halves[h], Floats), point = dealt[2 * (at + v) + h];
-                const Floats gap = fma_floats(value, unit, point);
-                sums[2 * v + h] = is_l2 ? fma_floats(gap, gap, sums[2 * v + h]) : fma_floats(value, point, sums[2 * v + h]);
-            }
-        }
-    return total_of((sums[0] + sums[1]) + (sums[2] + sums[3])) * (is_l2 ? 1 : -scale / 65536);
-}
-
-APART void meet_centroids(const Codebook* book, Query* query) {
-    const ptrdiff_t padded = round_up(book->d, CENTROID_PADDING), vectors = padded / (2 * LANES);
-    for (ptrdiff_t j = 0; j < padded; ++j)
-        query->dealt[j - j % (2 * LANES) + j % 2 * LANES + j % (2 * LANES) / 2] = j < book->d ? (float)query->point[j] : 0;
-    for (int32_t cluster = 0; cluster < book->clusters; ++cluster) {
-        const Words* centroid = (const Words*)(book->centroids + cluster * padded);
-        const double scale = book->centroid_scales[cluster];
-        const double term = book->metric == L2 ? meet_centroid(centroid, (Floats*)query->dealt, vectors, scale, 1)
-                                               : meet_centroid(centroid, (Floats*)query->dealt, vectors, scale, 0) + query->constant;
-        const double rank = book->metric == COSINE ? term / sqrt(book->centroid_squares[cluster] + 1e-30) : term;
-        query->cluster_terms[cluster] = term, query->probes[cluster] = (Probe){(float)rank, cluster};
-    }
-    query->constant = 0;
 }

@@ -4,6 +4,7 @@
 #include "decode.h"
 #include "blocks.h"
 #include "query.h"
+#include "probes.h"
 
 #define ROUNDING 4e-6f  // of the sizes of a bound's terms; it covers float32's in both ways of scoring
 
@@ -110,32 +111,19 @@ APART ptrdiff_t scan_cluster(const Codebook* book, const Search* search, const S
     return seen;
 }
 
-// The probes are a heap with the nearest on top.
-INLINE void sink_probe(Probe* probes, ptrdiff_t count, ptrdiff_t at) {
-    const Probe probe = probes[at];
-    for (ptrdiff_t child; (child = 2 * at + 1) < count; at = child) {
-        child += child + 1 < count && probes[child + 1].rank < probes[child].rank;
-        if (!(probes[child].rank < probe.rank)) break;
-        probes[at] = probes[child];
-    }
-    probes[at] = probe;
-}
-
 // Goes on from the hits that it is given. Returns 0 for a query that cannot be scored.
 FUNCTION int scan(const Codebook* book, const Search* search, const double* point, Hits hits, char* scratch) {
     Query query = query_in(book, scratch);
     if (!place_query(book, point, &query)) return 0;
     build_tables(book, &query);
-    if (book->clusters) meet_centroids(book, &query);
-    ptrdiff_t left = book->clusters ? book->clusters : 1;
-    for (ptrdiff_t at = left / 2; at-- > 0;) sink_probe(query.probes, left, at);
-    for (ptrdiff_t probed = 0, seen = 0; left && (probed < search->probes || seen < search->least_rows);) {
-        const ptrdiff_t before = seen;
-        const int cluster = query.probes[0].cluster;
-        query.probes[0] = query.probes[--left];
-        sink_probe(query.probes, left, 0);
+    if (book->clusters) rank_centroids(book, &query);
+    ptrdiff_t probed = 0;
+    for (int cluster = book->clusters ? next_cluster(book, &query, INFINITY) : 0; cluster >= 0;) {
+        ptrdiff_t seen = 0;
         for (ptrdiff_t at = 0; at < search->segment_count; ++at) seen += scan_cluster(book, search, search->segments + at, &query, cluster, hits);
-        probed += seen > before;  // a cluster with no row to offer does not count
+        if (!book->clusters) break;
+        probed += seen > 0;  // a cluster with no row to offer does not count
+        cluster = next_cluster(book, &query, probed < search->probes ? INFINITY : reach_of(book, &query, hits.costs[0], search->margin));
     }
     sort_hits(hits, search->k);
     return 1;

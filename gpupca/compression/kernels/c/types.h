@@ -24,9 +24,10 @@ typedef struct {
     ptrdiff_t size, d, slots, clusters, run_count, piece_count, split_count;
     Metric metric;
     int head_bits[2];  // 0 for a field that it lacks
+    int unit_step;     // an inner product is a cosine, for a length whose number is a multiple of it; or 0
     const Run* runs;
     const float *levels, *spreads;
-    const double* axes;  // (slots + 1, d); the last is the lead's
+    const void* axes;  // (slots + 1, d), the last being the lead's; doubles, or with clusters floats
     const double *centre, *leads, *lengths;  // the last two may be NULL
     const Piece* pieces;
     const Split* splits;
@@ -38,6 +39,9 @@ typedef struct {
     const int16_t* centroids;
     const double *centroid_scales, *centroid_squares;
     const float* centroid_slots;  // (clusters, slots)
+    // To rank the centroids roughly: four values of each in a word, PROBE_GROUP centroids at a time.
+    const int8_t* rough_centroids;
+    const float* rank_terms;  // (3, clusters rounded up to that), as `rank_centroids` reads them
 } Codebook;
 
 // Codes sorted by cluster and turned, so that a vector holds one byte of a whole block of rows.
@@ -53,7 +57,8 @@ typedef struct {
 
 typedef struct {
     const Segment* segments;
-    ptrdiff_t segment_count, k, probes, least_rows;
+    ptrdiff_t segment_count, k, probes;  // the last is the fewest clusters to scan
+    double margin;                       // as in `reach_of`; −∞ for no more than those
     const char* allowed;  // a byte for each of `allowed_count` rows, or NULL
     ptrdiff_t allowed_count;
 } Search;
@@ -64,7 +69,7 @@ typedef struct {
     int64_t* rows;
 } Hits;
 
-enum { CENTROID_PADDING = 32, WIDEST_PERMUTED = 4 };
+enum { CENTROID_PADDING = 32, PROBE_GROUP = 64, WIDEST_PERMUTED = 4 };
 
 static inline ptrdiff_t round_up(ptrdiff_t count, ptrdiff_t unit) { return (count + unit - 1) / unit * unit; }
 
@@ -72,7 +77,7 @@ static inline ptrdiff_t round_up(ptrdiff_t count, ptrdiff_t unit) { return (coun
 static inline int fields_a_vector(int bits, int lanes) { return bits <= WIDEST_PERMUTED && 32 / bits < lanes ? 32 / bits : lanes; }
 
 static inline size_t scratch_bytes(const Codebook* book) {
-    return (size_t)(16 * 64 + 8 * book->slots + 12 * (book->d + CENTROID_PADDING) + 161 * book->size + 24 * book->clusters);
+    return (size_t)(32 * 64 + 8 * book->slots + 14 * (book->d + CENTROID_PADDING) + 161 * book->size + 16 * book->clusters);
 }
 
 // The kernels, for one instruction set.

@@ -40,6 +40,12 @@ INLINE Floats permute_floats(Floats table, Words places) { EACH_LANE(Floats, LAN
 
 INLINE Words shift_right(Words words, Words bits) { return words >> bits; }
 
+// The pair of int16s in each word of `a`, times the pair in `b`, added to `sums`.
+INLINE Words add_pair_products(Words sums, Words a, Words b) {
+    EACH_LANE(Words, LANES, sums[lane] + (uint32_t)((int16_t)a[lane] * (int16_t)b[lane]) +
+                                (uint32_t)((int16_t)(a[lane] >> 16) * (int16_t)(b[lane] >> 16)));
+}
+
 // A bit for each lane, from the lowest.
 INLINE unsigned lanes_below(Floats values, float limit) {
     unsigned lanes = 0;
