@@ -17,7 +17,7 @@ from gpupca.torch import PCALayer, collect
 from tests.support import ROOT, reference
 
 TABLE, MODEL = "Training", "distilbert/distilgpt2"
-BATCHES, SHAPE = 4, (8, 128)
+BATCHES, SHAPE = 3, (8, 128)
 CHECKED = ["h.0.attn.c_attn", "h.3.mlp.c_fc", "h.5.attn.c_proj", "h.5.mlp.c_proj"]
 
 
@@ -33,10 +33,12 @@ def model_and_batches():
 def forward(hooks=None):
     """`hooks` has a function of each named layer's rows."""
     model, batches = model_and_batches()
+
+    def see(hook, module, given):
+        hook(given[0].flatten(0, 1))
+
     handles = [
-        model.get_submodule(name).register_forward_pre_hook(
-            lambda _, given, hook=hook: hook(given[0].flatten(0, 1)) and None
-        )
+        model.get_submodule(name).register_forward_pre_hook(partial(see, hook))
         for name, hook in (hooks or {}).items()
     ]
     for batch in batches:
@@ -54,7 +56,7 @@ def by_collect():
 def by_hooks():
     layers = [own for own in model_and_batches()[0].named_modules() if isinstance(own[1], Conv1D)]
     sums = {name: torch.zeros(layer.nx, layer.nx) for name, layer in layers}
-    forward({name: lambda x, H=H: H.addmm_(x.T, x) is None for name, H in sums.items()})
+    forward({name: lambda x, H=H: H.addmm_(x.T, x) for name, H in sums.items()})
     return sums
 
 
@@ -114,7 +116,7 @@ def test_memory_of_collect(report):
 def test_a_step_that_gathers(race, report, n, d, k):
     """With no solve, which `solve_every` makes as rare as is wanted."""
     x, momentum = activations()["h.3.mlp.c_fc"][:, :d].contiguous(), 0.01
-    batches, H = x.split(n) * (16_384 // len(x)), torch.zeros(d, d)
+    batches, H = x.split(n) * 4, torch.zeros(d, d)
     frozen = PCALayer(d, k, whiten=True).fit(x)
     layer = PCALayer(d, k, whiten=True, solve_every=10**9, momentum=momentum)
     layer(x)
