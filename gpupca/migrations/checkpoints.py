@@ -87,6 +87,5 @@ def _state(old: State, d: int, k: int) -> State:
         "shared": shared,
         "own": own,
         "more": restored,
-        "exact": np.empty(0),
         "may_be_partial": True,  # their steps did not join the ranks, so no more was to be had
     }

@@ -30,7 +30,7 @@ def length(d: int, k: int, prepares: bool) -> int:
 
 
 def packed(state: dict[str, Any], words: int) -> Tensor:
-    """`state["exact"]`, the buffers' bits, is left out where two sets of sums leave it no room."""
+    """`state["exact"]`, the buffers' bytes, is left out if the sums leave it no room."""
     parts = [state[name] for name in PARTS]
     values = [state[name] for name in NUMBERS]
     values += [max((part[name] for part in parts if part), default=0) for name in NOISES]
@@ -41,7 +41,7 @@ def packed(state: dict[str, Any], words: int) -> Tensor:
             values += [part["anchor"], part["offset"], part["scatter"][_lower(len(part["anchor"]))]]
     used, array = np.hstack(values).view(np.int64), np.zeros(words, np.int64)
     array[1 : 1 + len(used)] = used
-    if len(rest := array[1 + len(used) :].view(np.float32)) >= len(state["exact"]):
+    if len(rest := array[1 + len(used) :].view(np.uint8)) >= len(state["exact"]):
         rest[: len(state["exact"])] = state["exact"]
     array[0] = (FORMAT << 40) + _checksum(array)
     return torch.from_numpy(array) if any(parts) else torch.from_numpy(array).as_subclass(_Padded)
@@ -73,7 +73,7 @@ def unpacked(tensor: Tensor, d: int, k: int, words: int) -> dict[str, Any] | Non
             scatter, lower = np.empty((d, d)), _lower(d)
             scatter[lower] = scatter.T[lower] = take(d * (d + 1) // 2)
             state[name] = sums | noises | {"scatter": scatter}
-    return state | {"exact": rest.view(np.float32)}
+    return state | {"exact": rest}
 
 
 class _Padded(Tensor):

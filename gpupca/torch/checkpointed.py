@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -22,6 +23,7 @@ from gpupca.torch.ledger import AVERAGED, Ledger
 from gpupca.torch.projection import CAST, Projection
 
 WHITENINGS = (False, True, "zca")  # a checkpoint holds the place in this
+OWN = "steps", "is_mid_step", "shares", "scale"
 
 # A group cannot be pickled or copied. Its ranks stand for it, and find it again in this process.
 _groups: WeakValueDictionary[tuple[int, ...], Any] = WeakValueDictionary()
@@ -50,9 +52,8 @@ class Checkpointed(Projection):
     @locked
     def statistics(self) -> Tensor:
         """The entry of `state_dict` that holds all but the projection. Its layout is private."""
-        state = self._stored()
-        views = [] if self.weight.is_meta else [own.ravel() for own in self._views().values()]
-        exact = torch.cat(views).float().cpu().numpy() if views else ()
+        state, views = self._stored(), [own.ravel() for own in self._views().values()]
+        exact = () if self.weight.is_meta else torch.cat(views).cpu().view(torch.uint8).numpy()
         tensor = checkpoint.packed(state | {"exact": exact}, self._words)
         # The caller may write into this or the buffers, as loaders and moving averages do.
         self._issued, self._is_current = (tensor, int(tensor[0])), False
@@ -93,11 +94,9 @@ class Checkpointed(Projection):
 
     def _stored(self) -> dict[str, Any]:
         self._catch_up()
-        own = {"steps": self._steps, "is_mid_step": self._is_mid_step}
-        own_arrays = {"shares": self._shares, "scale": self._scale}
+        own = {name: getattr(self, f"_{name}") for name in OWN}
         options = vars(self._options) | {"whiten": WHITENINGS.index(self._options.whiten)}
-        group = None if self._ledger.is_synced else self._group
-        return own | own_arrays | options | self._ledger.stored(group)
+        return own | options | self._ledger.stored()
 
     def _catch_up(self) -> None:
         """With statistics that were put in the buffers' table, or written over the last issued."""
@@ -129,11 +128,14 @@ class Checkpointed(Projection):
             if saved != (own := getattr(options, name)):
                 message = f"the checkpoint has {name}={saved!r}, but the next solve() will use"
                 warnings.warn(f"{message} this layer's {name}={own!r}", UserWarning, stacklevel=2)
-        views = self._views()
-        if len(state.get("exact", ())) < sum(sizes := [own.numel() for own in views.values()]):
-            return False
-        parts = zip(views, torch.from_numpy(state["exact"][: sum(sizes)]).split(sizes), strict=True)
-        return self._undo_cast({name: part.view(views[name].shape) for name, part in parts})
+        views, bits = self._views(), state.get("exact", np.empty(0))
+        sizes = [own.numel() for own in views.values()]
+        for exact in (bits.view(np.float32), bits.view(np.float64)):  # as the saved layer's were
+            if len(exact) >= sum(sizes):
+                parts = zip(views, torch.from_numpy(exact[: sum(sizes)]).split(sizes), strict=True)
+                if self._undo_cast({name: part.view(views[name].shape) for name, part in parts}):
+                    return True
+        return False
 
     @locked
     def _save_to_state_dict(

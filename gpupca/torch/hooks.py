@@ -195,7 +195,7 @@ def _tensors(value: object) -> Iterator[Tensor]:
 def _rows(x: Tensor, axis: int, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if x.is_nested:  # as nn.TransformerEncoder makes, by dropping the padding
         return torch.cat(x.unbind()), None
-    x = x.movedim(axis, -1)
+    x, mask = x.movedim(axis, -1), None if mask is None else torch.as_tensor(mask)
     if mask is None or x.ndim != 2 or mask.ndim < 2:
         return x, mask
     if len(x) == mask.numel():  # the model has flattened its tokens

@@ -32,17 +32,20 @@ class Ledger:
         self._empty = Tally(precision=precision)
         self._empty.aim_at(k)
         self.shared, self.own = copy.copy(self._empty), copy.copy(self._empty)
-        self.fault, self.is_synced = fault, True
+        self.fault = fault
+        self._owner = 0, 1  # of `own`: a rank, and how many there are; or these, when in sync
         self._origin = 0  # since the last sync: how many ranks its checkpoint was split over
 
     def open_to(self, group: ranks.Group) -> Tally:
         """The one that takes a batch."""
-        self.is_synced = ranks.count(group) == 1
-        return self.shared if self.is_synced else self.own
+        if (count := ranks.count(group)) == 1:
+            return self.shared
+        self._owner = ranks.own(group), count
+        return self.own
 
     def fade(self, keep: float) -> None:
         self.shared.fade(keep)
-        if not self.is_synced:
+        if self._owner[1] > 1:
             self.own.fade(keep)
 
     def sync(self, group: ranks.Group, near: torch.device, step: int) -> int:
@@ -67,7 +70,7 @@ class Ledger:
         total.skipped, total.doubts = int(before[0] + skipped.sum()), shared.doubts
         if total.count and not total.doubts.allow(total.read(lambda sums: sums.scatter.diagonal())):
             total.look()
-        self.shared, self.own, self.is_synced, self._origin = total, copy.copy(self._empty), True, 0
+        self.shared, self.own, self._owner, self._origin = total, copy.copy(self._empty), (0, 1), 0
         self.own.doubts = total.doubts
         return int(steps[0])
 
@@ -76,17 +79,16 @@ class Ledger:
         _check(self.fault)
         return self.shared.settle().plus(self.own.settle())
 
-    def stored(self, group: ranks.Group) -> dict[str, Any]:
+    def stored(self) -> dict[str, Any]:
         parts = {"shared": self.shared.settle().on_host(), "own": self.own.settle().on_host()}
         state = {own: sums and {n: getattr(sums, n) for n in STORED} for own, sums in parts.items()}
-        rank, count = (0, 1) if self.is_synced else (ranks.own(group), ranks.count(group))
-        skipped = self.shared.skipped + self.own.skipped
+        (rank, count), skipped = self._owner, self.shared.skipped + self.own.skipped
         return state | {"rank": rank, "ranks": count, "skipped": skipped, "fault": self.fault}
 
     def restore(self, state: Mapping[str, Any], group: ranks.Group) -> None:
         """Into an empty one. Rows that were one rank's own go back to that rank alone."""
         rank, count, saved = ranks.own(group), ranks.count(group), int(state["ranks"])
-        self.fault, self.is_synced = int(state["fault"]), saved == 1 or count == 1
+        self.fault, self._owner = int(state["fault"]), (rank, count) if saved > 1 else (0, 1)
         self._origin = 1 if state.get("may_be_partial") else saved
         if saved > 1 and (rank, count) != (state["rank"], saved):
             if state.get("may_be_partial"):
@@ -97,7 +99,7 @@ class Ledger:
         for name in ("shared", "own", "more"):
             if stored := state.get(name):
                 part = Accumulator().adopt(Sums(**stored), None)
-                if name == "shared" or self.is_synced:
+                if name == "shared" or self._owner[1] == 1:
                     self.shared = self.shared.plus(part)
                 elif rank == state["rank"] % count:
                     self.own = self.own.plus(part)

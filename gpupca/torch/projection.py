@@ -172,11 +172,12 @@ class Projection(nn.Module):
         self._solved, self._folded, self._is_current = True, bool(values["folded"]), True
 
     def _write(self, values: Mapping[str, Tensor]) -> None:
-        """In place, but that buffers which were cast become float32 again."""
+        """In place, but that buffers which were cast are widened again."""
+        dtype = values["weight"].dtype if values else torch.float32
         with torch.inference_mode(False):
             for buffer in self.buffers():
                 if buffer.itemsize < 4:
-                    buffer.data = buffer.float()
+                    buffer.data = buffer.to(torch.promote_types(dtype, torch.float32))
         with torch.inference_mode():  # which the buffers may have been made in
             for name, value in values.items():
                 getattr(self, name).copy_(value)

@@ -154,4 +154,4 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     for job in (by_distributed_checkpoint, by_fsdp, by_accelerate, by_trainer, by_lightning):
         job(Path(sys.argv[1], job.__name__))
-        print(job.__name__, "passed on rank", os.environ["RANK"], flush=True)
+        os.write(1, f" {job.__name__} passed\n".encode())  # at once, or the ranks would mix

@@ -206,7 +206,11 @@ class TestLibraries:
         dcp.load(layer.state_dict(), checkpoint_id=tmp_path / "3")
         dcp.save(fresh().state_dict(), checkpoint_id=tmp_path / "empty")
         dcp.load(solved.state_dict(), checkpoint_id=tmp_path / "empty")
-        assert (layer.solve().to_pca().n_samples_ > 0, solved.fit(X[:9]).solved) == (True, 1)
+        with np.load(ROOT / "tests/fixtures/a6acd31/expected.npz") as old:
+            found = layer.solve()(torch.from_numpy(old["rows"]).float())
+            np.testing.assert_allclose(found, old["layer_solved_again"], atol=1e-5)
+        with pytest.raises(ValueError, match="no rows"):
+            solved.solve()
 
 
 def cast(state, dtype):
@@ -232,6 +236,13 @@ def test_a_cast_is_undone(dtype, moments):
     for twin in twins[:-1]:
         assert torch.equal(twin(x), layer(x))
     torch.testing.assert_close(twins[-1](x), layer(x), atol=1e-4, rtol=0)
+
+
+def test_a_cast_of_float64_is_undone_to_the_last_bit():
+    layer, twin = (fresh(precision="double") for _ in range(2))
+    x = X.double() + 1e6
+    twin.load_state_dict(cast(layer.fit(x).state_dict(), torch.bfloat16), assign=True)
+    assert torch.equal(twin(x), layer(x))
 
 
 def test_a_cast_that_cannot_be_undone_is_refused(solved):
