@@ -179,12 +179,26 @@ def test_int8_refuses_a_row_that_it_would_clip_and_names_the_reach_that_holds_it
 
 
 def test_a_linear_export_refuses_a_mean_that_would_cancel_its_scores(rng):
-    pytest.importorskip("faiss")
+    faiss = pytest.importorskip("faiss")
     X = correlated(rng, 200, 8, np.float32)
     found = (pca := PCA(3).fit(X + 1e3)).to_faiss().apply(X + 1e3)
     np.testing.assert_allclose(found, pca.transform(X + 1e3), atol=0.01)
     with pytest.raises(ValueError, match=r"mean is too large.*to_onnx"):
-        PCA(3).fit(X + 1e6).to_faiss()
+        (pca := PCA(3).fit(X + 1e6)).to_faiss()
+    (index := pca.to_faiss(faiss.IndexFlatL2(3))).add(X + 1e6)
+    found = faiss.downcast_index(index.index).reconstruct_n()
+    np.testing.assert_allclose(found, pca.transform(X + 1e6), atol=1e-4)
+
+
+def test_faiss_restores_rows_as_the_model_does_or_refuses(rng):
+    faiss = pytest.importorskip("faiss")
+    pca = PCA(3).fit(X := correlated(rng, 200, 8, np.float32))
+    (index := pca.to_faiss(faiss.IndexFlatL2(3))).add(X)
+    index = faiss.deserialize_index(faiss.serialize_index(index))
+    restored = pca.inverse_transform(scores := pca.transform(X))
+    np.testing.assert_allclose(index.reconstruct_n(), restored, atol=1e-4)
+    with pytest.raises(RuntimeError, match="orthonormal"):
+        pca.to_faiss().reverse_transform(scores)
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from gpupca.io.atomic import check_output
+from gpupca.io.index_files import is_index_file
 from gpupca.io.listing import is_own, would_take
 from gpupca.io.marks import check_replaceable, kind_of
 from gpupca.io.paths import Location, located
@@ -21,7 +22,7 @@ def check(
 ) -> None:
     """`given` is the paths, folders and globs that stand for `inputs`, which nothing replaces."""
     check_output(output, inputs)
-    if is_own(output) and not kind_of(output):
+    if is_index_file(output.name) or (is_own(output) and not kind_of(output)):
         raise FileExistsError(f"{output} is part of an index, which would be lost; choose another")
     check_replaceable(output, kind, force)
     if kind == "pca" and ending(output) == ".safetensors":

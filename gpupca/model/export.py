@@ -12,13 +12,17 @@ ONNX_OPSET, ONNX_IR = 13, 7  # old enough for any runtime
 MOST_ERROR = 0.01  # of the scores' deviation
 
 
-def _as_linear(fitted: Fitted, library: str) -> tuple[HostArray, HostArray]:
-    """W and b of Wx + b, in float32; or a refusal, if that would not give the model's scores."""
+def _refuse_fill(fitted: Fitted, library: str) -> None:
     if fitted.preparation.fill:
         raise ValueError(
             f"{library} cannot fill missing values as this model does; use to_onnx, or fit "
             "without missing='mean'"
         )
+
+
+def _as_linear(fitted: Fitted, library: str) -> tuple[HostArray, HostArray]:
+    """W and b of Wx + b, in float32; or a refusal, if that would not give the model's scores."""
+    _refuse_fill(fitted, library)
     basis, affine = fitted.basis, fitted.affine()
     spread = np.sqrt((basis.variances / (basis.divisors**2 if basis.whiten else 1)).max(initial=0))
     cancelled = np.linalg.norm(affine.before[:, None] * affine.matrix, axis=0).max(initial=0)
@@ -43,25 +47,36 @@ def _in_own_dtype(linear: Any, given: tuple[Any]) -> Any:
 
 
 def to_faiss(fitted: Fitted, index: Any) -> Any:
-    weight, bias = _as_linear(fitted, "faiss")
-    if fitted.preparation.normalize and index is None:
-        raise ValueError(
-            "this model normalizes its rows, which takes two of faiss's transforms; use "
-            "to_faiss(index), which puts both before the index"
-        )
-    faiss = require("faiss", "faiss")
-    transform = faiss.LinearTransform(*weight.T.shape, True)
-    faiss.copy_array_to_vector(weight.ravel(), transform.A)
-    faiss.copy_array_to_vector(bias, transform.b)
-    transform.set_is_orthonormal()  # if so, faiss can reverse it
-    transform.is_trained = True
-    if index is None:
+    faiss, affine = require("faiss", "faiss"), fitted.affine()
+
+    def linear(weight: HostArray, bias: HostArray) -> Any:
+        transform = faiss.LinearTransform(*weight.T.shape, True)
+        faiss.copy_array_to_vector(weight.ravel(), transform.A)
+        faiss.copy_array_to_vector(bias, transform.b)
+        transform.is_trained = True
+        # faiss then reverses it, but brings back only the part of the mean along the components.
+        if index is not None or len(weight) == len(weight.T) or not bias.any():
+            transform.set_is_orthonormal()
         return transform
-    if index.d != transform.d_out:
-        raise ValueError(f"the index takes {index.d} values, but the model gives {transform.d_out}")
-    whole = faiss.IndexPreTransform(transform, index)
+
+    if index is None:
+        if fitted.preparation.normalize:
+            raise ValueError(
+                "this model normalizes its rows, which takes two of faiss's transforms; use "
+                "to_faiss(index), which puts both before the index"
+            )
+        return linear(*_as_linear(fitted, "faiss"))
+    _refuse_fill(fitted, "faiss")
+    (d, k), (mean, remainder) = affine.matrix.shape, affine.split_shift(FLOAT32)
+    if index.d != k:
+        raise ValueError(f"the index takes {index.d} values, but the model gives {k}")
+    centring = faiss.CenteringTransform(d)
+    centring.train(_float32(mean[None]))
+    tables = map(_float32, (affine.matrix.T, affine.bias_for(remainder)))
+    whole = faiss.IndexPreTransform(linear(*tables), index)
+    whole.prepend_transform(centring)
     if fitted.preparation.normalize:
-        whole.prepend_transform(faiss.NormalizationTransform(transform.d_in))
+        whole.prepend_transform(faiss.NormalizationTransform(d))
     return whole
 
 
