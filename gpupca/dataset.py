@@ -89,6 +89,7 @@ def open_dataset(
     delimiter: str | None = None,
     decimal: str | None = None,
     header_lines: int | None = None,
+    encoding: str | None = None,
     keep: str | Iterable[str] = (),
     skip_bad_rows: bool = False,
 ) -> Dataset:
@@ -102,13 +103,16 @@ def open_dataset(
         Files, folders, globs or Delta tables, here or at a URL.
     key : str, optional
         The column, tensor or data set to read, where a file has several. It may reach into nested
-        data, as "doc.vector" does.
+        data, as "doc.vector" does. Columns are listed as "a,b,c"; "*" is all those of numbers, ids
+        too, and "*,-a" all but one.
     format : str, optional
         Such as "csv" or "parquet", whatever the files' ending.
     delimiter, decimal : str, optional
         For text: what parts the cells, and whether the decimal mark is "." or ",".
     header_lines : int, optional
         For text: the lines above the data. Like the others, it is found from the file if not given.
+    encoding : str, optional
+        For text: any of Python's, such as "cp1252". By default it is UTF-8.
     keep : str, or several
         Columns that are no features, but go with their rows to `columns()` or into an `Index`.
     skip_bad_rows : bool
@@ -121,7 +125,7 @@ def open_dataset(
     >>> gpupca.open("part*.npy").shape
     (5, 3)
     """
-    request = described(format, delimiter, decimal, header_lines)
+    request = described(format, delimiter, decimal, header_lines, encoding)
     names = tuple(dict.fromkeys([keep] if isinstance(keep, str) else keep))
     return Dataset(
         open_files(paths, key, request._replace(keep=names, bad_as_nan=bool(skip_bad_rows)))

@@ -34,7 +34,7 @@ Model = Annotated[
 Output = Annotated[Place, typer.Option("--output", "-o", help="Where to write.", **AS_PATH)]
 Key = Annotated[
     str | None,
-    typer.Option(help="The column, tensor or data set to read; or columns, as a,b,c."),
+    typer.Option(help="The column, tensor or data set to read; or columns, as a,b,c or *,-id."),
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Keep = Annotated[str | None, typer.Option(help="Columns that travel with their rows, as id,text.")]
@@ -56,6 +56,7 @@ FILE_OPTIONS = {
     "header_lines": Annotated[
         int | None, typer.Option(min=0, help="Of text: lines above the data.")
     ],
+    "encoding": Annotated[str | None, typer.Option(help="Of text: such as cp1252; else UTF-8.")],
 }
 
 
@@ -84,8 +85,8 @@ def open_inputs(
     if not is_main and ending(located(paths[0])) in ENDINGS:
         request = request._replace(format=None)
     data = open_files(paths, key, request._replace(**asked))
-    for line in data.choices():
-        say("note", line)
+    for path, chosen in data.first_of("chosen"):
+        say("note", f"{path}: reading {chosen}")
     return data
 
 

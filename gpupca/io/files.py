@@ -1,6 +1,7 @@
 """Files, folders and globs as one stream of rows."""
 
 import errno
+import io
 import itertools
 import os
 import warnings
@@ -63,7 +64,10 @@ class Files:
     def _opened(self, entry: Entry) -> Shard:
         self._versions[entry.path] = version_of(entry.path)
         with _naming(entry.path):
-            return _shard(entry, self.key, self.request)
+            request = self.request._replace(
+                live=entry.live, partitions=[*entry.constants()], is_last=entry is self.entries[-1]
+            )
+            return _shard(entry, self.key, request)
 
     def __gpupca_rows__(self) -> Rows:
         return self._rows
@@ -143,15 +147,10 @@ class Files:
     def result_dtype(self) -> DType:
         return np.result_type(np.float32, *map(result_dtype, self.dtypes()))
 
-    def notes(self) -> list[str]:
-        """What the user should know, each said once, of the first file that it holds for."""
-        first = {note: path for path, shard in reversed(self._shards) for note in shard.notes}
-        return [f"{path}: {note}" for note, path in first.items()]
-
-    def choices(self) -> list[str]:
-        """Which key or columns are read, and from the first file that each holds for."""
-        first = {shard.chosen: path for path, shard in reversed(self._shards) if shard.chosen}
-        return [f"{path}: reading {chosen}" for chosen, path in reversed(first.items())]
+    def first_of(self, field: str) -> list[tuple[Location, Any]]:
+        """Each value of this field of their shards, after the first file that has it."""
+        first = {getattr(shard, field): path for path, shard in reversed(self._shards)}
+        return [(path, value) for value, path in reversed(first.items()) if value]
 
     def check_unchanged(self, *paths: Location) -> None:
         """Their headers were read at the start, so other contents would be misread or cut short."""
@@ -250,7 +249,7 @@ def _shard(entry: Entry, key: str | None, request: Request) -> Shard:
         with suppress(BadFile):  # a file may hold such columns itself, with their types
             return _shard(entry._replace(partition={}), key, request)
     own = [name for name in names if name not in constants]
-    request = request._replace(keep=own, ignore=[*request.ignore, *constants], live=entry.live)
+    request = request._replace(keep=own, ignore=[*request.ignore, *constants])
     if (kind := request.format or ending(path)) in TABLE_READERS:
         shard = TABLE_READERS[kind](path, key, request)
     elif own:
@@ -260,7 +259,9 @@ def _shard(entry: Entry, key: str | None, request: Request) -> Shard:
     return with_constants(shard, names, constants) if constants and shard.rows != 0 else shard
 
 
-def described(format: Any, delimiter: Any, decimal: Any, header_lines: Any) -> Request:
+def described(
+    format: Any, delimiter: Any, decimal: Any, header_lines: Any, encoding: Any
+) -> Request:
     """What a user says of some files, checked."""
     if format is not None:
         format = "." + str(format).lower().strip(".").removesuffix(".gz")
@@ -276,7 +277,17 @@ def described(format: Any, delimiter: Any, decimal: Any, header_lines: Any) -> R
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
     if not (header_lines is None or (isinstance(header_lines, int) and header_lines >= 0)):
         raise ValueError(f"header_lines must be a whole number from 0, not {header_lines!r}")
-    return Request(format=format, delimiter=delimiter, decimal=decimal, header_lines=header_lines)
+    try:
+        encoding = io.TextIOWrapper(io.BytesIO(), str(encoding or "utf-8")).encoding
+    except LookupError:
+        raise ValueError(f"encoding must be one of Python's, as cp1252; not {encoding!r}") from None
+    return Request(
+        format=format,
+        delimiter=delimiter,
+        decimal=decimal,
+        header_lines=header_lines,
+        encoding=encoding,
+    )
 
 
 def open_files(
@@ -288,8 +299,8 @@ def open_files(
     format = request.format if request else None
     files = Files(expand(given, format), key, request)
     check_distinct(files.paths)
-    for note in files.notes():
-        warnings.warn(note, UserWarning, stacklevel=3)
+    for path, names in files.first_of("left_out"):
+        warnings.warn(f"{path}: columns left out: {listed(names)}", stacklevel=3)
     return files
 
 

@@ -212,8 +212,8 @@ def test_text_as_described_or_as_spreadsheets_spell_it(content, options, rows):
         ("a.dat", "1,2\n", "format="),
         (
             "a.txt",
-            "".join(f"{row:5} {x[0]:9.3f} {x[1]:9.3f}\n" for row, x in enumerate(X)),
-            "column 1 looks like an id",
+            "".join(f"{row + 9:5} {x[0]:9.3f} {x[1]:9.3f}\n" for row, x in enumerate(X)),
+            "'column 1' .* may be an id",
         ),
         ("a.csv", "a,b\n" + "1,x\n" * 300 + "2," + "x" * 9_000_000 + "\n", "line of over 4 MB"),
     ],
@@ -221,7 +221,7 @@ def test_text_as_described_or_as_spreadsheets_spell_it(content, options, rows):
 )
 def test_a_guess_or_a_limit_is_named(name, content, message):
     Path(name).write_text(content)
-    with pytest.raises((ValueError, UserWarning), match=message):
+    with pytest.raises(ValueError, match=message):
         everything(name)
 
 
@@ -231,7 +231,13 @@ def test_a_format_for_a_folder_and_for_binary_files():
     for name, rows in {"d/part-0": X[:9], "d/part-1": X[9:]}.items():
         Path(name).write_bytes(np.array(rows.shape, "<u4").tobytes() + rows.tobytes())
     np.testing.assert_array_equal(everything("d", format="fbin"), X)
-    for options in ({"format": "xls"}, {"delimiter": "ab"}, {"decimal": ";"}, {"header_lines": -1}):
+    for options in (
+        {"format": "xls"},
+        {"delimiter": "ab"},
+        {"decimal": ";"},
+        {"header_lines": -1},
+        {"encoding": "zip"},
+    ):
         with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
             gpupca.open("d", **options)
 
@@ -239,7 +245,12 @@ def test_a_format_for_a_folder_and_for_binary_files():
 def test_numpys_comments_and_a_very_wide_table():
     np.savetxt("a.txt", X, header="run 3\nsettings: a b", footer="end of run")
     np.savetxt("b.txt", X, footer="end of run")
-    np.savetxt("wide.csv", wide := np.resize(X, (3, 5001)), delimiter=",", header="x" + ",y" * 5000)
+    np.savetxt(
+        "wide.csv",
+        wide := np.resize(X, (3, 5001)),
+        delimiter=",",
+        header=",".join(f"x{j}" for j in [0, *range(5000)]),
+    )
     for name, rows in {"a.txt": X, "b.txt": X, "wide.csv": wide}.items():
         np.testing.assert_array_equal(everything(name), rows)
 

@@ -37,6 +37,8 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
                     yield again[name]
 
             shape, values = item.attrs.get("shape", item.attrs.get("h5sparse_shape")), item["data"]
+            for array in item.values():
+                hdf5.check_written(path, array)
             shard = sparse.shard(path, layout, shape, values.dtype, len(values), opened)
         elif _is_frame(item):
             shard = _frame(path, name, item)

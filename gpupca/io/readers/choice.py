@@ -1,10 +1,9 @@
-"""Which of a table's named columns make up its rows, and what the user should know of that."""
+"""Which of a table's named columns make up its rows."""
 
-import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,13 +12,11 @@ from gpupca.io.paths import Location
 from gpupca.io.readers.cells import Kind
 from gpupca.io.readers.shard import BadFile, listed, pick
 
-ID_NAME = re.compile(
-    r"(?i:(.*[_ .])?(id|idx|index|date|timestamp)|label|row|target|day)|.*[a-z]I[dD]"
-)
+ID_NAME = re.compile(r"(?i:(.*[-_ .])?(u?u?id|idx)|index|row|rowid|day)|.*[a-z]I[dD]")
+ASIDE_NAME = re.compile(r"(.*[-_ .])?(date|timestamp)|label|target", re.IGNORECASE)
 VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?|feats?|features)", re.IGNORECASE)
-_UNNAMED = re.compile(r"column \d+")
-MIN_ID_ROWS = 8
-FALSE_ALARMS = 1e-3  # columns in a file that may be in order by chance
+COUNTED_ROWS, SORTED_ROWS = 8, 12  # too many to count up, or to be in order, by chance
+EVERY = "--key '*' (key=) takes all the columns of numbers, and '*,-name' all but one"
 
 
 class Request(NamedTuple):
@@ -37,9 +34,13 @@ class Request(NamedTuple):
     live: HostArray | None = None  # of one file of a Delta table: the rows that are not deleted
     features: Sequence[str] = ()  # the columns to take, if no key is given and it has them all
     needs_length: bool = False  # whether a row of zeros is a bad one
+    encoding: str = "utf-8"
+    partitions: Sequence[str] = ()  # of one file: the columns that its folders name
+    is_last: bool = True  # of one file: whether no other's rows follow
 
     def named(self, key: str | None) -> list[str]:
-        return [*(key.split(",") if key else ()), *self.keep]
+        parts = key.split(",") if key else self.features
+        return [*(part.strip().removeprefix("-") for part in parts if part != "*"), *self.keep]
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,12 @@ class Choice:
 
     path: Location
     names: Sequence[str]
+    kinds: Sequence[Kind]
     used: Sequence[int]
-    is_vector: bool
-    kept: Sequence[str]
-    unseen: Sequence[int] = ()  # left out for being blank in the sample, so have to stay blank
-    left_out: Sequence[str] = ()
-    by_key: bool = False
+    kept: Sequence[int]
+    by_key: bool
+    unseen: Sequence[int] = ()  # left out for having no number in the sample, so must have none
     displaces_numbers: bool = False  # whether vectors were preferred to columns of numbers
-    is_base64: bool = False  # of float32
 
     @classmethod
     def of(
@@ -65,54 +64,62 @@ class Choice:
         kinds: Sequence[Kind],
         key: str | None,
         request: Request,
-    ) -> "Choice":
+    ) -> Self:
         """`key` names the column of vectors, or lists columns of numbers between commas."""
-        kept = list(dict.fromkeys(pick(path, names, name, "column") for name in request.keep))
-        aside = {*kept, *request.ignore}
+
+        def place(name: str) -> int:
+            return names.index(pick(path, names, name, "column"))
 
         def of_kind(*wanted: Kind) -> list[int]:
             return [j for j, kind in enumerate(kinds) if kind in wanted and names[j] not in aside]
 
+        kept = list(dict.fromkeys(map(place, request.keep)))
+        aside = {*(names[j] for j in kept), *request.ignore}
         if key is None:
             keys = request.features if {*request.features} <= {*names} else ()
         else:
             keys = [key] if key in names else key.split(",")
+        if keys and keys[0] == "*":
+            aside |= {names[place(part.strip().removeprefix("-"))] for part in keys[1:]}
+            return cls(path, names, kinds, of_kind("number"), kept, True)
         if keys:
-            used = [names.index(pick(path, names, part, "column")) for part in keys]
+            used = list(map(place, keys))
             if both := [names[j] for j in used if names[j] in aside]:
                 raise BadFile(f"{listed(both)} of {path} cannot be both kept and a feature")
             if unread := [names[j] for j in used if kinds[j] == "unread"]:
                 raise _unread(path, unread)
-            if len(used) == 1 and kinds[used[0]] == "opaque":
-                return cls(path, names, used, True, kept, by_key=True, is_base64=True)
-            is_vector = len(used) == 1 and kinds[used[0]] == "vector"
-            if not is_vector and (vectors := [names[j] for j in used if kinds[j] == "vector"]):
+            if used[1:] and (vectors := [names[j] for j in used if kinds[j] == "vector"]):
                 raise BadFile(f"{listed(vectors)} of {path} holds vectors, so must be the only key")
-            return cls(path, names, used, is_vector, kept, by_key=True)
+            return cls(path, names, kinds, used, kept, True)
 
-        found = of_kind("vector")
-        if found:
-            pick(path, [names[j] for j in found], None, "column of vectors")
         # Whatever else were fitted in their place would give a wrong answer without a word.
         is_named = [bool(VECTOR_NAME.fullmatch(name)) for name in names]
-        if found:
+        if found := of_kind("vector"):
+            pick(path, [names[j] for j in found], None, "column of vectors")
             rivals = [j for j in of_kind("unread") if is_named[j] and not is_named[found[0]]]
         else:
             rivals = of_kind("unread") or [j for j in of_kind("opaque", "blank") if is_named[j]]
         if rivals:
             raise _unread(path, [names[j] for j in rivals])
-        # Where cells may be missing, a named column may well start with no others.
-        late = [j for j in of_kind("blank") if request.fills and not _UNNAMED.fullmatch(names[j])]
-        used = found or sorted(of_kind("number") + late)
-        if not used:
-            raise BadFile(f"{path} has no column of numbers or vectors among {listed(names)}")
-        taken = set(used)
-        others = [name for j, name in enumerate(names) if j not in taken and name not in aside]
         if found:
-            return cls(path, names, used, True, kept, (), others, False, bool(of_kind("number")))
-        return cls(
-            path, names, used, False, kept, [j for j in of_kind("blank") if j not in taken], others
-        )
+            return cls(path, names, kinds, found, kept, False, (), bool(of_kind("number")))
+        # Where cells may be missing, a named column may well start with no others.
+        late = [j for j in of_kind("blank") if request.fills and names[j] != f"column {j + 1}"]
+        unseen = [j for j in of_kind("blank", "mark") if j not in late]
+        return cls(path, names, kinds, sorted(of_kind("number") + late), kept, False, unseen)
+
+    def __post_init__(self) -> None:
+        if not self.used:
+            raise BadFile(f"{self.path} has no column of features among {listed(self.names)}")
+
+    @property
+    def is_base64(self) -> bool:
+        """Of float32."""
+        return len(self.used) == 1 and self.kinds[self.used[0]] == "opaque"
+
+    @property
+    def is_vector(self) -> bool:
+        return self.is_base64 or self.kinds[self.used[0]] == "vector"
 
     @property
     def used_names(self) -> tuple[str, ...]:
@@ -123,34 +130,34 @@ class Choice:
             return f"column {listed(self.used_names)}"
         return f"{len(self.used):,} columns, {listed(self.used_names, 6)}"
 
-    def notes(self, sample: Floats | None) -> tuple[str, ...]:
-        """`sample` is the first rows, where they are made of columns."""
-        notes = [f"columns left out: {listed(self.left_out)}"] if self.left_out else []
-        if not (self.by_key or self.is_vector):
-            names, flags = self.used_names, like_ids(sample)
-            if ids := [
-                name for j, name in enumerate(names) if j in flags or ID_NAME.fullmatch(name)
-            ]:
-                notes.append(
-                    f"{listed(ids)} looks like an id or a date, but is used as a feature; "
-                    "--key a,b,… chooses columns"
-                )
-        return tuple(notes)
-
-
-@np.errstate(all="ignore")
-def like_ids(sample: Floats | None) -> set[int]:
-    """Columns of whole numbers that only rise or fall, or that dwarf the fractions beside them."""
-    if sample is None or len(sample) < MIN_ID_ROWS:
-        return set()
-    sample = sample.astype(np.float64)
-    steps, is_whole, spread = np.diff(sample, axis=0), ~(sample % 1).any(axis=0), sample.std(axis=0)
-    in_order = (steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)
-    in_order &= np.count_nonzero(steps, axis=0) > 3
-    if 2 * int(is_whole.sum()) / math.factorial(len(sample)) > FALSE_ALARMS:
-        in_order &= (steps == steps[0]).all(axis=0)  # so many columns, so few rows: only a count
-    dwarfs = spread > (10 * spread[~is_whole].max() if 2 * is_whole.sum() < len(spread) else np.inf)
-    return set(np.flatnonzero(is_whole & (in_order | dwarfs)).tolist())
+    @np.errstate(all="ignore")
+    def of_features(
+        self, sample: Floats, partitions: Container[str], empty: Container[int]
+    ) -> Self:
+        """Without what names or numbers the rows. A column that only may do so is refused."""
+        n, steps, spread = len(sample), np.diff(sample, axis=0), sample.std(axis=0)
+        is_whole = ~(sample % 1 > 0).any(axis=0)
+        counts = is_whole & (steps == 1).all(axis=0) & (n >= COUNTED_ROWS)
+        from_one = np.isin(sample[0], (0, 1))
+        is_sorted = (steps > 0).all(axis=0) | (steps < 0).all(axis=0)
+        groups = from_one & np.isin(steps, (0, 1)).all(axis=0) & (steps.sum(axis=0) > 3)
+        dwarfs = spread > 100 * (np.nanmax(spread[~is_whole], initial=0) or np.inf)
+        dwarfs &= np.diff(np.sort(sample, axis=0), axis=0).all(axis=0)
+        like_ids = counts | (is_whole & (is_sorted | groups | dwarfs) & (n >= SORTED_ROWS))
+        like_ids &= 2 * like_ids.sum() <= len(like_ids)  # or else the data is like that
+        suspects, numbering = map(np.flatnonzero, (like_ids, like_ids & counts & from_one))
+        used, doubtful = [], []
+        for at, (j, name) in enumerate(zip(self.used, self.used_names, strict=True)):
+            is_id = (is_whole[at] and ID_NAME.fullmatch(name)) or ASIDE_NAME.fullmatch(name)
+            is_partition = name in partitions and not steps[:, at].any()
+            if not (is_id or is_partition or j in empty or at in numbering):
+                used.append(j)
+                doubtful += [name] if at in suspects else []
+        if doubtful:
+            raise BadFile(
+                f"column {listed(doubtful)} of {self.path} may be an id or a feature; {EVERY}"
+            )
+        return replace(self, used=used)
 
 
 def _unread(path: Location, names: Sequence[str]) -> BadFile:

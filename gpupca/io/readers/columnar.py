@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca.base.dtypes import FLOAT32, HostArray
+from gpupca.base.dtypes import FLOAT32, FLOAT64, HostArray
 from gpupca.base.extras import pa
 from gpupca.inputs import Kept
 from gpupca.io.paths import Location
@@ -15,7 +15,7 @@ from gpupca.io.readers import arrow_types, nested
 from gpupca.io.readers.cells import Kind, kind_of_column, with_index
 from gpupca.io.readers.choice import Choice, Request
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array
-from gpupca.io.readers.table import Batches, Table
+from gpupca.io.readers.table import Table
 
 SAMPLE_ROWS = 100
 KEPT_ROWS = 8192
@@ -81,26 +81,34 @@ def shard(
     request: Request,
     kinds: Sequence[Kind] | None = None,
     head: Any = None,
+    names: Sequence[str] | None = None,
 ) -> Shard:
-    """The `kinds` of its columns are by default those of their types. `head` is its first batch,
-    if that has been read."""
+    """The `kinds` and `names` of its columns are by default those of its schema. `head` is its
+    first batch, if that has been read."""
     if kinds is None and (paths := nested.paths_in(request.named(key), file.schema.names)):
         try:
             file, head = file.with_nested(paths), None
         except LookupError as error:
             raise BadFile(f"in {path}, {error}") from None
-    names, types = file.schema.names, list(map(arrow_types.plain_type, file.schema.types))
+    fields, types = file.schema.names, list(map(arrow_types.plain_type, file.schema.types))
+    names = names or fields
+
+    def fields_at(columns: Sequence[int]) -> list[str]:
+        return [fields[j] for j in columns]
 
     def numbered(batches: Iterator[Any], wanted: Sequence[int]) -> Iterator[dict[int, Any]]:
-        return ({j: arrow_types.plain(batch.column(names[j])) for j in wanted} for batch in batches)
+        return ({j: arrow_types.plain(batch[fields[j]]) for j in wanted} for batch in batches)
 
     def first_rows(wanted: Sequence[int]) -> dict[int, Any]:
-        if head:
-            return next(numbered(split_batches([head], SAMPLE_ROWS), wanted))
-        return next(numbered(file.batches([names[j] for j in wanted], SAMPLE_ROWS), wanted))
+        batches = [head] if head else file.batches(fields_at(wanted), SAMPLE_ROWS)
+        return next(numbered(split_batches(batches, SAMPLE_ROWS), wanted))
 
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
+    def is_empty(j: int) -> bool:
+        columns = (batch[0] for batch in file.batches([fields[j]], KEPT_ROWS))
+        return not any(column.is_null(nan_is_null=True).false_count for column in columns)
+
+    if len(set(fields)) < len(fields):
+        twice = next(name for name in fields if fields.count(name) > 1)
         raise BadFile(f"{path} has more than one column named {twice[:60]!r}")
     if kinds is None:
         texts = [j for j, kind in enumerate(types) if arrow_types.is_text(kind)]
@@ -109,35 +117,46 @@ def shard(
     for j in choice.used:
         if kinds[j] in ("text", "opaque") and not arrow_types.is_text(types[j]):
             raise BadFile(f"column {names[j]!r} of {path} holds {types[j]}, not numbers")
-    table, wanted = Table(choice, request), sorted({*choice.used, *choice.unseen})
-    if (fixed := getattr(types[choice.used[0]], "list_size", 0)) and choice.is_vector:
-        check_array(path, (1, fixed), FLOAT32)  # the type says all that a sample would
-        first = {choice.used[0]: pa.array([np.zeros(fixed, bool)])}
-    else:
-        first = first_rows(wanted)
+    if not (choice.is_vector or choice.by_key):
+        lenient = Table(replace(choice, unseen=()), request._replace(bad_as_nan=True, fills=False))
+        sample = next(lenient.rows([first_rows(choice.used)], len(choice.used), FLOAT64))
+        blank = np.compress(np.isnan(sample).all(axis=0), choice.used).tolist()
+        empty = [j for j in blank if not arrow_types.is_text(types[j]) and is_empty(j)]
+        choice = choice.of_features(sample, request.partitions, empty)
+    table, wanted, d = (
+        Table(choice, request),
+        sorted({*choice.used, *choice.unseen}),
+        len(choice.used),
+    )
+    if choice.is_vector:
+        fixed = getattr(types[j := choice.used[0]], "list_size", 0)
+        d = fixed if fixed > 1 else table.width(first_rows([j])[j])
     dtype = np.result_type(*{arrow_types.dtype_of(types[j]) for j in choice.used})
     dtype = FLOAT32 if choice.is_base64 else dtype
-    _, d = check_array(path, (1, table.width(first[choice.used[0]])), dtype)
-    size = max(1, DECODED_VALUES // d)
-    sample = (
-        None
-        if choice.is_vector
-        else next(Table(choice, Request(bad_as_nan=True)).rows([first], d, dtype))
-    )
+    size = max(1, DECODED_VALUES // check_array(path, (1, d), dtype)[1])
 
     def pick(numbers: HostArray) -> Iterator[HostArray]:
         assert file.picked is not None
-        batches: Batches = numbered(file.picked([names[j] for j in wanted], size, numbers), wanted)
-        return table.rows(batches, d, dtype)
+        return table.rows(numbered(file.picked(fields_at(wanted), size, numbers), wanted), d, dtype)
 
-    def parts() -> Iterator[Batches]:
-        own, is_alone = [names[j] for j in wanted], choice.is_vector and len(wanted) == 1
-        runs = file.vectors(own, size, d) if file.vectors and is_alone else file.parts(own, size)
-        return (numbered(run, wanted) for run in runs)
+    def parts() -> Iterator[Iterator[HostArray]]:
+        own, quicker = fields_at(wanted), choice.is_vector and file.vectors
+        runs = quicker(own, size, d) if quicker else file.parts(own, size)
+        return (table.rows(numbered(run, wanted), d, dtype) for run in runs)
 
-    found = table.shard((file.rows, d), dtype, parts, sample)
-    kept = file.kept(choice.kept) if choice.kept else None
-    return replace(found, kept=kept, pick=pick if file.picked else None)
+    kept = pa.schema(file.schema.field(j).with_name(names[j]) for j in choice.kept)
+    taken = {*choice.used_names, *kept.names, *request.ignore}
+    return Shard(
+        file.rows,
+        d,
+        dtype,
+        parts,
+        None if choice.is_vector else choice.used_names,
+        () if choice.by_key else tuple(name for name in names if name not in taken),
+        kept=Kept(kept, file.kept(fields_at(choice.kept)).read) if choice.kept else None,
+        pick=pick if file.picked else None,
+        chosen=choice.described(),
+    )
 
 
 def fields_of(schema: Any, names: Sequence[str]) -> Any:

@@ -1,5 +1,6 @@
 """HDF5."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,14 +10,18 @@ import numpy as np
 
 from gpupca.base.dtypes import FLOAT64, HostArray, is_real, result_dtype
 from gpupca.base.extras import h5py
-from gpupca.base.ranges import slices
+from gpupca.base.ranges import ceil_div, slices
 from gpupca.inputs import stored
 from gpupca.io.paths import Location, local
 from gpupca.io.readers.hdf5_layout import filters_of, parts_of
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array, listed, pick
 
 MISSING_MARKS = ("_FillValue", "missing_value")  # by which netCDF and its kin store a mask
-NETCDF_FILL = 15 * 2.0**119  # its mark for floats, where none is named
+NETCDF_FILLS = {  # its marks where none is named, by kind and size. Bytes have none.
+    *(("f", size, 15 * 2.0**119) for size in (4, 8)),
+    *(("i", 2, 1 - 2**15), ("i", 4, 1 - 2**31), ("i", 8, 2 - 2**63)),
+    *(("u", 2, 2**16 - 1), ("u", 4, 2**32 - 1), ("u", 8, 2**64 - 2)),
+}
 UNPACKING = {"scale_factor": 1, "add_offset": 0}
 
 
@@ -35,9 +40,11 @@ def read(path: Location, key: str | None) -> Shard:
         data = file[name]
         n, d = check_array(path, data.shape, dtype := data.dtype)
         marks = [mark for kind in MISSING_MARKS for mark in np.ravel(data.attrs.get(kind, []))]
-        if data.dtype.kind == "f" and float(data.fillvalue) == NETCDF_FILL:
+        if (dtype.kind, dtype.itemsize, data.fillvalue) in NETCDF_FILLS:
             marks.append(data.fillvalue)
         scale, offset = (np.ravel(data.attrs.get(*pair))[0] for pair in UNPACKING.items())
+        if not (data.fillvalue in marks or np.isnan(data.fillvalue)):
+            check_written(path, data)
         _check_sources(path, data)
         can_pick, stored_parts = not stored.has_tall_chunks(data), parts_of(path, data, opened)
 
@@ -87,6 +94,21 @@ def candidates(
         links.append(wanted)
     found = (name for name in links if (item := file.get(name)) is not None and suits(item))
     return list(dict.fromkeys([*names, *found]))
+
+
+def check_written(path: Location, data: Any) -> None:
+    """HDF5 gives its fill value for the rest, as when a writer died."""
+    if data.is_virtual:
+        is_whole = sum(s.vspace.get_select_npoints() for s in data.virtual_sources()) >= data.size
+    elif data.chunks:
+        is_whole = data.id.get_num_chunks() >= math.prod(map(ceil_div, data.shape, data.chunks))
+    else:
+        is_whole = data.id.get_storage_size() or not data.size
+    if not is_whole:
+        raise BadFile(
+            f"parts of {data.name!r} in {path} were never written; write them or resize it, or if "
+            f"they are missing values, set its _FillValue to {data.fillvalue}"
+        )
 
 
 def _check_sources(path: Location, data: Any) -> None:

@@ -1,102 +1,117 @@
-"""Which of a CSV file's first rows are titles, which is the header, and where the data begins."""
+"""Which of a CSV file's first rows is its header. Where that is in doubt, the user has to say."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gpupca.base.dtypes import Floats
+from gpupca.io.paths import Location
 from gpupca.io.readers import cells
+from gpupca.io.readers.shard import BadFile
 
-LONG_RUN = 8  # values in order that are too many to be chance
+OPTION = "--header-lines (header_lines=)"
+MANY = 8  # values or rows that are too many to be chance
 
 
 class Record(NamedTuple):
-    line: int  # the lines before it
+    lines: range
     cells: list[str]
 
 
-def split_header(records: list[Record], kinds: list[cells.Kind]) -> tuple[list[str], list[Record]]:
-    """The header, if there is one, and the data. Titles above them are dropped."""
+def find(
+    path: Location, records: list[Record], kinds: list[cells.Kind], given: int | None
+) -> tuple[list[str], int]:
+    """The names, if there are any, and the lines above the data."""
     wanted = [j for j, kind in enumerate(kinds) if kind in ("number", "vector")]
-    width = len(kinds)
+    rows = [_aligned(record.cells, records[at + 1 :], kinds) for at, record in enumerate(records)]
+    starts = [record.lines.start for record in records]
 
-    def count(row: list[str], *which: cells.Kind) -> int:
-        return sum(j < len(row) and bool(row[j]) and cells.kind_of(row[j]) in which for j in wanted)
+    def count(at: int, *which: cells.Kind) -> int:
+        own = (rows[at][j] for j in wanted if j < len(rows[at]))
+        return sum(cells.kind_of(cell) in which for cell in own if cell)
 
-    def is_header(row: list[str]) -> bool:
-        return len(row) == width and 2 * count(row, "text") > sum(bool(row[j]) for j in wanted)
+    def is_full(at: int) -> bool:
+        """Unlike a title, and but for an index."""
+        row, index = rows[at], rows[at][:2].count("") * (not rows[at][0])
+        return len(row) == len(kinds) and 2 * sum(map(bool, row)) > len(row) - index
 
-    def is_named_above(at: int) -> bool:
-        above = records[at - 1].cells if at else []
-        return count(above, "text") == len(wanted) == len({above[j] for j in wanted})
+    def check(is_in_doubt: object, at: int) -> None:
+        if is_in_doubt:
+            raise BadFile(
+                f"line {starts[at] + 1} of {path} may be a header, a part of one, or data: "
+                f"{' '.join(rows[at])[:60]!r}; say how many lines lie above the data with {OPTION}"
+            )
 
-    full = (at for at, r in enumerate(records) if count(r.cells, "number", "vector") == len(wanted))
-    for at in range(min(next(full, len(records)), len(records) - 2), -1, -1):
-        row, below = records[at].cells, records[at + 1 :]
-        if len(row) == width and not is_named_above(at):
-            named = [j for j in wanted if not cells.is_unnamed(row[j])]
-            numbered = [j for j in named if cells.kind_of(row[j]) != "text"]  # as in id,0,1,2
-            first, others = values(records[at : at + 1], numbered), values(below, numbered)
-            if _are_names(first, others, beside_words=numbered != named):
-                return row, below
-        if len(row) == width - 1 > 1 and kinds[-1] == "blank":  # rows that end with a separator
-            row = [*row, ""]
-        elif len(row) == width - 1 > 1 and _may_follow_an_index(row, below):
-            row = ["", *row]
-        if is_header(row):
-            return row, below
-    titles = itertools.takewhile(lambda r: not count(r.cells, "number", "vector", "blank"), records)
-    return [], records[len(list(titles)) :]
+    if given is not None:
+        return next(
+            (rows[a] for a in range(len(rows)) if starts[a] < given and is_full(a)), []
+        ), given
+    top = next((a for a in range(len(rows)) if count(a, "number", "vector") == len(wanted)), None)
+    worded = (a for a in range(len(rows))[:top] if count(a, "text") > count(a, "number", "blank"))
+    if named := list(filter(is_full, worded)):
+        *rivals, at = named
+        names = [rows[at][j] for j in wanted]
+        # Names above units; data above a row of n.d.; groups; or a row with both marks and values.
+        check(any(starts[at] - starts[a] == at - a and rows[a][0][:1] != "#" for a in rivals), at)
+        check(any(count(a, "number") > 1 > count(a, "text") for a in range(at)), at)
+        check(2 * len(set(names)) <= len(names) or (_values([names], None) % 1 > 0).any(), at)
+        if len(below := _values(rows[at + 1 :], wanted)) > MANY and len(wanted) > 1:
+            check(_is_whole_alone(below, len(set(names)) < len(names)), at + 1)
+        return rows[at], records[at].lines.stop
+
+    at = next(a for a in range(len(rows)) if count(a, "number", "vector", "blank") or a == top)
+    numbered = [j for j in wanted if len(rows[at]) > j and cells.NUMBER.fullmatch(rows[at][j])]
+    if len(values := _values(rows[at:], numbered)) > 1 and numbered:
+        first, steps = values[0], np.diff(values)
+        # As pandas numbers its columns, or years.
+        is_run = len(first) > 1 and (first[0] == 0 or 1800 < first[0] < 2100)
+        is_run &= (steps[0] == 1).all() and not (steps == 1).all()
+        is_whole = _is_whole_alone(values, at > 0)
+        has_words = len(first) > 1 and (count(at, "text") or not rows[at][0])  # as in id,0,1,2
+        if (is_run and (is_whole or len(first) >= MANY)) or (has_words and (is_run or is_whole)):
+            return rows[at], records[at].lines.stop
+        is_odd = values[1:].size >= MANY and len(values) > 3 and (is_whole or _is_apart(values))
+        check(is_odd or (is_run and max(values[1:].shape) > 2), at)
+    return [], starts[at] if at else 0
 
 
-def split_at(records: list[Record], lines: int, width: int) -> tuple[list[str], list[Record]]:
-    """As `split_header`, when told. The names are the first line that names most columns."""
-    heading = [record.cells for record in records if record.line < lines]
-    rows = [
-        ["", *row] if len(row) == width - 1 > 1 and row is heading[-1] else row for row in heading
-    ]
-    names = (row for row in rows if len(row) == width < 2 * sum(map(bool, row)) + 1)
-    return next(names, []), records[len(heading) :]
+def _aligned(row: list[str], below: list[Record], kinds: list[cells.Kind]) -> list[str]:
+    """A header may lack the rows' last separator, or, as R's does, a name for their index."""
+    if not len(row) == len(kinds) - 1 > 1 or any(map(cells.NUMBER.fullmatch, row)):
+        return row
+    if kinds[-1] == "blank":
+        return [*row, ""]
+    labels = {r.cells[0] for r in below if kinds[0] != "number" or r.cells[0].isdecimal()}
+    return ["", *row] if len(labels) == len(below) and not row[0].startswith("#") else row
 
 
-def _may_follow_an_index(row: list[str], below: list[Record]) -> bool:
-    """R omits the name of its index. But a title or a comment may have as many words by chance."""
-    return not row[0].startswith("#") and not (values(below, [0]) % 1).any()
+def _values(rows: Sequence[Sequence[str]], columns: Sequence[int] | None) -> Floats:
+    """With NaN for any cell that is no finite number."""
+
+    def value(row: Sequence[str], j: int) -> float:
+        is_number = j < len(row) and cells.NUMBER.fullmatch(row[j])
+        return float(row[j].replace(",", ".")) if is_number else np.nan
+
+    found = np.array([[value(row, j) for j in columns or range(len(rows[0]))] for row in rows])
+    return np.where(abs(found) < 1e150, found, np.nan)
 
 
-def values(records: list[Record], columns: Sequence[int]) -> Floats:
-    """The rows that have a finite number in each of these columns."""
-    rows = (
-        [float(record.cells[j].replace(",", ".")) for j in columns]
-        for record in records
-        if all(j < len(record.cells) and cells.NUMBER.fullmatch(record.cells[j]) for j in columns)
+def _is_whole_alone(rows: Floats, may_repeat: bool) -> bool:
+    """Whether the first is whole numbers that differ, as names do, and the rest have fractions."""
+    differs = len(set(rows[0])) >= (min(2, len(rows[0])) if may_repeat else len(rows[0]))
+    return bool(
+        differs
+        and not (rows[0] % 1).any()
+        and (rows[1:] % 1).any(axis=1).all()
+        and (rows % 1 > 0).any()
     )
-    return np.array([row for row in rows if np.isfinite(row).all()], np.float64)
 
 
-@np.errstate(all="ignore")
-def _are_names(first: Floats, below: Floats, beside_words: bool) -> bool:
-    """Whether numbers label their columns, as pandas' 0, 1, 2, years or wavelengths do."""
-    if first.size < 2 or not below.size:
-        return False
-    row, steps = first[0], np.diff(first[0])
-    if not ((steps > 0).all() or (steps < 0).all()):
-        return False
-    even, long = _is_even(row), len(row) >= LONG_RUN
-    low, high = below.min(), below.max()
-    apart = ((row < 2 * low - high) | (row > 2 * high - low)).all()
-    if apart and len(below) >= 3 and len(row) >= (3 if even else 4):
-        return True
-    if not even or (len(row) > 2 and _is_even(below[0])):
-        return False
-    if abs(steps[0]) != 1 or row[0] % 1:
-        return long
-    # A ranking or a row of counts can run 1, 2, 3 too, so this takes two signs.
-    return sum(map(bool, (row[0] == 0, long, (below % 1).any(), beside_words))) >= 2
-
-
-def _is_even(row: Floats) -> bool:
-    steps = np.diff(row)
-    return bool(steps[0] and np.allclose(steps, steps[0], rtol=1e-6, atol=0))
+def _is_apart(rows: Floats) -> bool:
+    """Whether the first lies far from the others, or is alone in being in order."""
+    axis = 0 if len(rows) > MANY else None
+    low, high = np.fmin.reduce(rows[1:], axis), np.fmax.reduce(rows[1:], axis)
+    is_far = ((rows[0] < 2 * low - high) | (rows[0] > 2 * high - low)).mean() > 0.5
+    is_sorted = abs(np.sign(np.diff(rows)).sum(axis=1)) == max(rows.shape[1], MANY) - 1
+    return bool(is_far or is_sorted[0] > is_sorted[1:].any())

@@ -1,7 +1,6 @@
 """Arrow's own files (Feather) and streams (as Hugging Face saves data sets)."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from gpupca.base.extras import arrow_dataset, pa
@@ -12,10 +11,6 @@ from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
 
 END_MARK = b"\xff" * 4 + bytes(4)
-UNCLOSED = (
-    "its stream has no end mark, so it may be truncated; if it is whole, have its writer closed, "
-    "or pass a copy that was saved as an Arrow file"
-)
 
 
 def read(path: Location, key: str | None, request: Request) -> Shard:
@@ -25,13 +20,13 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
         is_stream, is_closed = start != b"ARROW1", file.read() == END_MARK
     if start.startswith(b"FEA1"):
         raise BadFile(f"{path} is Feather version 1, which is not read; save it as version 2")
-    table, head = _stream(path) if is_stream else _file(path)
-    shard = columnar.shard(path, table, key, request, head=head) if table.rows else EMPTY
     if is_stream and not is_closed:  # Arrow takes a cut between batches for the end
-        if not table.rows:
-            raise BadFile(f"{path} is truncated: its stream has no rows, and no end mark")
-        return replace(shard, notes=(*shard.notes, UNCLOSED))
-    return shard
+        raise BadFile(
+            f"{path} is truncated, or is no Arrow stream: it has no end mark. If it is whole, have "
+            "its writer closed, or save it again as an Arrow file"
+        )
+    table, head = _stream(path) if is_stream else _file(path)
+    return columnar.shard(path, table, key, request, head=head) if table.rows else EMPTY
 
 
 def _stream(path: Location) -> tuple[columnar.Columnar, None]:
@@ -41,6 +36,8 @@ def _stream(path: Location) -> tuple[columnar.Columnar, None]:
     def stored(fields: Sequence[int]) -> Iterator[Any]:
         with pa.memory_map(str(local(path))) as source:
             yield from pa.ipc.open_stream(source, options=_options(fields))
+            if source.tell() < source.size():
+                raise BadFile(f"{path} has more after its stream's end; save each stream apart")
 
     def parts(names: Sequence[str], size: int) -> list[Iterator[Any]]:
         return [

@@ -1,37 +1,43 @@
 """JSON Lines: an object on each line, or a bare list. Arrow parses; a sample gives the types."""
 
+import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from gpupca.base.extras import arrow_json, pa
+from gpupca.inputs.faults import FILLING
 from gpupca.io.paths import Location
 from gpupca.io.readers import columnar, nested, text
-from gpupca.io.readers.cells import Kind, kind_of_column
+from gpupca.io.readers.cells import NUMBER, VECTOR, Kind, kind_of_column
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
 
+# A name with a number, or a list of them, at any depth.
+_NUMERIC = re.compile(r'"([^"]*)"\s*:\s*(?:[-\d]|\[\s*[-\d]|"-?[\d.]+")')
+
 
 def read(path: Location, key: str | None, request: Request) -> Shard:
-    if not (lines := text.sample(path)):
+    if not (lines := next(text.blocks(path, request.encoding), [])):
         return EMPTY
-    is_bare = lines[0].lstrip().startswith(b"[")
-
-    tops = [name for record in map(_record, lines) for name in record or ()]
+    is_bare = lines[0].lstrip().startswith("[")
+    tops = [name for record in map(_record, lines) for name in record]
     paths = nested.paths_in(request.named(key), tops)
 
-    def flat(lines: list[bytes]) -> list[bytes]:
+    def flat(lines: list[str]) -> list[str]:
+        lines = [f'{{"vector":{line.strip()}}}\n' for line in lines] if is_bare else lines
         return list(map(nested.flattener(paths), lines)) if paths else lines
 
-    def as_objects(lines: list[bytes]) -> list[bytes]:
-        lines = [b'{"vector":%b}\n' % line.strip() for line in lines] if is_bare else lines
-        return list(map(_strict, flat(lines)))
-
-    records = [record for record in map(_record, as_objects(lines)) if record]
+    records = list(filter(None, map(_record, map(_strict, flat(lines)))))
     if 2 * len(records) < len(lines):
         raise BadFile(f"{path} is not JSON Lines, which has one whole object on each line")
+    for name in request._replace(keep=()).named(key):  # it may first appear further on
+        if name not in paths and all(record.get(name) is None for record in records):
+            later = (_record(x) for x in text.lines(path, request.encoding) if f'"{name}"' in x)
+            records += itertools.islice((r for r in later if r.get(name) is not None), 1)
     names = list(dict.fromkeys(name for record in records for name in record))
     values = {name: [r[name] for r in records if r.get(name) is not None] for name in names}
     if absent := [name for name in paths if not values[name]]:
@@ -42,14 +48,22 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
         (name, _kept_type(values[name]) if name.casefold() in keep else _type(values[name], kind))
         for name, kind in zip(names, kinds, strict=True)
     )
+    known = {
+        *request.keep,
+        *request.ignore,
+        *(n for n in names if any(map(_is_numeric, values[n]))),
+    }
+    is_open = not (key or request.features or "vector" in kinds)
 
     def batches(wanted: Sequence[str], size: int) -> Iterator[Any]:
         fields, first = columnar.fields_of(schema, wanted), 0
-        for block in text.blocks(path):
+        for block in map(flat, text.blocks(path, request.encoding)):
             if wanted[0].casefold() in keep:
-                table = _kept(path, flat(block), fields, first)
+                table = _kept(path, block, fields, first)
             else:
-                table = _parsed(path, as_objects(block), fields, first, request.bad_as_nan)
+                if is_open:
+                    _check_known(path, block, known, first)
+                table = _parsed(path, list(map(_strict, block)), fields, first, request.bad_as_nan)
             yield from columnar.split_batches(table.combine_chunks().to_batches(), size)
             first += len(table)
 
@@ -57,28 +71,44 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
     return columnar.shard(path, file, key, request, kinds)
 
 
-def _strict(line: bytes) -> bytes:
+def _check_known(path: Location, lines: list[str], known: set[str], first: int) -> None:
+    """The features were chosen by the sample, so no other field may turn out to have numbers."""
+    for row, line in enumerate(
+        lines if set(_NUMERIC.findall("".join(lines))) - known else (), first
+    ):
+        for name, value in _record(line).items():
+            if name not in known and _is_numeric(value):
+                raise BadFile(
+                    f"row {row:,} of {path} has numbers in {name!r}, though the first rows have "
+                    f"none there; name the features with --key (key=), {FILLING}"
+                )
+
+
+def _is_numeric(value: Any) -> bool:
+    cell = value if isinstance(value, str) else json.dumps(value)
+    return bool(NUMBER.fullmatch(cell) or VECTOR.fullmatch(cell))
+
+
+def _strict(line: str) -> str:
     """With null for the NaN and Infinity that Python writes, which are not JSON."""
-    if b"NaN" in line or b"Infinity" in line:
+    if "NaN" in line or "Infinity" in line:
         with suppress(ValueError, RecursionError):
-            return json.dumps(json.loads(line, parse_constant=lambda _: None)).encode() + b"\n"
+            return json.dumps(json.loads(line, parse_constant=lambda _: None)) + "\n"
     return line
 
 
-def _record(line: bytes) -> dict[str, Any] | None:
-    try:
-        record = json.loads(line.decode(errors="replace"))
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) else None
+def _record(line: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line), dict):
+            return record
+    return {}
 
 
 def _kind(values: list[Any]) -> Kind:
-    """A field that is null so far is no feature, whatever comes later."""
     kind = kind_of_column([v.strip() if isinstance(v, str) else json.dumps(v) for v in values])
-    if kind in ("text", "opaque") and any(map(_has_list_of_floats, values[:5])):
+    if kind in ("text", "mark", "opaque") and any(map(_has_list_of_floats, values[:5])):
         return "unread"
-    return "opaque" if kind == "blank" else kind
+    return "opaque" if kind == "blank" else "text" if kind == "mark" else kind
 
 
 def _has_list_of_floats(value: Any) -> bool:
@@ -107,7 +137,7 @@ def _kept_type(values: list[Any]) -> Any:
     return pa.bool_() if found == {bool} else pa.string()
 
 
-def _kept(path: Location, lines: list[bytes], schema: Any, first: int) -> Any:
+def _kept(path: Location, lines: list[str], schema: Any, first: int) -> Any:
     """Not by Arrow, which would drop the members that an object gains later. Those stay JSON."""
     allowed = {pa.int64(): (int,), pa.float64(): (int, float), pa.bool_(): (bool,)}
     columns: dict[str, list[Any]] = {name: [] for name in schema.names}
@@ -115,7 +145,7 @@ def _kept(path: Location, lines: list[bytes], schema: Any, first: int) -> Any:
         try:
             record = dict(json.loads(line))
         except (ValueError, TypeError):
-            raise BadFile(f"row {row:,} of {path} is not one whole object in UTF-8") from None
+            raise BadFile(f"row {row:,} of {path} is not one whole object") from None
         for field in schema:
             value = record.get(field.name)
             if value is not None and type(value) not in allowed.get(field.type, (str,)):
@@ -129,9 +159,9 @@ def _kept(path: Location, lines: list[bytes], schema: Any, first: int) -> Any:
     return pa.table(columns, schema)
 
 
-def _parsed(path: Location, lines: list[bytes], schema: Any, first: int, bad_as_null: bool) -> Any:
+def _parsed(path: Location, lines: list[str], schema: Any, first: int, bad_as_null: bool) -> Any:
     """A table of the lines. A bad one is found by halving."""
-    data = b"".join(lines)
+    data = "".join(lines).encode()
     try:
         return arrow_json.read_json(
             pa.BufferReader(data),
@@ -144,7 +174,7 @@ def _parsed(path: Location, lines: list[bytes], schema: Any, first: int, bad_as_
         halves = (lines[:half], first), (lines[half:], first + half)
         return pa.concat_tables(_parsed(path, part, schema, at, bad_as_null) for part, at in halves)
     if not bad_as_null:
-        if _record(data) is None:
-            reason = f"it is not one whole object: {data.decode(errors='replace').strip()[:40]!r}"
+        if not _record(lines[0]):
+            reason = f"it is not one whole object: {lines[0].strip()[:40]!r}"
         raise BadFile(f"row {first:,} of {path} is not JSON like the other rows: {reason}")
     return pa.Table.from_pylist([{}], schema)

@@ -37,7 +37,7 @@ def of_column(column: Any, steps: Sequence[str]) -> Any:
     return column
 
 
-def flattener(paths: dict[str, list[str]]) -> Callable[[bytes], bytes]:
+def flattener(paths: dict[str, list[str]]) -> Callable[[str], str]:
     """For a line of JSON: the same, with each of these as a member of its own."""
 
     def member(value: Any, steps: list[str]) -> Any:
@@ -51,13 +51,11 @@ def flattener(paths: dict[str, list[str]]) -> Callable[[bytes], bytes]:
             return value
         return None
 
-    def flattened(line: bytes) -> bytes:
+    def flattened(line: str) -> str:
         try:
             record = dict(json.loads(line))
         except (ValueError, TypeError, RecursionError):
             return line  # to be refused with its row's number
-        return (
-            json.dumps(record | {n: member(record, s) for n, s in paths.items()}).encode() + b"\n"
-        )
+        return json.dumps(record | {n: member(record, s) for n, s in paths.items()}) + "\n"
 
     return flattened

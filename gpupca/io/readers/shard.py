@@ -43,7 +43,7 @@ class Shard:
     # Its batches, in runs that can be decoded side by side. Each opens the file when it starts.
     parts: Callable[[], Iterable[Iterator[HostArray]]]
     names: tuple[str, ...] | None = None
-    notes: tuple[str, ...] = ()  # what the user should know, such as the columns left out
+    left_out: tuple[str, ...] = ()  # columns that are neither used nor kept
     entries: int | None = None  # if its batches are SciPy's CSR
     kept: Kept | None = None
     # Blocks of the rows of some rising numbers, if that takes less than reading them all.

@@ -1,14 +1,14 @@
 """From the chosen columns, as Arrow arrays, to rows of numbers."""
 
 import base64
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpupca.base.dtypes import DType, Floats, HostArray, result_dtype
+from gpupca.base.dtypes import DType, HostArray, result_dtype
 from gpupca.base.extras import pa, pc
 from gpupca.base.ranges import first_true
 from gpupca.inputs.faults import FILLING
@@ -16,10 +16,11 @@ from gpupca.io.readers import cells
 from gpupca.io.readers.arrow_types import is_number, is_text
 from gpupca.io.readers.cells import MISSING, NUMBER
 from gpupca.io.readers.choice import Choice, Request
-from gpupca.io.readers.shard import BadFile, BadRow, Shard
+from gpupca.io.readers.shard import BadFile, BadRow
 
 Batches: TypeAlias = Iterable[dict[int, Any]]  # each has columns by their numbers
 
+_WAYS_OUT = f"drop such rows, as --skip-bad-rows (skip_bad_rows=) does, {FILLING}"
 _PLAIN_NUMBER = f"^({NUMBER.pattern.replace(',', '')}|nan)$"
 
 
@@ -27,12 +28,9 @@ _PLAIN_NUMBER = f"^({NUMBER.pattern.replace(',', '')}|nan)$"
 class Table:
     choice: Choice
     request: Request
-    decimal: str | None = None  # the mark, if it is known
 
     def width(self, sample: Any) -> int:
         """The commonest length in a sample of the vectors, so that the odd one out is blamed."""
-        if not self.choice.is_vector:
-            return len(self.choice.used)
         lists = self._as_lists(sample)
         if self.choice.is_base64 and not _is_plausible(lists.flatten().to_numpy()):
             raise BadFile(
@@ -47,23 +45,6 @@ class Table:
                 "value(s) each, so are hardly its vectors; name the columns with --key (key=)"
             )
         return width
-
-    def shard(
-        self,
-        shape: tuple[int | None, int],
-        dtype: DType,
-        parts: Callable[[], Iterable[Batches]],
-        sample: Floats | None,
-    ) -> Shard:
-        choice = self.choice
-        return Shard(
-            *shape,
-            dtype,
-            lambda: (self.rows(batches, shape[1], dtype) for batches in parts()),
-            None if choice.is_vector else choice.used_names,
-            choice.notes(sample),
-            chosen=choice.described(),
-        )
 
     def rows(self, batches: Batches, width: int, dtype: DType) -> Iterator[HostArray]:
         first, used = 0, self.choice.used
@@ -121,12 +102,12 @@ class Table:
     def _numbers(self, values: Any, j: int, first: int, per_row: int) -> HostArray:
         if values.null_count and not (self.request.bad_as_nan or self.request.fills):
             at = pc.index(values.is_null(), True).as_py()
-            raise self._fault(first + at // per_row, j, f"is null; drop such rows, {FILLING}")
+            raise self._fault(first + at // per_row, j, f"is null; {_WAYS_OUT}")
         if is_number(values.type):
             numbers = values.to_numpy(zero_copy_only=False)  # in which nulls are NaN, or None
             return np.asarray(numbers.astype(np.float64) if numbers.dtype == object else numbers)
         text = pc.ascii_trim_whitespace(values.cast(pa.large_string()))
-        mark = None if self.choice.is_vector else self.decimal
+        mark = None if self.choice.is_vector else self.request.decimal
         if mark != "," and (numbers := _parsed(text)) is not None:
             return numbers
         if (numbers := _parsed(text := _respelled(text, mark))) is not None:
@@ -141,7 +122,7 @@ class Table:
         cell = _shown(values.cast(pa.large_string()), at)
         problem = f"holds {cell!r}, which is not a plain number" if cell.strip() else "is empty"
         if is_missing[at].as_py():
-            problem += f"; drop such rows, {FILLING}"
+            problem += f"; {_WAYS_OUT}"
         elif cells.is_number(cell.strip()):
             problem += "; say whether the decimal mark is . or , with --decimal (decimal=)"
         raise self._fault(first + at // per_row, j, problem)
@@ -151,14 +132,13 @@ class Table:
         return np.inf if self.request.fills else np.nan
 
     def _check_blank(self, column: Any, j: int, first: int) -> None:
-        pattern = rf"^\s*({NUMBER.pattern})\s*$"
-        at = pc.index(pc.match_substring_regex(column, pattern, ignore_case=True), True).as_py()
-        if at >= 0:
-            raise self._fault(
-                first + at,
-                j,
-                f"holds a number, though the first rows have none there; drop it, {FILLING}",
-            )
+        def numbers(text: Any) -> Any:
+            return pc.match_substring_regex(text, rf"^\s*({NUMBER.pattern})\s*$", ignore_case=True)
+
+        if numbers(pc.unique(column := column.cast(pa.large_string()))).true_count:
+            problem = "holds a number, though the first rows have none there"
+            row = first + pc.index(numbers(column), True).as_py()
+            raise self._fault(row, j, f"{problem}; name the features with --key (key=), {FILLING}")
 
     def _fault(self, row: int, j: int, problem: str) -> BadFile:
         choice = self.choice
@@ -180,7 +160,7 @@ def _parsed(text: Any) -> HostArray | None:
 def _respelled(text: Any, mark: str | None) -> Any:
     """With a decimal point, a hyphen for minus, and nothing between the thousands."""
     if mark:
-        is_grouped = pc.match_substring_regex(text, f"^({cells.GROUPED[mark]})$")
+        is_grouped = pc.match_substring_regex(text, f"^({cells.GROUPED[mark].pattern})$")
         if pc.any(is_grouped).as_py():
             bare = pc.replace_substring_regex(text, f"[{cells.THOUSANDS[mark]}]", "")
             text = pc.if_else(is_grouped, bare, text)

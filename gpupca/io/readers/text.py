@@ -1,12 +1,12 @@
 """Lines of a text file, which may be gzipped."""
 
-import codecs
 import gzip
+import io
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any, cast
+from functools import partial
 
-from gpupca.base.extras import pa
 from gpupca.io.paths import Location
 from gpupca.io.readers.shard import BadFile
 
@@ -14,55 +14,49 @@ BLOCK_BYTES = 1 << 22  # also the longest line
 SAMPLE_ROWS = 200
 
 
-def is_gzipped(path: Location) -> bool:
-    return path.suffix.lower() == ".gz"
-
-
 @contextmanager
-def opened(path: Location) -> Iterator[IO[Any]]:
-    with path.open("rb") as file, gzip.open(file) if is_gzipped(path) else file as plain:
-        yield cast(IO[Any], plain)
-
-
-def check_plain(path: Location, has_nul: bool, line_length: int) -> None:
-    if has_nul:
+def decoding(path: Location, encoding: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
         raise BadFile(
-            f"{path} is not UTF-8 text: it holds NUL bytes, as UTF-16 and binary files do"
-        )
-    if line_length >= BLOCK_BYTES:
-        raise too_long(path)
+            f"{path} has bytes that are not {encoding.upper()} text; name its encoding, such as "
+            "cp1252 or utf-16, with --encoding (encoding=)"
+        ) from None
 
 
 def too_long(path: Location) -> BadFile:
     return BadFile(f"{path} has a line of over {BLOCK_BYTES >> 20} MB, which is the limit")
 
 
-def blocks(path: Location) -> Iterator[list[bytes]]:
-    """The lines that are not blank, some at a time."""
-    with opened(path) as file:
-        rest = file.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
-        while (more := file.read(BLOCK_BYTES)) or rest:
-            lines = (rest + more).splitlines(keepends=True)
-            rest = lines.pop() if len(more) == BLOCK_BYTES else b""
-            check_plain(path, b"\0" in more[:64], len(rest))
-            if lines := [line for line in lines if not line.isspace()]:
-                yield lines
+def is_gzipped(path: Location) -> bool:
+    """Not by its name, which stays when a server or a browser unpacks it."""
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
 
 
-def sample(path: Location) -> list[bytes]:
-    """The first of those lines."""
-    lines: list[bytes] = []
-    for count, block in enumerate(blocks(path), 1):
-        lines += block
-        if len(lines) >= SAMPLE_ROWS or count == 3:
-            break
-    return lines[:SAMPLE_ROWS]
+def lines(path: Location, encoding: str, skip: int = 0) -> Iterator[str]:
+    """Those after the first so many."""
+    with path.open("rb") as raw, decoding(path, encoding):
+        unpacked = gzip.GzipFile(fileobj=raw) if is_gzipped(path) else raw
+        with io.TextIOWrapper(unpacked, encoding) as file:
+            for at, line in enumerate(iter(partial(file.readline, BLOCK_BYTES), "")):
+                if len(line) == BLOCK_BYTES:
+                    raise too_long(path)
+                if not at and "\0" in line[:8]:  # as in UTF-16
+                    raise UnicodeError
+                if at >= skip:
+                    yield line if at else line.removeprefix("\ufeff")
 
 
-def checked_utf8(path: Location, kept: Any) -> Any:
-    """Kept columns are written out as text. Elsewhere, other bytes do no harm."""
-    try:
-        kept.validate(full=True)
-    except pa.ArrowInvalid:
-        raise BadFile(f"a kept column of {path} is not UTF-8; save it as such") from None
-    return kept
+def blocks(path: Location, encoding: str, skip: int = 0) -> Iterator[list[str]]:
+    """The lines that are not blank, some at a time. The first block serves as a sample."""
+    block: list[str] = []
+    size, most = 0, SAMPLE_ROWS
+    for line in itertools.filterfalse(str.isspace, lines(path, encoding, skip)):
+        block.append(line)
+        if (size := size + len(line)) >= BLOCK_BYTES or len(block) == most:
+            yield block
+            block, size, most = [], 0, 0
+    if any(block):
+        yield block

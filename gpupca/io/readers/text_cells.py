@@ -1,104 +1,149 @@
-"""The cells of a CSV file whose dialect is known, as Arrow columns of text."""
+"""The cells of a CSV file whose dialect is known, as Arrow batches of text."""
 
 import csv
-import io
 import itertools
-import warnings
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpupca.base.extras import arrow_csv, pa, pc
 from gpupca.io.paths import Location, local
-from gpupca.io.readers import text
+from gpupca.io.readers import cells, text
+from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import BadFile
 
 MOST_ARROW_COLUMNS = 4096  # its reader takes 10 kB for each
 WIDE_CELLS = 1 << 21  # in a batch of more columns than that
+_TOTAL = re.compile(r"((?i:(grand )?totals?|sum|average|mean)|All):?")  # the last is pandas'
+
+
+def reader(lines: Iterable[str], separator: str) -> Any:
+    """Spaces may pad."""
+    if separator == " ":
+        return csv.reader((x.strip() + "\n" for x in lines), delimiter=" ", skipinitialspace=True)
+    return csv.reader(lines, delimiter=separator)
 
 
 class Dialect(NamedTuple):
     path: Location
+    request: Request
     separator: str
+    is_padded: bool  # with runs of spaces, which Arrow would take for empty cells
     skip: int  # lines above the data
-    width: int
-    has_comments: bool  # whether a line that starts with "# " cannot be a row
+    kinds: list[cells.Kind]
 
-    def is_no_row(self, line: str) -> bool:
-        is_comment = self.has_comments and line.startswith("# ")
-        return is_comment or not line.strip(f' \t"{self.separator}')
+    @property
+    def fields(self) -> list[str]:
+        return list(map(str, range(len(self.kinds))))
 
-    def ragged(self, row: int, cells: int, line: str) -> BadFile:
+    def batches(self) -> Iterator[Any]:
+        """A row of empty cells is a row, as pandas writes one of NaN. Only after all the data is
+        it what a spreadsheet leaves."""
+        is_plain = len(self.kinds) <= MOST_ARROW_COLUMNS and not self.is_padded
+        texts = [j for j, kind in enumerate(self.kinds) if kind not in ("number", "vector")]
+        count, last, labels = 0, 0, []
+        held: list[Any] = []
+        for batch in self._by_arrow() if is_plain else self._by_python():
+            if self.kinds[0] == "number" and pc.starts_with(batch[0], "#").true_count:
+                batch = batch.filter(pc.invert(pc.match_substring_regex(batch[0], "^#( |$)")))
+            for j in texts:
+                spans_lines = pc.match_substring_regex(batch[j], r"[\r\n]")
+                for row in pc.indices_nonzero(spans_lines).to_pylist():
+                    if self.holds_rows(batch[j][row].as_py()):
+                        raise self.stray_quote(f"row {count + row:,}")
+            if end := _filled_length(batch):
+                yield from (*held, batch[:end])
+                held, last = [], count + end - 1
+                labels = [batch[j][end - 1].as_py().strip() for j in (0, -1, *texts)]
+            held.append(batch[end:])
+            count += len(batch)
+        if "vector" not in self.kinds and any(map(_TOTAL.fullmatch, labels)):
+            raise BadFile(
+                f"row {last:,} of {self.path} is labelled as a total; delete it, or if it is "
+                "data, move it up"
+            )
+        if self.request.fills or not self.request.is_last:
+            yield from held
+
+    def holds_rows(self, cell: str) -> bool:
+        """A stray quote mark opens a cell that swallows rows, up to the next such mark."""
+        wanted = [kind for kind in self.kinds if kind in ("number", "vector")]
+        lines = [line.split(self.separator) for line in cell.splitlines()]
+        values = sum(cells.kind_of(piece.strip(' "')) in wanted for line in lines for piece in line)
+        is_wide = len(lines) > 1 and cell.count(self.separator) >= len(self.kinds) - 1
+        return is_wide and values >= len(wanted) * max(1, len(lines) / 3) > 0
+
+    def stray_quote(self, where: str) -> BadFile:
         return BadFile(
-            f"row {row:,} of {self.path} has {cells} cells, not {self.width}: {line[:40]!r}; cells "
-            f"were parted at {self.separator!r}, which --delimiter (delimiter=) can change"
+            f"{where} of {self.path} has a quote mark that opens a cell over the rows below it; "
+            'remove the mark, or write it as """"'
         )
 
+    def _check_no_row(self, row: int, count: int, line: str) -> None:
+        """Of a line with another number of cells."""
+        is_comment = self.kinds[0] == "number" and line.startswith("# ")
+        if not is_comment and line.strip(f' \t"{self.separator}'):
+            raise BadFile(
+                f"row {row:,} of {self.path} has {count} cells, not {len(self.kinds)}: "
+                f"{line[:40]!r}; cells were parted at {self.separator!r}, which --delimiter "
+                "(delimiter=) can change"
+            )
 
-def batches(dialect: Dialect) -> Iterator[dict[int, Any]]:
-    empty = 0
-    for columns in (_by_arrow if dialect.width <= MOST_ARROW_COLUMNS else _by_python)(dialect):
-        blank = np.ones(len(columns[0]), bool)
-        for column in itertools.takewhile(lambda _: blank.any(), columns):  # noqa: B023
-            blank &= pc.binary_length(pc.ascii_trim_whitespace(column)).to_numpy() == 0
-        empty += int(blank.sum())
-        if dialect.has_comments and dialect.separator == " ":  # one may have as many words as a row
-            blank |= pc.equal(columns[0], "#").to_numpy(zero_copy_only=False)
-        yield dict(enumerate([c.filter(~blank) for c in columns] if blank.any() else columns))
-    if empty:  # pandas writes a row of NaN so
-        warnings.warn(
-            f"{dialect.path}: {empty:,} row(s) of empty cells were passed over", stacklevel=2
+    def _by_arrow(self) -> Iterator[Any]:
+        path, encoding, faults = self.path, self.request.encoding, []
+
+        def on_uneven_row(row: Any) -> str:
+            try:
+                self._check_no_row(row.number - self.skip - 1, row.actual_columns, row.text)
+            except BadFile as fault:
+                faults.append(fault)
+            return "error" if faults else "skip"
+
+        reading = {"skip_rows": self.skip, "column_names": self.fields, "encoding": encoding}
+        options = (
+            arrow_csv.ReadOptions(use_threads=False, block_size=text.BLOCK_BYTES, **reading),
+            arrow_csv.ParseOptions(
+                delimiter=self.separator, newlines_in_values=True, invalid_row_handler=on_uneven_row
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(self.fields, pa.string())),
         )
-
-
-def _by_arrow(dialect: Dialect) -> Iterator[list[Any]]:
-    path, ragged, names = dialect.path, [], [str(j) for j in range(dialect.width)]
-
-    def on_uneven_row(row: Any) -> str:
-        if dialect.is_no_row(row.text):
-            return "skip"
-        ragged.append(row)
-        return "error"
-
-    options = (
-        arrow_csv.ReadOptions(
-            use_threads=False,
-            block_size=text.BLOCK_BYTES,
-            skip_rows=dialect.skip,
-            column_names=names,
-        ),
-        arrow_csv.ParseOptions(
-            delimiter=dialect.separator, newlines_in_values=True, invalid_row_handler=on_uneven_row
-        ),
-        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-    )
-    try:
+        name = str(local(path))
         with (
-            pa.input_stream(str(local(path)), "gzip" if text.is_gzipped(path) else None) as source,
-            arrow_csv.open_csv(source, *options) as reader,
+            text.decoding(path, encoding),
+            pa.input_stream(name, "gzip" if text.is_gzipped(path) else None) as source,
         ):
-            yield from (batch.columns for batch in reader)
-    except pa.ArrowInvalid as error:
-        if not ragged:
-            raise text.too_long(path) if "straddl" in str(error) else error from None
-        row = ragged[0]
-        raise dialect.ragged(row.number - dialect.skip - 1, row.actual_columns, row.text) from None
+            try:
+                with arrow_csv.open_csv(source, *options) as batches:
+                    yield from batches
+            except pa.ArrowInvalid as error:
+                if "invalid UTF8" in str(error):
+                    raise UnicodeError from None
+                other = text.too_long(path) if "straddl" in str(error) else error
+                raise faults[0] if faults else other from None
 
+    def _by_python(self) -> Iterator[Any]:
+        def rows() -> Iterator[list[str]]:
+            lines = text.lines(self.path, self.request.encoding, self.skip)
+            for at, row in enumerate(filter(None, reader(lines, self.separator))):
+                if len(row) == width:
+                    yield row
+                else:
+                    self._check_no_row(at, len(row), self.separator.join(row))
 
-def _by_python(dialect: Dialect) -> Iterator[list[Any]]:
-    def rows(lines: Iterator[str]) -> Iterator[list[str]]:
-        for at, row in enumerate(csv.reader(lines, delimiter=dialect.separator)):
-            if len(row) == dialect.width:
-                yield row
-            elif not dialect.is_no_row(line := dialect.separator.join(row)):
-                raise dialect.ragged(at, len(row), line)
-
-    with (
-        text.opened(dialect.path) as raw,
-        io.TextIOWrapper(raw, "utf-8-sig", "replace", "") as file,
-    ):
-        found = rows(itertools.islice(file, dialect.skip, None))
-        while block := list(itertools.islice(found, max(1, WIDE_CELLS // dialect.width))):
+        width, found = len(self.kinds), rows()
+        while block := list(itertools.islice(found, max(1, WIDE_CELLS // width))):
             flat = pa.array(itertools.chain.from_iterable(zip(*block, strict=True)), pa.string())
-            yield [flat.slice(j * len(block), len(block)) for j in range(dialect.width)]
+            columns = [flat.slice(j * len(block), len(block)) for j in range(width)]
+            yield pa.record_batch(columns, self.fields)
+
+
+def _filled_length(batch: Any) -> int:
+    """Up to the last row that has something in a cell."""
+    end = 0
+    for column in batch.itercolumns():
+        lengths = pc.binary_length(pc.ascii_trim_whitespace(column[end:])).to_numpy()
+        if (end := end + int(np.flatnonzero(lengths).max(initial=-1)) + 1) == len(batch):
+            break
+    return end

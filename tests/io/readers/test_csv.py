@@ -35,7 +35,12 @@ SAME = {
     "title": "Embeddings, run 2\n\n" + CLEAN,
     "title, no header": "Embeddings\n" + BODY,
     "padded title": "Export,,\nYear,2024,\n,,\n" + CLEAN,
-    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,\n \n"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n \n") + ",,\n,,\n",
+    "groups above the header": "Values,,\n" + CLEAN,
+    "comments": "# Run, at, home\n" + CLEAN + "# a, b, c\n",
+    "spaces that pad, and a header": " " + CLEAN.replace(",", "   "),
+    "an id, a date and a label": "ID,a,b,c,date,label\n"
+    + "".join(f"7,{x},45356,1\n" for x in BODY.split()),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators below the header": "a,b,c\n" + BODY.replace("\n", ",\n"),
     "pandas index": pd.DataFrame(VALUES, columns=list("abc")).to_csv(),
@@ -56,7 +61,7 @@ SAME = {
     "a title of one word fewer": "Run two,final\n" + BODY,
     "a column of JSON": "a,b,c,m\n" + BODY.replace("\n", ',"{""a"": 1, ""b"": [1,2]}"\n'),
     "words under the name vector": "a,b,c,vector\n" + BODY.replace("\n", ",mosquito\n"),
-    "years as names": "2000,2010,2020\n" + BODY,
+    "years as names": "2018,2019,2020\n" + BODY,
     "R row names": '"a","b","c"\n"1",0.5,-1.25,3\n"2",2.5,1e-3,4\n"3",7.75,12.5,5\n',
     "text and dates": 'n,a,b,c,day\n"x, ""1""",0.5,-1.25,3,2024-01-02\n#y,2.5,1e-3,4,01/02/2024\n'
     '"z\nz",7.75,12.5,5,01.02.2024\n',
@@ -68,6 +73,26 @@ SAME = {
 
 REFUSED = {
     "stray text": (CLEAN.replace("1e-3", "oops"), "row 1 of .*, column 'b', holds 'oops'"),
+    **{
+        f"a header in doubt: {top!r}": (top + BODY * 3, f"line {line} of .*header_lines=")
+        for top, line in {
+            "7157,672,1956\n": 1,
+            "120.5,310.25,470.125\n": 1,
+            "a,b,c\nmm,kg,s\n": 2,
+            "a,b,c\nND,ND,0.5\n": 2,
+            "ND,ND,ND\n": 1,
+            "1.5,,2\nx,y,z\n": 2,
+            "a,b,c\n7157,672,1956\n": 2,
+            "a,a,b\n1,2,1\n": 2,
+            "Left,,\n1,2,1\n": 2,
+        }.items()
+    },
+    "a header of counts in doubt": ("0,1,2\n9,4,7\n3,8,1\n", "line 1 of .*header_lines="),
+    "a row of empty cells": (CLEAN + ",,\n" + BODY, "row 3 of .* is empty; .*--skip-bad-rows"),
+    "mostly below the limit": ("a,b\n" + "1,<LOD\n" * 90 + "1,0.3\n", "column 'b', holds '<LOD'"),
+    "at first below the limit": ("a,b\n" + "1,trace\n" * 300 + "1,0.3\n", "row 300 of .* 'b'"),
+    "named units": ("a,b\n1,1.5 kg\n2,2.5 kg\n", "column 'b', holds '1.5 kg'"),
+    "a total below the ids": ("id,a\n1,1\n2,2\n3,2\nTotal,5\n", "row 3 of .* as a total"),
     "stray text first": (BODY.replace("0.5", "oops"), "row 0 of .*, column 'column 1', holds"),
     "stray text late": (CLEAN + BODY * 99 + "1,x,3\n", "row 300 of .*, column 'b', holds 'x'"),
     "missing": (CLEAN.replace("1e-3", ""), "row 1 of .*, column 'b', is empty"),
@@ -121,11 +146,15 @@ REFUSED = {
 }
 
 
-def read(tmp_path, content, key=None):
+def read(tmp_path, content, key=None, **options):
     (tmp_path / "a.csv").write_bytes(content.encode() if isinstance(content, str) else content)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(columns left out|taken as (names|data)|empty cells)")
-        return [row for batch in gpupca.open(tmp_path / "a.csv", key) for row in batch.tolist()]
+        warnings.filterwarnings("ignore", ".*columns left out")
+        return [
+            row
+            for batch in gpupca.open(tmp_path / "a.csv", key, **options)
+            for row in batch.tolist()
+        ]
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -140,10 +169,29 @@ def test_is_refused_by_name(tmp_path, name):
         read(tmp_path, content)
 
 
-def test_encodings(tmp_path):
-    assert read(tmp_path, CLEAN.replace("a", "größe").encode("cp1252")) == VALUES
-    with pytest.raises(ValueError, match="not UTF-8"):
-        read(tmp_path, CLEAN.encode("utf-16"))
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "UTF_16_LE", "mac-roman"])
+@pytest.mark.parametrize("separator", [",", "  "])
+@pytest.mark.parametrize("late", [0, 300])
+def test_an_encoding_is_named_and_never_guessed(tmp_path, encoding, separator, late):
+    words = ["x"] * late + ["größe"]
+    content = "w,a,b\n" + "".join(f"{word},0.5,{at}.25\n" for at, word in enumerate(words))
+    with pytest.raises(ValueError, match=r"not UTF-8 text; .*encoding="):
+        read(tmp_path, content.replace(",", separator).encode(encoding))
+    data = gpupca.open(tmp_path / "a.csv", keep="w", encoding=encoding)
+    assert data.columns()["w"].to_pylist() == words
+    with pytest.raises(ValueError, match="not ASCII text"):
+        read(tmp_path, content.encode(), encoding="ascii")
+
+
+def test_a_row_of_empty_cells_keeps_its_place(tmp_path):
+    read(tmp_path, CLEAN + ",,\n")
+    (tmp_path / "b.csv").write_text("a,b,c\n,,\n" + BODY + ",,\n")
+    pca = gpupca.PCA(2, missing="mean").fit(VALUES)
+    rows = [*VALUES, [np.nan] * 3, [np.nan] * 3, *VALUES, [np.nan] * 3]
+    np.testing.assert_allclose(pca.transform(gpupca.open(tmp_path)), pca.transform(rows))
+    data = gpupca.open(tmp_path, skip_bad_rows=True)
+    assert np.concatenate(list(data)).tolist() == VALUES * 2
+    assert list(data.skipped.values()) == [[3], [0]]
 
 
 def test_small_files(tmp_path):
@@ -154,12 +202,10 @@ def test_small_files(tmp_path):
     assert read(tmp_path, "0,1\n1,0\n") == [[0, 1], [1, 0]]
 
 
-def test_columns_left_out_and_suspect_ones_are_reported(tmp_path):
+def test_columns_left_out_are_reported(tmp_path):
     (tmp_path / "a.csv").write_text("ID,name,x\n1,a,0.5\n2,b,0.7\n")
-    with pytest.warns(UserWarning, match="left out|used as a feature") as caught:
-        gpupca.open(tmp_path / "a.csv")
-    assert ["'name'" in str(w.message) or "'ID'" in str(w.message) for w in caught] == [True] * 2
-    np.testing.assert_array_equal(next(iter(gpupca.open(tmp_path / "a.csv", "x"))), [[0.5], [0.7]])
+    with pytest.warns(UserWarning, match="columns left out: 'ID', 'name'$"):
+        assert gpupca.open(tmp_path / "a.csv").shape[1] == 1
 
 
 def test_vectors_as_pandas_prints_numpy_arrays(tmp_path, rng):
@@ -177,8 +223,9 @@ def test_vectors_as_pandas_prints_numpy_arrays(tmp_path, rng):
 def test_wavelengths_as_names_are_not_a_row(tmp_path, rng, names):
     X = rng.random((6, 10))
     pd.DataFrame(X, columns=names).to_csv(tmp_path / "a.csv", index=False)
-    with pytest.warns(UserWarning, match="taken as names"):
-        np.testing.assert_array_equal(next(iter(gpupca.open(tmp_path / "a.csv"))), X)
+    with pytest.raises(ValueError, match="header_lines="):
+        gpupca.open(tmp_path / "a.csv")
+    np.testing.assert_array_equal(next(iter(gpupca.open(tmp_path / "a.csv", header_lines=1))), X)
 
 
 def test_rows_that_are_in_order_are_still_data(tmp_path, rng):
@@ -212,14 +259,14 @@ def test_numbered_columns_beside_named_ones(tmp_path, rng, d, whole):
     assert read(tmp_path, content, ",".join(map(str, range(d)))) == X.tolist()
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (CLEAN + ",,\n" + BODY, "1 row.s. of empty cells"),
-        ("0,1,2\n9,4,7\n3,8,1\n", "taken as data"),
-    ],
-)
-def test_doubtful_rows_are_reported(tmp_path, content, message):
-    (tmp_path / "a.csv").write_text(content)
-    with pytest.warns(UserWarning, match=message):
-        list(gpupca.open(tmp_path / "a.csv"))
+@pytest.mark.parametrize("seed", range(40))
+def test_ordinary_rows_raise_no_doubt_and_lose_nothing(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    n, d = rng.integers(20, 60), rng.integers(2, 12)
+    X = (rng.normal(size=(n, d)) * rng.choice([3, 10, 40], d) + 9).round(rng.choice([0, 1, 6]))
+    content = (
+        pd.DataFrame(X)
+        .add_prefix("x")
+        .to_csv(index=False, header=bool(seed % 2), sep=rng.choice([*",;\t| "]))
+    )
+    assert read(tmp_path, content) == X.tolist()

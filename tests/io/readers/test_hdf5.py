@@ -52,6 +52,8 @@ def test_netcdfs_packing_and_its_default_fill(tmp_path, X):
             scale_factor=[0.001], add_offset=[1]
         )
         file.create_dataset("filled", X.shape, "f4", fillvalue=fill)[:499] = X[:499]
+        file.create_dataset("counts", X.shape, ">u2", fillvalue=65535)[:499] = 7
+    assert np.isnan(read(tmp_path / "a.h5", "counts")).sum() == 12
     np.testing.assert_allclose(read(tmp_path / "a.h5", "packed"), X + 1, atol=5e-4)
     with pytest.raises(ValueError, match=r"row 499 of .* holds NaN"):
         gpupca.PCA().fit(gpupca.open(tmp_path / "a.h5", "filled"))
@@ -123,4 +125,10 @@ def test_every_layout_reads_as_h5py_does(tmp_path, X, monkeypatch, dtype, layout
         data = file.create_dataset("x", X.shape, dtype, fillvalue=3, **layout)
         data[:written] = np.abs(30 * X[:written])
         expected = data[:]
+    if written < 500 and (layout or not written):  # of unchunked rows, HDF5 keeps no record
+        with pytest.raises(ValueError, match="never written"):
+            read(tmp_path / "a.h5")
+        with h5py.File(tmp_path / "a.h5", "r+") as file:
+            file["x"].attrs["_FillValue"] = 3
+        expected = np.where(expected == 3, np.nan, expected)
     np.testing.assert_array_equal(read(tmp_path / "a.h5"), expected)

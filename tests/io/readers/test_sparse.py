@@ -112,12 +112,12 @@ def test_backed_x(X, layout):
     np.testing.assert_allclose(scores, pca.transform(X), atol=1e-5)
 
 
-def test_a_folder_of_other_shards_still_opens(X):
+def test_a_folder_with_other_shards_too_is_refused(X):
     cells(X).write_h5ad("cells.h5ad")
     assert gpupca.open(".").shape == X.shape
     np.save("other.npy", X[:7])
-    with pytest.warns(UserWarning, match=r"\.h5ad files were passed over"):
-        assert gpupca.open(".").shape == (7, 30)
+    with pytest.raises(ValueError, match=r"has '\.h5ad', '\.npy' files"):
+        gpupca.open(".")
 
 
 def test_every_command_takes_them(X, monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 
 import gpupca
 from tests.io.readers.test_readers import read
+from tests.support.files import write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*columns left out")
 SPARK = pa.struct(
@@ -103,39 +104,54 @@ def test_a_key_of_another_type_is_named(save, X):
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet", ".jsonl"])
 @pytest.mark.parametrize(
-    ("name", "values"),
+    ("name", "values", "outcome"),
     [
-        ("doc_id", np.ones(30)),
-        ("day", np.full(30, 45356)),
-        ("docId", np.ones(30)),
-        ("n", np.arange(30)),
-        ("n", np.arange(30)[::-1] // 4),
-        ("n", np.arange(30) * 7919 % 1000 * 1.0),
+        ("doc_id", np.ones(30), "left out"),
+        ("day", np.full(30, 45356), "left out"),
+        ("docId", np.ones(30), "left out"),
+        ("n", np.arange(30), "left out"),
+        ("n", np.full(30, np.nan), "left out"),
+        ("n", np.arange(30) + 500, "refused"),
+        ("n", np.arange(30) // 4, "refused"),
+        ("n", np.arange(30) * 7919 % 1000 * 1.0, "refused"),
+        ("Id", np.arange(30) / 7, "used"),
+        ("heat_index", np.arange(30) % 7, "used"),
     ],
 )
-def test_ids_are_noticed_by_name_or_by_value(tmp_path, X, suffix, name, values):
-    def save(frame):
-        writers = {".csv": frame.to_csv, ".parquet": frame.to_parquet}
-        if suffix == ".jsonl":
-            return frame.to_json(path, orient="records", lines=True)
-        return writers[suffix](path, index=False)
+def test_an_id_is_no_feature(tmp_path, X, suffix, name, values, outcome):
+    path = tmp_path / f"a{suffix}"
+    frame = pd.DataFrame(X, columns=[*"abcd"]).assign(rating=np.arange(30) % 5, **{name: values})
+    if suffix == ".jsonl":
+        frame.to_json(path, orient="records", lines=True)
+    else:
+        getattr(frame, f"to_{suffix[1:]}")(path, index=False)
+    if outcome == "refused":
+        with pytest.raises(ValueError, match=r"column 'n' of .* may be an id .*'\*,-name'"):
+            gpupca.open(path)
+        assert gpupca.open(path, "*").shape[1] == 6
+    else:
+        np.testing.assert_allclose(read(path), frame.iloc[:, : 5 + (outcome == "used")], atol=1e-9)
+    np.testing.assert_allclose(read(path, f"*,-{name}"), frame.iloc[:, :5], atol=1e-9)
 
-    path, frame = tmp_path / f"a{suffix}", pd.DataFrame(X, columns=[*"abcd"])
-    save(frame.assign(rating=np.arange(30) % 5, valid=X[:, 0]))
-    gpupca.open(path)  # with no warning
-    save(frame.assign(**{name: values}))
-    with pytest.warns(UserWarning, match=f": '{name}' looks like an id"):
-        gpupca.open(path)
-    gpupca.open(path, f"a,{name}")
 
-
-def test_among_many_counts_only_a_true_id_is_noticed(tmp_path, rng):
+def test_among_many_counts_only_a_true_id_is_left_out(tmp_path, rng):
     counts = rng.integers(0, 1000, (8, 500))
     counts[:, 3].sort()  # as some of so many columns are by chance
     counts[:, 7] = np.arange(8)
     pd.DataFrame(counts).add_prefix("gene").to_csv(tmp_path / "a.csv", index=False)
-    with pytest.warns(UserWarning, match=": 'gene7' looks like an id"):
-        gpupca.open(tmp_path / "a.csv")
+    np.testing.assert_array_equal(read(tmp_path / "a.csv"), np.delete(counts, 7, 1))
+
+
+@pytest.mark.parametrize(("early", "message"), [(None, "row 0 of"), ("<LOD", "row 299 of")])
+def test_numbers_that_start_late_are_not_dropped(save, rng, early, message):
+    with pytest.raises(ValueError, match=f"{message} .*column 'b'"):
+        read(save(a=rng.random(300), b=[early] * 299 + ["0.5" if early else 0.5]))
+
+
+def test_a_partition_that_its_files_hold_is_no_feature(tmp_path, X):
+    (tmp_path / "a=1" / "k=5").mkdir(parents=True)
+    pq.write_table(pa.table({"a": X[:, 0], "k": [5] * 30}), tmp_path / "a=1/k=5/0.parquet")
+    np.testing.assert_array_equal(read(tmp_path), X[:, :1])
 
 
 def test_a_stream_cut_between_batches(tmp_path, X):
@@ -145,8 +161,11 @@ def test_a_stream_cut_between_batches(tmp_path, X):
         end = file.tell()
         out.write_table(table[10:])
     (tmp_path / "a.arrow").write_bytes((tmp_path / "a.arrow").read_bytes()[:end])
-    with pytest.warns(UserWarning, match="no end mark, so it may be truncated"):
-        assert gpupca.open(tmp_path / "a.arrow").shape[0] == 10
+    with pytest.raises(ValueError, match="no end mark"):
+        gpupca.open(tmp_path / "a.arrow")
+    write(tmp_path / "a.arrow", X).write_bytes(2 * (tmp_path / "a.arrow").read_bytes())
+    with pytest.raises(ValueError, match="more after its stream's end"):
+        gpupca.open(tmp_path / "a.arrow")
 
 
 def test_a_stream_cut_after_a_zero(tmp_path):

@@ -32,6 +32,7 @@ SAME = {
         lambda at, row: {f"k{at}": "x", "meta": [1, "a", {"b": 2}][at], "e": row}
     ),
     "NaN elsewhere.jsonl": json_lines(lambda _, row: {"score": np.nan, "text": "NaN", "e": row}),
+    "unpacked on the way.txt.gz": WORDS,
     "clean.vec": words(*"abc", head="3 3\n"),
     "no counts.vec": WORDS,
     "glove.txt": WORDS,
@@ -71,7 +72,7 @@ REFUSED = {
     "no word.txt": (WORDS + "1.5 2 3\n", "row 3 of .* has fewer than 3 values"),
     "long row.txt": (WORDS + "d 0.5 1.5 2 3\n", "row 3 of .* has more than 3 values"),
     "stray text.txt": (WORDS + "d 1 x 3\n", "row 3 of .* holds 'x'"),
-    "long padded row.txt": (" 1  2  3\n" * 60 + " 1  2  3  4\n", "row 60 of .* more than 3 values"),
+    "long padded row.txt": (" 1  2  3\n" * 60 + " 1  2  3  4\n", "row 60 of .* 4 cells, not 3"),
     "late vectors.jsonl": ('{"n": 1, "features": null}\n' * 250, "'features' of .* seems to hold"),
     "cut.vec": (words(*"abc", head="4 3\n"), "has 3 rows, but its first line says 4"),
     "grown.vec": (words(*"abc", head="2 3\n"), "has 3 rows, but its first line says 2"),
@@ -79,15 +80,16 @@ REFUSED = {
     "prose.txt": ("Not found.\nTry again, later.\nSorry.\n", "no numbers"),
     "utf-16.txt": (WORDS.encode("utf-16"), "not UTF-8"),
     "utf-16.jsonl": (JSON.encode("utf-16"), "not UTF-8"),
-    "plain.txt.gz": (WORDS, "in another format"),
+    "late field.jsonl": ('{"a": 1.5}\n' * 250 + '{"a": 1, "b": 2}', "row 250 of .* in 'b'"),
+    "late number.jsonl": ('{"a": 1.5, "b": null}\n' * 250 + '{"a": 1, "b": "2"}', "row 250 .* 'b'"),
 }
 
 
-def read(path, content):
+def read(path, content, **options):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*columns left out")
-        return [row for batch in gpupca.open(path) for row in batch.tolist()]
+        return [row for batch in gpupca.open(path, **options) for row in batch.tolist()]
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -102,8 +104,19 @@ def test_is_refused_by_name(tmp_path, name):
         read(tmp_path / name, content)
 
 
-def test_words_need_not_be_utf8(tmp_path):
-    assert read(tmp_path / "a.txt", words("größe", "a", "b").encode("cp1252")) == VALUES
+@pytest.mark.parametrize(("name", "content"), [("a.txt", WORDS), ("a.jsonl", JSON)])
+def test_an_encoding(tmp_path, name, content):
+    content = content.replace("a ", "größe ").replace("id", "größe").encode("cp1252")
+    with pytest.raises(ValueError, match="encoding="):
+        read(tmp_path / name, content)
+    assert read(tmp_path / name, content, encoding="cp1252") == VALUES
+
+
+def test_a_key_may_name_a_field_that_first_appears_late(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(REFUSED["late field.jsonl"][0])
+    pca = gpupca.PCA(1, missing="mean").fit(gpupca.open(path, "a,b"))
+    assert (pca.n_filled_, pca.mean_[1]) == (250, 2)
+    assert len(pca.transform(gpupca.open(path))) == 251
 
 
 def test_whole_numbers_may_be_followed_by_fractions(tmp_path):
