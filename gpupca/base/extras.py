@@ -26,11 +26,14 @@ class _Deferred:
 
     def __init__(self, module: str, extra: str) -> None:
         self._source = module, extra
+        self._module: object = self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # as copy, pickle and inspect ask for
             raise AttributeError(name)
-        return getattr(require(*self._source), name)
+        if sys.modules.get(self._source[0]) is not self._module:  # `require` is slow in a loop
+            self._module = require(*self._source)
+        return getattr(self._module, name)
 
 
 pa: Any = _Deferred("pyarrow", "formats")

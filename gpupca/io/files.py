@@ -29,6 +29,7 @@ from gpupca.io.remote import Remote
 from gpupca.io.skipping import Skipped
 from gpupca.io.tables import Entry, with_constants
 
+SPELLED = {"\\t": "\t", "tab": "\t", "space": " "}  # delimiters
 Item = TypeVar("Item")
 _Placed: TypeAlias = tuple[int, int, Matrix | None]  # the numbers of a file and a part; a batch
 
@@ -47,19 +48,19 @@ class Files:
         self.paths = tuple(entry.path for entry in self.entries)
         self.key, self.request = key, request or Request()
         self.skipped = skipped or Skipped()
-        self._shards: list[tuple[Location, Shard]] = []
         self._columns = Columns(0)
         self._versions: dict[Location, object] = {}
         self._has_urls = any(isinstance(path, Remote) for path in self.paths)
         shards = each(self._opened, self.entries, self._has_urls)
-        for path, shard in zip(self.paths, shards, strict=True):
-            if shard.rows == 0:
-                continue
-            columns = Columns(shard.width, shard.names)
-            if self._shards:
-                columns = self._columns.join(columns, str(self._shards[0][0]), f"row 0 of {path}")
-            self._columns = columns
-            self._shards.append((path, shard))
+        self._shards = [pair for pair in zip(self.paths, shards, strict=True) if pair[1].rows != 0]
+        for path, shard in self._shards:
+            own, first = Columns(shard.width, shard.names), str(self._shards[0][0])
+            try:
+                self._columns = (self._columns if self._columns.width else own).join(
+                    own, first, f"row 0 of {path}"
+                )
+            except ValueError as error:
+                raise BadFile(f"{error}{'; see --key (key=)' * bool(shard.names)}") from None
 
     def _opened(self, entry: Entry) -> Shard:
         self._versions[entry.path] = version_of(entry.path)
@@ -81,33 +82,17 @@ class Files:
         return self.skipped.from_rows(rows, self.request) if self.request.bad_as_nan else rows
 
     def _suited(self, needs: Needs) -> Rows:
-        files: Files = self
-        old, wanted = self.request, needs.features
-        is_table = any(shard.names or shard.chosen for _, shard in self._shards)
-        by_name = wanted and is_table and self.key is None and wanted != self._columns.names
+        old, is_table = self.request, any(shard.chosen for _, shard in self._shards)
+        by_name = is_table and needs.features != self._columns.names
         request = old._replace(
             fills=old.fills or (needs.fills and (is_table or old.bad_as_nan)),
             needs_length=old.needs_length or (needs.needs_length and old.bad_as_nan),
-            features=wanted if wanted and by_name else old.features,
+            features=(by_name and needs.features) or old.features,
         )
-        if request != old:
-            self.check_unchanged()
-            files = Files(self.entries, self.key, request, self.skipped)
-        names, rows = files._columns.names, files._rows
-        if not (wanted and names) or names == wanted:
-            return rows
-        places = {name: at for at, name in enumerate(names)}
-        if absent := [name for name in wanted if name not in places]:
-            raise BadFile(
-                f"the feature names should match those seen before, but {self.paths[0]} has no "
-                f"column of numbers named {listed(absent)}"
-            )
-        if len(places) < len(names):  # then names cannot say which is which
-            return rows
-        chosen = rows.map(partial(_of_columns, [places[name] for name in wanted], wanted))
-        return replace(
-            chosen, shape=(rows.shape[0], len(wanted)), reopen=partial(_again, self._suited, needs)
-        )
+        if request == old:
+            return self._rows
+        self.check_unchanged()
+        return Files(self.entries, self.key, request, self.skipped).__gpupca_rows__()
 
     def _kept(self) -> Kept | None:
         """The columns to keep, from all the files."""
@@ -214,17 +199,24 @@ class Files:
             raise
 
 
-def _of_columns(
-    places: list[int], names: tuple[str, ...], batches: Iterator[Matrix]
-) -> Iterator[Matrix]:
-    for batch in batches:
-        chosen = adapt(batch.data[:, places]).labelled_as(batch)
-        chosen.names = names
-        yield chosen
+def _by_name(path: Location, shard: Shard, wanted: tuple[str, ...]) -> Shard:
+    """With just a model's features, in its order."""
+    if not (wanted and shard.names) or shard.names == wanted:
+        return shard
+    places = {name: at for at, name in enumerate(shard.names)}
+    if absent := [name for name in wanted if name not in places]:
+        raise BadFile(
+            f"the feature names should match those seen before, but {path} has no column of "
+            f"numbers named {listed(absent)}"
+        )
+    if len(places) < shard.width:  # then names cannot say which is which
+        return shard
+    columns = [places[name] for name in wanted]
 
+    def parts() -> Iterator[Iterator[HostArray]]:
+        return ((block[:, columns] for block in part) for part in shard.parts())
 
-def _again(reopen: Callable[[Needs], Rows], before: Needs, needs: Needs) -> Rows:
-    return reopen(Needs(*(new or old for new, old in zip(needs, before, strict=True))))  # type: ignore[arg-type]
+    return replace(shard, width=len(wanted), names=wanted, parts=parts, pick=None)
 
 
 def _picked(shard: Shard, numbers: HostArray) -> Iterator[HostArray]:
@@ -241,17 +233,15 @@ def _bytes_of(placed: _Placed) -> int:
 
 
 def _shard(entry: Entry, key: str | None, request: Request) -> Shard:
-    path, names = entry.path, list(request.keep)
-    constants = (
-        {name: value for name, value in entry.constants().items() if name in names} if names else {}
-    )
+    path, names = entry.path, request.keep
+    constants = {name: value for name, value in entry.constants().items() if name in names}
     if constants and entry.partition is None:
         with suppress(BadFile):  # a file may hold such columns itself, with their types
             return _shard(entry._replace(partition={}), key, request)
     own = [name for name in names if name not in constants]
     request = request._replace(keep=own, ignore=[*request.ignore, *constants])
-    if (kind := request.format or ending(path)) in TABLE_READERS:
-        shard = TABLE_READERS[kind](path, key, request)
+    if (kind := request.format or ending(path).removesuffix(".gz")) in TABLE_READERS:
+        shard = _by_name(path, TABLE_READERS[kind](path, key, request), tuple(request.features))
     elif own:
         raise BadFile(f"{path} has no named columns to keep; only tables such as Parquet have them")
     else:
@@ -268,9 +258,7 @@ def described(
         if format not in ENDINGS:
             raise ValueError(f"format must be one of {FORMATS}; not {format[1:]!r}")
     if delimiter is not None:
-        delimiter = {"\\t": "\t", "tab": "\t", "space": " "}.get(
-            str(delimiter).lower(), str(delimiter)
-        )
+        delimiter = SPELLED.get(str(delimiter).lower(), str(delimiter))
         if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
             raise ValueError(f"delimiter must be one character, tab or space; not {delimiter!r}")
     if decimal not in (None, ".", ","):
@@ -281,13 +269,8 @@ def described(
         encoding = io.TextIOWrapper(io.BytesIO(), str(encoding or "utf-8")).encoding
     except LookupError:
         raise ValueError(f"encoding must be one of Python's, as cp1252; not {encoding!r}") from None
-    return Request(
-        format=format,
-        delimiter=delimiter,
-        decimal=decimal,
-        header_lines=header_lines,
-        encoding=encoding,
-    )
+    layout = Request(format=format, delimiter=delimiter, decimal=decimal, header_lines=header_lines)
+    return layout._replace(encoding=encoding)
 
 
 def open_files(

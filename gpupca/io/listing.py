@@ -18,7 +18,6 @@ from gpupca.io.readers.shard import ending, listed
 from gpupca.io.remote import Remote
 from gpupca.io.tables import Entry
 
-PART_NAME = re.compile(r"part-([1-9][0-9]*)")  # of a change to an index
 _HIDDEN = ".", "_temporary", "__MACOSX", "lost+found"
 _NO_DATA = re.compile(
     r"(readme|licen[cs]e|requirements)(\b.*\.txt)?|cache-[0-9a-f]{16}.*\.arrow|_[a-z_]+"
@@ -93,7 +92,7 @@ def is_own(file: Location) -> bool:
     if is_index_file(file.name) or isinstance(file, Remote):
         return is_index_file(file.name)
     if file.name in ("codes.npy", "columns.parquet", "removed.npy"):
-        tops = file.parents[: 2 if PART_NAME.fullmatch(file.parent.name) else 1]
+        tops = file.parents[: 2 if file.parent.name.startswith("part-") else 1]  # up to 0.3
         return any(is_own(top / "codec.safetensors") for top in tops)
     return ending(file) == ".safetensors" and marks.kind_of(file) is not None
 

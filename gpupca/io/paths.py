@@ -23,6 +23,8 @@ def located(path: PathLike) -> Location:
         return path
     text = os.fspath(path)
     if not (url := URL.match(text)) or (not url[2] and os.path.lexists(text.partition("/")[0])):
+        if "://" in text and not os.path.lexists(text):  # which would be quoted, secrets and all
+            raise ValueError("a URL has to start with its scheme, as in s3://bucket/name")
         return Path(text).expanduser()
     from gpupca.io.web import Web  # only now, since its imports slow every start
 

@@ -1,7 +1,8 @@
 """Folders that are more than their files: lakehouse tables, and Hive's partitions."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -47,7 +48,8 @@ def current(
 
     `logs` holds what is known of each folder, so that none is asked twice.
     """
-    real = {file: _real(file) for file in files}
+    resolved = functools.cache(Path.resolve)
+    real = {file: _real(file, resolved) for file in files}
     above = {folder: list(_folders(folder)) for folder in {file.parent for file in real.values()}}
     unknown = list({folder for chain in above.values() for folder in chain} - logs.keys())
     logs |= zip(unknown, each(_log, unknown, isinstance(given, Remote)), strict=True)
@@ -55,7 +57,7 @@ def current(
     for file, place in real.items():
         root = next((folder for folder in above[place.parent] if logs[folder] is not None), None)
         by_root[root][place.parts if root else file.parts] = file
-    top, entries = _real(given).parts, []
+    top, entries = _real(given, resolved).parts, []
     for root in sorted(filter(None, by_root), key=str):
         found = by_root[root]
         own = [  # one that is listed, but lost, fails when it is opened
@@ -71,12 +73,12 @@ def current(
     return entries, list(by_root[None].values())
 
 
-def _real(path: Location) -> Location:
+def _real(path: Location, resolved: Callable[[Path], Path]) -> Location:
     """Where a link leads, unless it only lends the table a file, as a cache of downloads does."""
     if isinstance(path, Remote):
         return path
-    is_moved = path.is_dir() or path.resolve().suffix == path.suffix
-    return path.resolve() if is_moved else path.parent.resolve() / path.name
+    is_moved = path.is_dir() or (path.is_symlink() and path.resolve().suffix == path.suffix)
+    return path.resolve() if is_moved else resolved(path.parent) / path.name
 
 
 def _folders(folder: Location) -> Iterator[Location]:

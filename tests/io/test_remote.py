@@ -223,6 +223,12 @@ def test_a_password_reaches_the_server_but_no_pickle_or_task(http):
             pickle.dumps(holder)
 
 
+def test_a_mistyped_url_is_not_quoted(http):
+    for start in (" ", "simplecache::"):
+        with pytest.raises(ValueError, match=r"^a URL has to start with its scheme[^?]*$"):
+            gpupca.open(f"{start}{http.url}/a.npy?secret")
+
+
 def test_a_url_is_no_path_and_is_never_downloaded_as_one(http):
     [url] = gpupca.open(f"{http.url}/rows/0.parquet").paths
     with pytest.raises(TypeError):

@@ -38,9 +38,6 @@ TABLE_READERS: dict[str, Callable[[Location, str | None, Request], Shard]] = {
     **dict.fromkeys((".parquet", ".pq"), parquet.read),
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), ipc.read),
     **TEXT_READERS,
-    **{f"{ending}.gz": reader for ending, reader in TEXT_READERS.items()},
 }
-ENDINGS = (*ARRAY_READERS, *TABLE_READERS)
-FORMATS = (
-    f"{', '.join(e for e in ENDINGS if not e.endswith('.gz'))}; text may be gzipped, as .csv.gz"
-)
+ENDINGS = (*ARRAY_READERS, *TABLE_READERS, *(f"{ending}.gz" for ending in TEXT_READERS))
+FORMATS = f"{', '.join([*ARRAY_READERS, *TABLE_READERS])}; text may be gzipped, as .csv.gz"

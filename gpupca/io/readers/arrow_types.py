@@ -23,6 +23,8 @@ def is_number(arrow_type: Any) -> bool:
 
 def plain_type(arrow_type: Any) -> Any:
     """The type of what `plain` gives, but for the sort of list."""
+    if type(arrow_type) is pa.DataType:
+        return arrow_type
     # Tensor columns wrap lists. Other extension types, such as periods, only look like numbers.
     if is_list(storage := getattr(arrow_type, "storage_type", None)):
         return storage
@@ -32,6 +34,8 @@ def plain_type(arrow_type: Any) -> Any:
 
 
 def plain(column: Any) -> Any:
+    if type(column.type) is pa.DataType:  # as a wide table's many columns are
+        return column
     if _is_spark_vector(column.type):
         return _spark_lists(column)
     if is_list(getattr(column.type, "storage_type", None)):

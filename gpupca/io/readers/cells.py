@@ -67,7 +67,9 @@ def _holds_many_numbers(cell: str) -> bool:
 def kind_of_column(cells: Sequence[str]) -> Kind:
     """By a third of its cells, or of its distinct ones, so that text cannot get numbers dropped."""
     counts = Counter(cell for cell in cells if cell.lower() not in MISSING)
-    kinds = Counter(kind for cell, count in counts.items() for kind in [kind_of(cell)] * count)
+    if counts and all(map(NUMBER.fullmatch, counts)):  # the usual case, quickly
+        return "number"
+    kinds = Counter(map(kind_of, counts.elements()))
     wanted: tuple[Kind, ...] = ("vector", "number", "unread")
     for kind in wanted:
         if 3 * kinds[kind] >= counts.total() > 0:

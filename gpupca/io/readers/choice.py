@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -64,7 +64,7 @@ class Choice:
         kinds: Sequence[Kind],
         key: str | None,
         request: Request,
-    ) -> Self:
+    ) -> "Choice":
         """`key` names the column of vectors, or lists columns of numbers between commas."""
 
         def place(name: str) -> int:
@@ -72,6 +72,14 @@ class Choice:
 
         def of_kind(*wanted: Kind) -> list[int]:
             return [j for j, kind in enumerate(kinds) if kind in wanted and names[j] not in aside]
+
+        def of_numbers() -> "Choice":
+            """Where cells may be missing, a named column may well start with no others."""
+            late = [j for j in of_kind("blank") if request.fills and names[j] != f"column {j + 1}"]
+            unseen = [j for j in of_kind("blank", "mark") if j not in late]
+            return cls(
+                path, names, kinds, sorted(of_kind("number") + late), kept, bool(key), unseen
+            )
 
         kept = list(dict.fromkeys(map(place, request.keep)))
         aside = {*(names[j] for j in kept), *request.ignore}
@@ -81,7 +89,7 @@ class Choice:
             keys = [key] if key in names else key.split(",")
         if keys and keys[0] == "*":
             aside |= {names[place(part.strip().removeprefix("-"))] for part in keys[1:]}
-            return cls(path, names, kinds, of_kind("number"), kept, True)
+            return of_numbers()
         if keys:
             used = list(map(place, keys))
             if both := [names[j] for j in used if names[j] in aside]:
@@ -103,10 +111,7 @@ class Choice:
             raise _unread(path, [names[j] for j in rivals])
         if found:
             return cls(path, names, kinds, found, kept, False, (), bool(of_kind("number")))
-        # Where cells may be missing, a named column may well start with no others.
-        late = [j for j in of_kind("blank") if request.fills and names[j] != f"column {j + 1}"]
-        unseen = [j for j in of_kind("blank", "mark") if j not in late]
-        return cls(path, names, kinds, sorted(of_kind("number") + late), kept, False, unseen)
+        return of_numbers()
 
     def __post_init__(self) -> None:
         if not self.used:
@@ -133,7 +138,7 @@ class Choice:
     @np.errstate(all="ignore")
     def of_features(
         self, sample: Floats, partitions: Container[str], empty: Container[int]
-    ) -> Self:
+    ) -> "Choice":
         """Without what names or numbers the rows. A column that only may do so is refused."""
         n, steps, spread = len(sample), np.diff(sample, axis=0), sample.std(axis=0)
         is_whole = ~(sample % 1 > 0).any(axis=0)
@@ -145,10 +150,11 @@ class Choice:
         dwarfs &= np.diff(np.sort(sample, axis=0), axis=0).all(axis=0)
         like_ids = counts | (is_whole & (is_sorted | groups | dwarfs) & (n >= SORTED_ROWS))
         like_ids &= 2 * like_ids.sum() <= len(like_ids)  # or else the data is like that
-        suspects, numbering = map(np.flatnonzero, (like_ids, like_ids & counts & from_one))
+        flags = is_whole, like_ids, like_ids & counts & from_one
+        whole, suspects, numbering = (set(np.flatnonzero(flag)) for flag in flags)
         used, doubtful = [], []
         for at, (j, name) in enumerate(zip(self.used, self.used_names, strict=True)):
-            is_id = (is_whole[at] and ID_NAME.fullmatch(name)) or ASIDE_NAME.fullmatch(name)
+            is_id = (at in whole and ID_NAME.fullmatch(name)) or ASIDE_NAME.fullmatch(name)
             is_partition = name in partitions and not steps[:, at].any()
             if not (is_id or is_partition or j in empty or at in numbering):
                 used.append(j)

@@ -131,7 +131,9 @@ def shard(
     if choice.is_vector:
         fixed = getattr(types[j := choice.used[0]], "list_size", 0)
         d = fixed if fixed > 1 else table.width(first_rows([j])[j])
-    dtype = np.result_type(*{arrow_types.dtype_of(types[j]) for j in choice.used})
+    dtype = np.result_type(
+        *map(arrow_types.dtype_of, {str(types[j]): types[j] for j in choice.used}.values())
+    )
     dtype = FLOAT32 if choice.is_base64 else dtype
     size = max(1, DECODED_VALUES // check_array(path, (1, d), dtype)[1])
 

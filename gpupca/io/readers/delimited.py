@@ -20,6 +20,7 @@ from gpupca.io.readers.header import Record
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
 
 SAMPLE_CHARACTERS = 1 << 20
+_PADDED = re.compile(r'(?= |.*  |.* $)[^"]*')
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
@@ -49,7 +50,7 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
     if not sample:
         raise BadFile(f"{path} has no rows of numbers below its header; see {header.OPTION}")
     kinds = cells.with_index(given, _kinds(sample)) if given else _kinds(sample)
-    is_padded = separator == " " and bool(re.search("(?m)^ |  | $", "".join(lines[skip:])))
+    is_padded = separator == " " and any(map(_PADDED.fullmatch, lines[skip:]))
     dialect = text_cells.Dialect(path, request, separator, is_padded, skip, kinds)
     for record in records:
         if record.lines.start < skip and any(map(dialect.holds_rows, record.cells)):
@@ -84,7 +85,9 @@ def _sample(path: Location, request: Request) -> list[str]:
 
 def _best_split(lines: list[str], request: Request) -> tuple[str, list[Record]]:
     def split(separator: str) -> tuple[int, int, str, list[Record]]:
-        reader, records, start = text_cells.reader(lines, separator), [], 0
+        own = [f"{line.strip()}\n" for line in lines] if separator == " " else lines
+        reader = csv.reader(own, delimiter=separator, skipinitialspace=separator == " ")
+        records, start = [], 0
         try:
             for row in reader:
                 if any(row := [cell.strip() for cell in row]) and (row[0], separator) != ("#", " "):

@@ -56,8 +56,9 @@ def find(
         check(any(starts[at] - starts[a] == at - a and rows[a][0][:1] != "#" for a in rivals), at)
         check(any(count(a, "number") > 1 > count(a, "text") for a in range(at)), at)
         check(2 * len(set(names)) <= len(names) or (_values([names], None) % 1 > 0).any(), at)
-        if len(below := _values(rows[at + 1 :], wanted)) > MANY and len(wanted) > 1:
-            check(_is_whole_alone(below, len(set(names)) < len(names)), at + 1)
+        below = rows[at + 1 :]
+        if len(below) > MANY and wanted[1:] and not (_values(below[:1], wanted) % 1).any():
+            check(_is_whole_alone(_values(below, wanted), len(set(names)) < len(names)), at + 1)
         return rows[at], records[at].lines.stop
 
     at = next(a for a in range(len(rows)) if count(a, "number", "vector", "blank") or a == top)

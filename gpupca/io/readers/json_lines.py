@@ -53,7 +53,10 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
         *request.ignore,
         *(n for n in names if any(map(_is_numeric, values[n]))),
     }
-    is_open = not (key or request.features or "vector" in kinds)
+    sampled = pa.schema(
+        field if values[field.name] else field.with_type(pa.null()) for field in schema
+    )
+    is_open = key.startswith("*") if key else not (request.features or "vector" in kinds)
 
     def batches(wanted: Sequence[str], size: int) -> Iterator[Any]:
         fields, first = columnar.fields_of(schema, wanted), 0
@@ -61,9 +64,9 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
             if wanted[0].casefold() in keep:
                 table = _kept(path, block, fields, first)
             else:
-                if is_open:
-                    _check_known(path, block, known, first)
-                table = _parsed(path, list(map(_strict, block)), fields, first, request.bad_as_nan)
+                block = list(map(_strict, block))
+                table = _as_sampled(path, block, sampled, known, first) if is_open else None
+                table = table or _parsed(path, block, fields, first, request.bad_as_nan)
             yield from columnar.split_batches(table.combine_chunks().to_batches(), size)
             first += len(table)
 
@@ -71,17 +74,29 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
     return columnar.shard(path, file, key, request, kinds)
 
 
-def _check_known(path: Location, lines: list[str], known: set[str], first: int) -> None:
-    """The features were chosen by the sample, so no other field may turn out to have numbers."""
-    for row, line in enumerate(
-        lines if set(_NUMERIC.findall("".join(lines))) - known else (), first
-    ):
-        for name, value in _record(line).items():
-            if name not in known and _is_numeric(value):
-                raise BadFile(
-                    f"row {row:,} of {path} has numbers in {name!r}, though the first rows have "
-                    f"none there; name the features with --key (key=), {FILLING}"
-                )
+def _as_sampled(path: Location, lines: list[str], schema: Any, known: set[str], first: int) -> Any:
+    """A table, if all its fields are as in the sample. That chose the features, so else None, or
+    an error if another field turns out to have numbers."""
+    with suppress(pa.ArrowInvalid):
+        return _by_arrow(lines, schema, "error")
+    for row, line in enumerate(lines if {*_NUMERIC.findall("".join(lines))} - known else (), first):
+        if late := [
+            n for n, value in _record(line).items() if n not in known and _is_numeric(value)
+        ]:
+            raise BadFile(
+                f"row {row:,} of {path} has numbers in {late[0]!r}, though the first rows have "
+                f"none there; name the features with --key (key=), {FILLING}"
+            )
+    return None
+
+
+def _by_arrow(lines: list[str], schema: Any, if_other: str) -> Any:
+    data = "".join(lines).encode()
+    return arrow_json.read_json(
+        pa.BufferReader(data),
+        arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+        arrow_json.ParseOptions(schema, unexpected_field_behavior=if_other),
+    )
 
 
 def _is_numeric(value: Any) -> bool:
@@ -108,7 +123,9 @@ def _kind(values: list[Any]) -> Kind:
     kind = kind_of_column([v.strip() if isinstance(v, str) else json.dumps(v) for v in values])
     if kind in ("text", "mark", "opaque") and any(map(_has_list_of_floats, values[:5])):
         return "unread"
-    return "opaque" if kind == "blank" else "text" if kind == "mark" else kind
+    if kind == "mark" and not all(isinstance(value, str) for value in values):
+        return "text"
+    return "opaque" if kind == "blank" else kind
 
 
 def _has_list_of_floats(value: Any) -> bool:
@@ -161,13 +178,8 @@ def _kept(path: Location, lines: list[str], schema: Any, first: int) -> Any:
 
 def _parsed(path: Location, lines: list[str], schema: Any, first: int, bad_as_null: bool) -> Any:
     """A table of the lines. A bad one is found by halving."""
-    data = "".join(lines).encode()
     try:
-        return arrow_json.read_json(
-            pa.BufferReader(data),
-            arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            arrow_json.ParseOptions(schema, unexpected_field_behavior="ignore"),
-        )
+        return _by_arrow(lines, schema, "ignore")
     except pa.ArrowInvalid as error:
         reason = str(error).removeprefix("JSON parse error: ").removesuffix(" in row 0")
     if half := len(lines) // 2:

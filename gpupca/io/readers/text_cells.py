@@ -3,7 +3,8 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +18,6 @@ from gpupca.io.readers.shard import BadFile
 MOST_ARROW_COLUMNS = 4096  # its reader takes 10 kB for each
 WIDE_CELLS = 1 << 21  # in a batch of more columns than that
 _TOTAL = re.compile(r"((?i:(grand )?totals?|sum|average|mean)|All):?")  # the last is pandas'
-
-
-def reader(lines: Iterable[str], separator: str) -> Any:
-    """Spaces may pad."""
-    if separator == " ":
-        return csv.reader((x.strip() + "\n" for x in lines), delimiter=" ", skipinitialspace=True)
-    return csv.reader(lines, delimiter=separator)
 
 
 class Dialect(NamedTuple):
@@ -41,11 +35,11 @@ class Dialect(NamedTuple):
     def batches(self) -> Iterator[Any]:
         """A row of empty cells is a row, as pandas writes one of NaN. Only after all the data is
         it what a spreadsheet leaves."""
-        is_plain = len(self.kinds) <= MOST_ARROW_COLUMNS and not self.is_padded
+        by_csv = self._by_arrow if len(self.kinds) <= MOST_ARROW_COLUMNS else self._by_python
         texts = [j for j, kind in enumerate(self.kinds) if kind not in ("number", "vector")]
         count, last, labels = 0, 0, []
         held: list[Any] = []
-        for batch in self._by_arrow() if is_plain else self._by_python():
+        for batch in self._by_spaces() if self.is_padded else by_csv():
             if self.kinds[0] == "number" and pc.starts_with(batch[0], "#").true_count:
                 batch = batch.filter(pc.invert(pc.match_substring_regex(batch[0], "^#( |$)")))
             for j in texts:
@@ -64,16 +58,21 @@ class Dialect(NamedTuple):
                 f"row {last:,} of {self.path} is labelled as a total; delete it, or if it is "
                 "data, move it up"
             )
-        if self.request.fills or not self.request.is_last:
-            yield from held
+        if any(held) and not (self.request.is_last or self.request.bad_as_nan):
+            raise BadFile(
+                f"{self.path} ends in rows of empty cells, which may count among the rows; delete "
+                "them, or pass --skip-bad-rows (skip_bad_rows=)"
+            )
 
     def holds_rows(self, cell: str) -> bool:
         """A stray quote mark opens a cell that swallows rows, up to the next such mark."""
-        wanted = [kind for kind in self.kinds if kind in ("number", "vector")]
-        lines = [line.split(self.separator) for line in cell.splitlines()]
-        values = sum(cells.kind_of(piece.strip(' "')) in wanted for line in lines for piece in line)
-        is_wide = len(lines) > 1 and cell.count(self.separator) >= len(self.kinds) - 1
-        return is_wide and values >= len(wanted) * max(1, len(lines) / 3) > 0
+        lines = re.split(r"\r\n?|\n", cell)
+        if len(lines) == 1 or cell.count(self.separator) < len(self.kinds) - 1:
+            return False
+        wanted = Counter(kind for kind in self.kinds if kind in ("number", "vector"))
+        pieces = (piece.strip(' "') for line in lines for piece in line.split(self.separator))
+        values = sum(cells.kind_of(piece) in wanted for piece in pieces)
+        return values >= wanted.total() * max(1, len(lines) / 3) > 0
 
     def stray_quote(self, where: str) -> BadFile:
         return BadFile(
@@ -123,10 +122,20 @@ class Dialect(NamedTuple):
                 other = text.too_long(path) if "straddl" in str(error) else error
                 raise faults[0] if faults else other from None
 
+    def _by_spaces(self) -> Iterator[Any]:
+        width, first = len(self.kinds), 0
+        for block in text.blocks(self.path, self.request.encoding, self.skip):
+            rows = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(pa.array(block)))
+            lengths = pc.list_value_length(rows).to_numpy()
+            for at in np.flatnonzero(lengths != width).tolist():
+                self._check_no_row(first + at, lengths[at], block[at])
+            rows, first = rows.filter(lengths == width), first + len(block)
+            yield pa.record_batch([pc.list_element(rows, j) for j in range(width)], self.fields)
+
     def _by_python(self) -> Iterator[Any]:
         def rows() -> Iterator[list[str]]:
             lines = text.lines(self.path, self.request.encoding, self.skip)
-            for at, row in enumerate(filter(None, reader(lines, self.separator))):
+            for at, row in enumerate(filter(None, csv.reader(lines, delimiter=self.separator))):
                 if len(row) == width:
                     yield row
                 else:

@@ -184,14 +184,16 @@ def test_an_encoding_is_named_and_never_guessed(tmp_path, encoding, separator, l
 
 
 def test_a_row_of_empty_cells_keeps_its_place(tmp_path):
-    read(tmp_path, CLEAN + ",,\n")
     (tmp_path / "b.csv").write_text("a,b,c\n,,\n" + BODY + ",,\n")
     pca = gpupca.PCA(2, missing="mean").fit(VALUES)
-    rows = [*VALUES, [np.nan] * 3, [np.nan] * 3, *VALUES, [np.nan] * 3]
-    np.testing.assert_allclose(pca.transform(gpupca.open(tmp_path)), pca.transform(rows))
+    expected = pca.transform([[np.nan] * 3, *VALUES])
+    np.testing.assert_allclose(pca.transform(gpupca.open(tmp_path)), expected)
+    (tmp_path / "a.csv").write_text(CLEAN + ",,\n")
+    with pytest.raises(ValueError, match=r"a\.csv ends in rows of empty cells"):
+        pca.transform(gpupca.open(tmp_path))
     data = gpupca.open(tmp_path, skip_bad_rows=True)
     assert np.concatenate(list(data)).tolist() == VALUES * 2
-    assert list(data.skipped.values()) == [[3], [0]]
+    assert list(data.skipped.values()) == [[0]]
 
 
 def test_small_files(tmp_path):

@@ -81,6 +81,8 @@ REFUSED = {
     "utf-16.txt": (WORDS.encode("utf-16"), "not UTF-8"),
     "utf-16.jsonl": (JSON.encode("utf-16"), "not UTF-8"),
     "late field.jsonl": ('{"a": 1.5}\n' * 250 + '{"a": 1, "b": 2}', "row 250 of .* in 'b'"),
+    "late among others.jsonl": ('{"a": 1.5, "m": {"b": 1}}\n' * 250 + '{"a": 1, "b": 2}', "in 'b'"),
+    "late after marks.jsonl": ('{"a": 1.5, "b": "ND"}\n' * 250 + '{"a": 1, "b": "2"}', "row 250"),
     "late number.jsonl": ('{"a": 1.5, "b": null}\n' * 250 + '{"a": 1, "b": "2"}', "row 250 .* 'b'"),
 }
 
