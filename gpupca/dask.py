@@ -1,5 +1,6 @@
 """Moments of rows that are spread over a Dask cluster."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,10 +17,13 @@ from gpupca.inputs import Rows, chunks
 from gpupca.io.files import Files
 from gpupca.io.paths import Location
 from gpupca.io.remote import Remote
+from gpupca.io.tables import Entry
 
 __all__ = ["moments"]
 
 require("dask", "dask")
+
+SAMPLED_BYTES = 1 << 14
 
 
 def moments(data: Any, *, device: str = "auto", precision: Precision = "auto") -> Moments:
@@ -56,15 +60,34 @@ def _has_secrets(path: Location) -> bool:
 
 
 def _by_file(files: Files, job: Callable[[Rows], Any], join: Callable[..., Any]) -> Any:
-    def of_file(opened: Callable[[], Files]) -> Any:
-        return job(inputs.as_rows(opened()))
+    def of_file(entry: Entry, expected: object) -> Any:
+        if _fingerprint(entry.path) != expected:
+            raise ValueError(
+                f"a worker has another file at {entry.path} than this process; put the files where "
+                "all see the same ones"
+            )
+        return job(inputs.as_rows(Files([entry], key, request)))
 
-    # Partials, so that Dask does not look inside the arguments for tasks.
-    entries = (
-        e if isinstance(e.path, Remote) else e._replace(path=e.path.absolute())
-        for e in files.entries
-    )
-    openers = (partial(Files, [entry], files.key, files.request) for entry in entries)
-    total = chunks.joined(list(map(chunks.delayed(of_file), openers)), join)
+    key, request, tasks = files.key, files.request, []
+    files.check_unchanged()
+    for entry in files.entries:
+        path = entry.path if isinstance(entry.path, Remote) else entry.path.absolute()
+        # A partial, so that Dask does not look inside the arguments for tasks.
+        tasks.append(
+            chunks.delayed(partial(of_file, entry._replace(path=path), _fingerprint(path)))()
+        )
+    total = chunks.joined(tasks, join)
     files.check_unchanged()
     return total
+
+
+def _fingerprint(path: Location) -> object:
+    """A copy has another time, and shards have equal sizes, so a few of its bytes are read."""
+    if isinstance(path, Remote):
+        return path.version()
+    size, crc = path.stat().st_size, 0
+    with path.open("rb") as file:
+        for start in (0, size // 2, max(size - SAMPLED_BYTES, 0)):
+            file.seek(start)
+            crc = zlib.crc32(file.read(SAMPLED_BYTES), crc)
+    return size, crc

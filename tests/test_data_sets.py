@@ -125,3 +125,18 @@ def test_a_model_picks_its_columns_by_name(rng, tmp_path, ending):
     write(other.drop(columns="d"))
     with pytest.raises(ValueError, match="no column of numbers named 'd'"):
         pca.transform(gpupca.open(path))
+
+
+def test_a_worker_with_another_file_at_that_path_is_refused(X):
+    import dask
+
+    def on_another_machine(graph, keys, **_):
+        np.save("rows.npy", X[6:] + 1)
+        return dask.get(graph, keys)
+
+    np.save("rows.npy", X[6:])
+    with (
+        dask.config.set(scheduler=on_another_machine),
+        pytest.raises(ValueError, match=r"a worker has another file at .*rows\.npy"),
+    ):
+        gpupca.dask.moments(gpupca.open("rows.npy"))
