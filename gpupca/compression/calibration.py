@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpupca.backends.cpu.backend import CPU
 from gpupca.base.dtypes import Floats, HostArray
+from gpupca.base.ranges import slices
 from gpupca.compression import rerank
 from gpupca.compression.layouts import Clustered, Layout
 from gpupca.compression.maps import Encoding, squared_errors
@@ -18,28 +20,30 @@ LEAST_PROBES = 8  # a query among near copies finds ten at once, and there may b
 
 
 def calibrated(
-    layout: Clustered, rival: Layout | None, queries: HostArray, rows: HostArray, device: str
+    layout: Clustered, rival: Layout | None, sample: HostArray, labels: HostArray, device: str
 ) -> Layout:
     """With the least margin that loses little; or the rival, unless this clearly finds more.
 
-    Real queries often lie between the rows' clusters, so blends of the held-out rows are tried too.
+    The `labels` are of the sample's last rows, and the others were held out. Real queries often
+    lie between the rows' clusters, so blends of the held-out rows are tried too.
     The true neighbours are taken to be the nearest of all that either layout finds.
     """
+    queries, rows = np.split(sample, [len(sample) - len(labels)])
     own, k = queries.astype(np.float64), min(CALIBRATED_HITS, len(rows))
     blends = sum(np.roll(own - layout.origin, shift, 0) for shift in range(BLENDED))
     points = np.r_[own, (layout.origin + blends / BLENDED**0.5)[::2]]
     points = points[points.any(axis=1) | (layout.metric != "cosine")]
     points, n = rerank.as_encoded(points, layout.metric), len(own)
-    codes, costs, hits = _search(layout, points, rows, device)
+    scores, hits = _search(layout, points, _encoded(layout, rows, labels), device)
     if rival:
-        pool = np.c_[hits[:n], _search(rival, own, rows, device)[2]]
+        codes = Encoding(rival, Columns(rows.shape[1]), device)(rows)
+        pool = np.c_[hits[:n], _search(rival, own, codes, device)[1]]
         ours, theirs = np.hsplit(_are_neighbours(layout, own, rows, pool, k), 2)
         gains = ours[:, :k].mean(axis=1) - theirs[:, :k].mean(axis=1)
         if gains.mean() <= gains.std() / np.sqrt(n):
             return rival
     is_right = _are_neighbours(layout, points, rows, hits, k)
-    labels = (codes[hits, 0] | codes[hits, 1].astype(int) << 8) % (1 << int(layout.bits[0]))
-    needed = _margins(layout, points, labels, costs[:, k - 1, None])
+    needed = _margins(layout, points, labels[hits], scores[:, k - 1, None])
     for margin in np.quantile(needed, 1 - np.append(np.geomspace(0.3, 1e-4, 150), 0)).tolist():
         is_hit = (needed <= margin) & (np.cumsum(needed <= margin, axis=1) <= k)
         losses = (is_right[:, :k].sum(axis=1) - (is_hit & is_right).sum(axis=1)) / k
@@ -52,13 +56,22 @@ def calibrated(
 
 
 def _search(
-    layout: Layout, points: Floats, rows: HostArray, device: str
-) -> tuple[HostArray, Floats, HostArray]:
-    """The rows' codes; and each query's lowest costs and their rows, with every cluster probed."""
-    codes = Encoding(layout, Columns(rows.shape[1]), device)(rows)
-    corpus, allowed = Corpus(layout, Matrix(codes), device), Allowed(None, len(rows))
-    scores, hits = search(corpus, Matrix(points), CANDIDATES, allowed, EVERY_CLUSTER)
-    return codes, scores if layout.metric == "l2" else -scores, hits
+    layout: Layout, points: Floats, codes: HostArray, device: str
+) -> tuple[Floats, HostArray]:
+    corpus, allowed = Corpus(layout, Matrix(codes), device), Allowed(None, len(codes))
+    return search(corpus, Matrix(points), CANDIDATES, allowed, EVERY_CLUSTER)
+
+
+@np.errstate(all="ignore")
+def _encoded(layout: Clustered, rows: HostArray, labels: HostArray) -> HostArray:
+    """By k-means' own labels, since finding them is most of the work."""
+    codes, dtype = (
+        np.empty((len(rows), layout.size), np.uint8),
+        layout.packing.grid.safe_dtype(rows.dtype),
+    )
+    for span in slices(len(rows), rerank.PAIR_VALUES // rows.shape[1]):
+        layout.encoder(CPU, dtype, labels[span])(rows[span], codes[span])
+    return codes
 
 
 def _are_neighbours(
@@ -75,7 +88,7 @@ def _are_neighbours(
 
 @np.errstate(all="ignore")
 def _margins(layout: Clustered, points: Floats, labels: HostArray, bar: Floats) -> Floats:
-    """At which each of these clusters is probed, given the kth cost. c/probes.h has the rule."""
+    """At which each of these clusters is probed, given the kth score. c/probes.h has the rule."""
     steps, scales, stretches, _ = layout.centroids
     centroids, moved = steps * scales[:, None], points - layout.origin
     if layout.metric == "l2":
@@ -84,5 +97,5 @@ def _margins(layout: Clustered, points: Floats, labels: HostArray, bar: Floats) 
     else:
         ranks = -points @ ((centroids + layout.origin) * stretches[:, None]).T
         units = np.linalg.norm(moved if layout.metric == "cosine" else points, axis=1)
-        needed = (np.take_along_axis(ranks, labels, axis=1) - bar) / units[:, None]
+        needed = (np.take_along_axis(ranks, labels, axis=1) + bar) / units[:, None]
     return np.asarray(np.nan_to_num(needed).clip(0, 1e300))

@@ -210,10 +210,11 @@ def device_of(codec: Codec) -> str:
 def queries_for(codec: Codec, given: Any) -> Matrix:
     """A data set's columns are picked by the codec's names, as those of rows are."""
     columns = codec._columns  # noqa: SLF001
+    if type(given) is Matrix and given.shape[1:] == (columns.width,) and not given.names:
+        return given
     if not inputs.is_stream(given):
         queries = inputs.as_matrix(given)
-        if queries.names or queries.shape[1] != columns.width:
-            columns.join(Columns.of(queries), "the codec", "each query")
+        columns.join(Columns.of(queries), "the codec", "each query")
         return queries
     batches = encoding_of(codec).rows_of(given).dense_batches()
     blocks = [queries_for(codec, batch).data for batch in batches]
@@ -244,7 +245,7 @@ def _like(queries: Matrix, found: HostArray) -> Any:
 
 
 def check_k(k: object) -> None:
-    if not (isinstance(k, Integral) and int(k) > 0):
+    if not (isinstance(k, (int, Integral)) and int(k) > 0):
         raise ValueError(f"k must be a positive whole number, not {k!r}")
 
 

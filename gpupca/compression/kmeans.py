@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpupca.backends.cpu import threads
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend, astype
 from gpupca.base.dtypes import Array, Floats, HostArray
@@ -17,7 +18,7 @@ CENTROID_STEPS = 32767
 # Early rounds move centroids far, and need only a rough view. For each stage: its rounds, the
 # principal components that it looks at (or all the columns), and every how manyth row.
 STAGES = (3, 96, 2), (3, 128, 1), (3, None, 1)
-BLOCK_VALUES = 1 << 22
+BLOCK_VALUES, NEIGHBOURS = 1 << 22, 128
 
 
 class Clusters(NamedTuple):
@@ -87,6 +88,7 @@ def _lloyd(
     with backend.scope():
         points = backend.to_device(host_points)
         centroids = backend.to_device(host_points[random.choice(len(points), count, replace=False)])
+        labels: Array = ()
         for rounds, width, stride in STAGES:
             view = own = points[:: stride if len(points) >= 16 * count else 1]
             seen = centroids
@@ -94,16 +96,18 @@ def _lloyd(
                 axes = backend.to_device(components[:width].astype(np.float32))
                 view, seen = backend.inner(own, axes), backend.inner(centroids, axes)
             for _ in range(rounds):
-                labels = _labels(backend, view, seen)
+                labels = _labels(backend, view, seen, labels if len(own) == len(points) else ())
                 seen = _means(backend, view, labels, count, random)
             centroids = seen if view is own else _means(backend, own, labels, count, random)
         return backend.to_host(centroids), backend.to_host(labels)
 
 
-def _labels(backend: Backend, rows: Array, centroids: Array) -> Array:
+def _labels(backend: Backend, rows: Array, centroids: Array, before: Array) -> Array:
     halves = backend.squared_lengths(centroids) / 2
     if backend is not CPU:
         return nearest(backend, rows, centroids, halves)
+    if len(before) == len(rows) and len(centroids) > 4 * NEIGHBOURS:
+        return _nearby_labels(rows, centroids, halves, before)
 
     def label(block: HostArray, into: HostArray) -> HostArray:
         into[:, 0] = nearest(CPU, block, centroids, halves)
@@ -112,6 +116,22 @@ def _labels(backend: Backend, rows: Array, centroids: Array) -> Array:
     labels = np.empty((len(rows), 1), np.intp)
     CPU.map(label, Matrix(rows), Matrix(labels), labels.dtype, False)  # for its threads
     return labels[:, 0]
+
+
+def _nearby_labels(rows: HostArray, centroids: HostArray, halves: Array, before: Array) -> Array:
+    """A row that moves mostly goes to a neighbour of its cluster, so only those are tried."""
+    order, labels = np.argsort(before), before.copy()
+    members = np.split(order, np.searchsorted(before[order], np.arange(1, len(centroids))))
+
+    def label(span: slice) -> None:
+        costs = halves - centroids[span] @ centroids.T
+        nearby = np.argpartition(costs, NEIGHBOURS)[:, :NEIGHBOURS]
+        for own, near in zip(members[span], nearby, strict=True):
+            labels[own] = near[(rows[own] @ centroids[near].T - halves[near]).argmax(axis=1)]
+
+    with threads.single_threaded_blas():
+        threads.run_each(label, list(slices(len(centroids), NEIGHBOURS)))
+    return labels
 
 
 def _means(

@@ -15,12 +15,11 @@ from gpupca.compression.rerank import as_encoded
 
 Kind: TypeAlias = Literal["int8", "float16"]
 
+SHORTLIST, MARGIN_SHARE = 40, 0.9  # with which a search takes under twice as long
 LARGEST = 127  # of a residual's values, over its scale
 
 
 class Refinement:
-    SHORTLIST = 40
-
     def __init__(self, layout: Layout, kind: Kind) -> None:
         self.kind, self._layout = kind, layout
         # The bias is what the residual adds to the row's squared distance from the centre.

@@ -22,11 +22,13 @@ WATCHED_HITS, MOST_SUSPECTS = 3, 8
 class Rescoring(NamedTuple):
     shortlist: int  # or 4k, if that is more
     scores: Callable[[Floats, Floats, HostArray], Floats]  # from queries, rough scores and rows
+    share: float = 1  # of the default margin; the last of a shortlist need not all be found
 
 
 def by_originals(originals: Rows, layout: Layout, codes: Matrix | Rows) -> Rescoring:
     """Each row that is needed is read once, and no others are kept."""
 
+    @np.errstate(all="ignore")
     def scores_of(queries: Floats, rough: Floats, rows: HostArray) -> Floats:
         scores = exact_scores(originals.picked(np.unique(rows)), layout.metric, queries, rows)
         # A first hit seldom falls to the second half of its list, if the rows are the codes'.

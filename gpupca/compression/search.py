@@ -57,7 +57,6 @@ class Allowed(NamedTuple):
         return cls.of(np.ascontiguousarray(mask.host(ALL)))
 
 
-@np.errstate(all="ignore")
 def search(
     corpus: Corpus,
     queries: Matrix,
@@ -76,11 +75,16 @@ def search(
         sections = map(queries.section, slices(count, rerank.QUERY_ROWS))
         found = [search(corpus, own, k, allowed, probes, rescoring, accuracy) for own in sections]
         return _joined(found)
-    wanted = max(k, CALIBRATED_HITS) if probes is None and layout.centroids else k
+    wanted = k if probes else max(k, CALIBRATED_HITS)
     if rescoring:
         wanted, accuracy = max(rescoring.shortlist, 4 * k), FLOAT32
-    points = points_of(layout, queries)
-    asked = min(wanted, allowed.rows), allowed, probes or layout.default_probes, accuracy
+    wanted = min(wanted, allowed.rows)
+    probes = probes or layout.default_probes(rescoring.share if rescoring else 1)
+    if corpus.prepared and count == 1 and not rescoring:  # the scan checks and scales a query too
+        point = np.ascontiguousarray(queries.host(ALL), np.float64)
+        if one := _by_tables(corpus, point, wanted, allowed.mask, probes):
+            return one if wanted == k else (one[0][:, :k], one[1][:, :k])
+    points, asked = points_of(layout, queries), (wanted, allowed, probes, accuracy)
     if corpus.prepared:
         scores, rows = _nearest(corpus, CPU, points, *asked)
     else:
@@ -96,11 +100,12 @@ def search(
 
 
 def narrowed(scores: Floats, dtype: DType) -> HostArray:
-    if scores.size and not np.abs(scores).max() <= np.finfo(dtype).max:
+    if not np.vdot(scores, scores) < 1e76 and not np.abs(scores).max() <= np.finfo(dtype).max:
         raise ValueError(f"the scores overflow {dtype}; pass float64 queries")
     return scores.astype(dtype)
 
 
+@np.errstate(all="ignore")
 def points_of(layout: Layout, queries: Matrix) -> Floats:
     """In float64, and for cosine of length 1."""
     points: Floats = queries.host(ALL).astype(np.float64, order="C")
@@ -114,6 +119,7 @@ def points_of(layout: Layout, queries: Matrix) -> Floats:
     return points
 
 
+@np.errstate(all="ignore")
 def _nearest(
     corpus: Corpus,
     backend: Backend,

@@ -62,8 +62,8 @@ class Training:
         layout = Clustered.design(self._spectrum, *self._clusters, self._metric, size)
         if self._query_count < 2:
             return layout
-        queries, rows = np.split(self._rows, [self._query_count])
-        return calibrated(layout, plain if is_auto else None, queries, rows, self._device)
+        labels = self._clusters[0].labels
+        return calibrated(layout, plain if is_auto else None, self._rows, labels, self._device)
 
     @cached_property
     def _inliers(self) -> tuple[HostArray, float]:

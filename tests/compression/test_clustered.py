@@ -85,6 +85,13 @@ def test_each_backend_finds_the_cpus_clusters(backend, rng, monkeypatch):
     np.testing.assert_array_equal(found[1], expected[1])
 
 
+def test_trying_only_neighbouring_clusters_costs_little(rng, monkeypatch):
+    X = np.float32(clumped(rng, 3000, 12))
+    whole = kmeans.fit(X, 100, np.eye(12), CPU)
+    monkeypatch.setattr(kmeans, "NEIGHBOURS", 16)
+    assert kmeans.fit(X, 100, np.eye(12), CPU).lengths.mean() < 1.01 * whole.lengths.mean()
+
+
 def test_a_card_without_room_leaves_clustering_to_the_cpu(simulated, rng):
     X = np.float32(clumped(rng, 700, 32))
     state.limit = X.nbytes // 2

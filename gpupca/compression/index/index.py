@@ -330,6 +330,8 @@ def _columns_of(rows: Matrix | Rows, ids: Any, columns: Any) -> Kept | None:
 
 def _as_rows(X: Any) -> tuple[Any, bool]:
     """And whether it was one vector, alone."""
+    if type(X) is np.ndarray and X.ndim == 1 and X.dtype.kind == "f":  # at once, for a service
+        return Matrix(X[None]), True
     if inputs.is_stream(X):
         return X, False
     if len((matrix := inputs.adapt(X)).shape) != 1:

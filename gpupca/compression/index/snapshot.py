@@ -20,7 +20,7 @@ from gpupca.compression.index.files import GROUP_ROWS
 from gpupca.compression.index.ids import as_ids
 from gpupca.compression.index.part import CODES, RESIDUALS, Part, joined, new_name, recent
 from gpupca.compression.kernels import segment
-from gpupca.compression.refine import Kind, Refinement
+from gpupca.compression.refine import MARGIN_SHARE, SHORTLIST, Kind, Refinement
 from gpupca.compression.search import Allowed, Corpus
 from gpupca.inputs import Matrix, Rows
 
@@ -200,7 +200,7 @@ class Snapshot:
 
     def allowed(self, where: Any = None, ids: Any = None) -> Allowed:
         """The live rows that match an expression and have one of these ids."""
-        found = Allowed(None if self.count == len(self.live) else self.live, self.count)
+        found = self._live_rows
         if where is not None:
             if not isinstance(where, pc.Expression):
                 example = "pyarrow.compute.field('year') > 2020"
@@ -211,6 +211,10 @@ class Snapshot:
         mask = np.zeros(len(self.live), bool)
         mask[self.find(as_ids(ids, "allowed"), "allowed")[1]] = True
         return Allowed.of(mask if found.mask is None else mask & found.mask)
+
+    @cached_property
+    def _live_rows(self) -> Allowed:
+        return Allowed(None if self.count == len(self.live) else self.live, self.count)
 
     def _matching(self, where: Any) -> Allowed:
         if self.parts and not self.schema:
@@ -254,7 +258,7 @@ class Snapshot:
         if originals is not None:
             rows = originals_for(self.codec, originals, len(self.live))
             return rerank.by_originals(rows, layout_of(self.codec), self.streamed.codes)
-        return rerank.Rescoring(Refinement.SHORTLIST, self._refined) if self.refinement else None
+        return rerank.Rescoring(SHORTLIST, self._refined, MARGIN_SHARE) if self.refinement else None
 
     def _refined(self, queries: Floats, scores: Floats, rows: HostArray) -> Floats:
         assert self.refinement is not None

@@ -55,7 +55,7 @@ def build(
         centre,
         *(np.empty(0) if table is None else table for table in (leads, unpacking.lengths)),
         *_nibble_tables(fields, unpacking.levels, spreads, size),
-        *_centroid_tables(centroids, 1 << head_bits[0], centre, along[:-1], metric),
+        *_centroid_tables(centroids, 1 << head_bits[0], centre, along[:-1], metric, lanes),
     )
     cluster_bits = int(bits[0]) if centroids else 0
     counts = size, 4 * lanes, 3 if metric == "l2" else 2, cluster_bits
@@ -140,7 +140,7 @@ def _nibble_tables(
 
 
 def _centroid_tables(
-    centroids: Centroids | None, count: int, centre: Floats, axes: Floats, metric: str
+    centroids: Centroids | None, count: int, centre: Floats, axes: Floats, metric: str, lanes: int
 ) -> tuple[HostArray, ...]:
     """Each of the `count` numbers that a code may hold has one. Spare ones are at the centre."""
     if centroids is None:
@@ -151,11 +151,13 @@ def _centroid_tables(
     steps[:used, :d], scales[:used], stretches[:used] = centroids[:3]
     points = steps[:, :d] * scales[:, None] + (0 if metric == "l2" else centre)
     squares, padding = np.vecdot(points, points), -count % PROBE_GROUP
-    rough = np.pad(np.rint(steps / ROUGH_STEP).astype(np.int8), [(0, padding), (0, 0)])
-    rough = rough.reshape(-1, PROBE_GROUP, steps.shape[1] // 4, 4).swapaxes(1, 2)
+    rough = np.pad(np.rint(steps / ROUGH_STEP), [(0, padding), (0, 0)])
     # A rank is the first, plus the second times a rough product, plus the third times a constant.
     terms = 0 * squares, -ROUGH_STEP * scales * stretches, stretches - 1
     if metric == "l2":
         terms = squares, -2 * ROUGH_STEP * scales, np.ones(count)
-    ranks = np.c_[np.array(terms), np.tile([[np.inf], [0], [0]], padding)].astype(np.float32)
-    return steps, np.r_[scales, squares], (points @ axes.T).astype(np.float32), rough, ranks
+    ranks = np.c_[np.array(terms), np.tile([[np.inf], [0], [0]], padding)]
+    ranks = np.vstack([ranks, np.linalg.norm(rough, axis=1)]).astype(np.float32)
+    rough = (rough + 128).astype(np.uint8).reshape(-1, 4 * lanes, steps.shape[1] // 4, 4)
+    slots = (points @ axes.T).astype(np.float32)
+    return steps, np.r_[scales, squares], slots, rough.swapaxes(1, 2), ranks

@@ -93,8 +93,8 @@ class Layout(ABC):
     def centroids(self) -> Centroids | None:
         return None
 
-    @property
-    def default_probes(self) -> Probes:
+    def default_probes(self, share: float) -> Probes:
+        """With that share of their margin."""
         return Probes()
 
     @cached_property

@@ -78,9 +78,9 @@ class Clustered(Layout):
             self.centroid_steps, self.centroid_scales, self.centroid_stretches, self.unit_step
         )
 
-    @cached_property
-    def default_probes(self) -> Probes:
-        return Probes(self.probes, self.margin)
+    def default_probes(self, share: float) -> Probes:
+        least = min(self.margin, self.metric == "l2")  # there it is a factor
+        return Probes(self.probes, least + share * (self.margin - least))
 
     @cached_property
     def packing(self) -> Packing:
@@ -104,7 +104,8 @@ class Clustered(Layout):
     def usual_energy(self) -> float:
         return float(np.median(self.gains) ** 2)
 
-    def encoder(self, backend: Backend, dtype: DType) -> Step:
+    def encoder(self, backend: Backend, dtype: DType, labels: Array = None) -> Step:
+        """`labels` are the clusters of the one block that it will be given, if those are known."""
         xp, unit = backend.xp, self._unit
         pack = kernels.packer(backend, self.packing, dtype)  # before the wait in `_tables`
         centroids, halves, gain_edges, unit_edges, *shifts = self._tables(backend, dtype)
@@ -118,7 +119,9 @@ class Clustered(Layout):
             for shift in shifts:
                 moved -= shift
             moved *= 1 / unit
-            clusters = kmeans.nearest(backend, moved, centroids, halves)
+            clusters = (
+                kmeans.nearest(backend, moved, centroids, halves) if labels is None else labels
+            )
             moved -= xp.take(centroids, clusters, axis=0)
             lengths = xp.sqrt(backend.squared_lengths(moved))
             cells = project(moved, xp.empty((len(moved), len(self.bits)), dtype))

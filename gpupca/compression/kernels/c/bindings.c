@@ -96,7 +96,7 @@ static int get_codebook(const CodeKernels* kernel, PyObject* tuple, Py_buffer* v
           holds(v + ERRORS, v[ERRORS].len / 4, 4) && holds(v + WORST_ERRORS, slots, 4) &&
           holds(v + SQUARE_TABLES, 32 * book->size, 1) && holds_doubles(v + SQUARE_UNITS, 2) &&
           holds(v + CENTROIDS, clusters * round_up(d, CENTROID_PADDING), 2) && holds_doubles(v + CENTROID_TERMS, 2 * clusters) &&
-          holds(v + CENTROID_SLOTS, clusters * slots, 4) && holds(v + RANK_TERMS, 3 * round_up(clusters, PROBE_GROUP), 4) &&
+          holds(v + CENTROID_SLOTS, clusters * slots, 4) && holds(v + RANK_TERMS, 4 * round_up(clusters, PROBE_GROUP), 4) &&
           holds(v + ROUGH_CENTROIDS, round_up(clusters, PROBE_GROUP) * round_up(d, CENTROID_PADDING), 1)))
         return 0;
     int valid = 1;

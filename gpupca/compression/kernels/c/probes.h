@@ -41,33 +41,30 @@ INLINE void set_rank(Query* query, ptrdiff_t cluster, float rank) {
 }
 
 APART void rank_centroids(const Codebook* book, Query* query) {
-    typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
     const ptrdiff_t d = book->d, padded = round_up(d, CENTROID_PADDING), count = round_up(book->clusters, PROBE_GROUP);
     const double length = sqrt(dot_of_doubles(query->point, query->point, d));
     // Σ |value| ≤ √d · length, so no sum overflows 32 bits.
-    const double step = length * fmax(1 / 32000., sqrt((double)d) / 8e6) + 1e-300;
+    const double step = fmax(query->largest / 63, length * sqrt((double)d) / 4e6) + 1e-300, per_step = 1 / step;
+    uint32_t offset = 0;  // for the 128 that makes a centroid's values unsigned
     for (ptrdiff_t j = 0; j < padded; ++j) {
         const double value = j < d ? query->point[j] : 0;
         query->dealt[j - j % (2 * LANES) + j % 2 * LANES + j % (2 * LANES) / 2] = (float)value;
-        query->rounded[j - j % 4 + j % 2 * 2 + j % 4 / 2] = (int16_t)(value / step);
+        offset -= 128u * (uint32_t)(query->rounded[j] = (int8_t)((int)(value * per_step + 64.5) - 64));
     }
-    const float slack = (float)(1.25 * length);  // four deviations of a product's rounding error
     for (ptrdiff_t first = 0; first < count; first += 4 * LANES) {
-        const int8_t* values = book->rough_centroids + first / PROBE_GROUP * PROBE_GROUP * padded + first % PROBE_GROUP * 4;
-        Words sums[4] = {{0}};
-        for (ptrdiff_t j = 0; j < padded; j += 4, values += 4 * PROBE_GROUP) {
-            uint32_t pairs[2];
-            memcpy(pairs, query->rounded + j, sizeof pairs);
+        const uint8_t* values = book->rough_centroids + first * padded;
+        Words sums[4] = {all_words(offset), all_words(offset), all_words(offset), all_words(offset)};
+#pragma GCC unroll 2
+        for (ptrdiff_t j = 0; j < padded; j += 4, values += 16 * LANES) {
+            uint32_t quad;
+            memcpy(&quad, query->rounded + j, sizeof quad);
 #pragma GCC unroll 4
-            for (int v = 0; v < 4; ++v) {
-                const Pairs both = (Pairs)load_floats(values + 4 * LANES * v);
-                sums[v] = add_pair_products(sums[v], (Words)((Shorts)(both << 8) >> 8), all_words(pairs[0]));
-                sums[v] = add_pair_products(sums[v], (Words)((Shorts)both >> 8), all_words(pairs[1]));
-            }
+            for (int v = 0; v < 4; ++v) sums[v] = add_quad_products(sums[v], (Words)load_floats(values + 4 * LANES * v), all_words(quad));
         }
         for (int v = 0; v < 4; ++v) {
             const float* terms = book->rank_terms + first + v * LANES;
-            const Floats product = __builtin_convertvector((Signed)sums[v], Floats) * (float)step + slack;
+            // The two lengths, each times the other's step, cover 3.5 deviations of the rounding errors.
+            const Floats product = (__builtin_convertvector((Signed)sums[v], Floats) + load_floats(terms + 3 * count)) * (float)step + (float)length;
             *(Floats*)(query->ranks + first + v * LANES) =
                 load_floats(terms) + load_floats(terms + count) * product + load_floats(terms + 2 * count) * (float)query->constant;
         }
@@ -88,15 +85,33 @@ INLINE double reach_of(const Codebook* book, const Query* query, double cost, do
     return cost / query->length - query->base + query->margin_unit * margin;
 }
 
+INLINE void fetch_ahead(const void* start, ptrdiff_t bytes) {
+    for (ptrdiff_t at = 0; at < bytes; at += LINE) __builtin_prefetch((const char*)start + at, 0, 2);
+}
+
 // −1 if none is left within `reach`.
-APART int next_cluster(const Codebook* book, Query* query, double reach) {
+INLINE ptrdiff_t lowest_cluster(const Codebook* book, const Query* query, double reach) {
+    const float low = lowest_of(query->group_ranks, round_up(book->clusters, PROBE_GROUP) / PROBE_GROUP);
+    if (!(low < INFINITY && low <= reach)) return -1;
+    const ptrdiff_t first = place_of(query->group_ranks, low) * PROBE_GROUP, cluster = first + place_of(query->ranks + first, low);
+    return cluster < book->clusters ? cluster : -1;
+}
+
+// Takes it from the ranks. What the next few will need is fetched meanwhile.
+APART int next_cluster(const Codebook* book, const Search* search, Query* query, double reach) {
     const ptrdiff_t padded = round_up(book->d, CENTROID_PADDING), count = round_up(book->clusters, PROBE_GROUP);
-    for (;;) {
-        const float low = lowest_of(query->group_ranks, count / PROBE_GROUP);
-        if (!(low < INFINITY && low <= reach)) return -1;
-        const ptrdiff_t first = place_of(query->group_ranks, low) * PROBE_GROUP, cluster = first + place_of(query->ranks + first, low);
-        if (cluster >= book->clusters) return -1;
-        if (!isnan(query->cluster_terms[cluster])) return set_rank(query, cluster, INFINITY), (int)cluster;
+    for (ptrdiff_t cluster; (cluster = lowest_cluster(book, query, reach)) >= 0;) {
+        if (!isnan(query->cluster_terms[cluster])) {
+            set_rank(query, cluster, INFINITY);
+            const ptrdiff_t next = lowest_cluster(book, query, reach);
+            if (next >= 0 && isnan(query->cluster_terms[next])) fetch_ahead(book->centroids + next * padded, 2 * padded);
+            return (int)cluster;
+        }
+        for (const Segment* own = search->segments; own < search->segments + at_most(search->segment_count, 1); ++own) {
+            const ptrdiff_t first = own->starts[cluster] - own->starts[cluster] % BLOCK_ROWS;
+            fetch_ahead(own->blocks + first * book->size, 8 * LINE);
+            fetch_ahead(own->weights + first, 4 * BLOCK_ROWS), fetch_ahead(own->scales + first, 4 * BLOCK_ROWS);
+        }
         const Words* centroid = (const Words*)(book->centroids + cluster * padded);
         const double scale = book->centroid_scales[cluster], stretch = book->rank_terms[2 * count + cluster];
         const double term = book->metric == L2 ? meet_centroid(centroid, (Floats*)query->dealt, padded / (2 * LANES), scale, 1)
@@ -104,4 +119,5 @@ APART int next_cluster(const Codebook* book, Query* query, double reach) {
         query->cluster_terms[cluster] = isnan(term + query->base) ? INFINITY : term + query->base;
         set_rank(query, cluster, (float)(book->metric == L2 ? term : term + stretch * (term + query->base)));
     }
+    return -1;
 }

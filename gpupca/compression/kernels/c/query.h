@@ -11,7 +11,8 @@ typedef struct {
     double* cluster_terms;  // t, for each cluster; NaN until it is needed
     float *ranks, *group_ranks;  // of the clusters still to be probed; the lowest of each PROBE_GROUP
     double base, margin_unit;    // what those leave out; what a margin is measured in
-    int16_t* rounded;
+    double largest;  // of the point's values, in size
+    int8_t* rounded;
     double* point;
     float *dealt, *float_tables, *values;
     uint8_t* code;
@@ -24,7 +25,7 @@ INLINE Query query_in(const Codebook* book, char* scratch) {
     const ptrdiff_t ranks = round_up(book->clusters, PROBE_GROUP);
     query.cluster_terms = carve(&scratch, 8 * (book->clusters + 1)), query.ranks = carve(&scratch, 4 * ranks);
     query.group_ranks = carve(&scratch, 4 * round_up(ranks / PROBE_GROUP, LANES));
-    query.rounded = carve(&scratch, 2 * round_up(book->d, CENTROID_PADDING));
+    query.rounded = carve(&scratch, round_up(book->d, CENTROID_PADDING));
     query.point = carve(&scratch, 8 * book->d), query.dealt = carve(&scratch, 4 * round_up(book->d, CENTROID_PADDING));
     query.code = memset(carve(&scratch, book->size + 8), 0, (size_t)book->size + 8);
     return query;
@@ -55,7 +56,8 @@ APART int place_query(const Codebook* book, const double* given, Query* query) {
     query->constant = book->metric == L2 ? whole : -dot_of_doubles(point, book->centre, d);
     if (book->clusters) {  // then nothing is taken from the sum of their squares, so floats will do
         float* narrow = query->dealt;
-        for (ptrdiff_t j = 0; j < d; ++j) narrow[j] = (float)point[j];
+        for (ptrdiff_t j = 0; j < d; ++j)
+            narrow[j] = (float)point[j], query->largest = fabs(point[j]) > query->largest ? fabs(point[j]) : query->largest;
         for (ptrdiff_t slot = 0; slot < book->slots; ++slot)
             query->slots[slot] = book->spreads[slot] ? (float)dot_of(narrow, (const float*)book->axes + slot * d, d) : 0;
         return 1;

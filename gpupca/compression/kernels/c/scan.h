@@ -118,12 +118,12 @@ FUNCTION int scan(const Codebook* book, const Search* search, const double* poin
     build_tables(book, &query);
     if (book->clusters) rank_centroids(book, &query);
     ptrdiff_t probed = 0;
-    for (int cluster = book->clusters ? next_cluster(book, &query, INFINITY) : 0; cluster >= 0;) {
+    for (int cluster = book->clusters ? next_cluster(book, search, &query, INFINITY) : 0; cluster >= 0;) {
         ptrdiff_t seen = 0;
         for (ptrdiff_t at = 0; at < search->segment_count; ++at) seen += scan_cluster(book, search, search->segments + at, &query, cluster, hits);
         if (!book->clusters) break;
         probed += seen > 0;  // a cluster with no row to offer does not count
-        cluster = next_cluster(book, &query, probed < search->probes ? INFINITY : reach_of(book, &query, hits.costs[0], search->margin));
+        cluster = next_cluster(book, search, &query, probed < search->probes ? INFINITY : reach_of(book, &query, hits.costs[0], search->margin));
     }
     sort_hits(hits, search->k);
     return 1;

@@ -39,9 +39,9 @@ typedef struct {
     const int16_t* centroids;
     const double *centroid_scales, *centroid_squares;
     const float* centroid_slots;  // (clusters, slots)
-    // To rank the centroids roughly: four values of each in a word, PROBE_GROUP centroids at a time.
-    const int8_t* rough_centroids;
-    const float* rank_terms;  // (3, clusters rounded up to that), as `rank_centroids` reads them
+    // To rank the centroids roughly: four values of each in a word, four vectors of words at a time.
+    const uint8_t* rough_centroids;
+    const float* rank_terms;  // (4, clusters rounded up to PROBE_GROUP), as `rank_centroids` reads them
 } Codebook;
 
 // Codes sorted by cluster and turned, so that a vector holds one byte of a whole block of rows.

@@ -40,10 +40,10 @@ INLINE Floats permute_floats(Floats table, Words places) { EACH_LANE(Floats, LAN
 
 INLINE Words shift_right(Words words, Words bits) { return words >> bits; }
 
-// The pair of int16s in each word of `a`, times the pair in `b`, added to `sums`.
-INLINE Words add_pair_products(Words sums, Words a, Words b) {
-    EACH_LANE(Words, LANES, sums[lane] + (uint32_t)((int16_t)a[lane] * (int16_t)b[lane]) +
-                                (uint32_t)((int16_t)(a[lane] >> 16) * (int16_t)(b[lane] >> 16)));
+// The four uint8s in each word of `a`, times the four in `b`, from −63 to 63, added to `sums`.
+INLINE Words add_quad_products(Words sums, Words a, Words b) {
+    for (int byte = 0; byte < 4 * LANES; ++byte) sums[byte / 4] += (uint32_t)(((Bytes)a)[byte] * (int8_t)((Bytes)b)[byte]);
+    return sums;
 }
 
 // A bit for each lane, from the lowest.

@@ -44,12 +44,8 @@ INLINE unsigned lanes_below(Floats values, float limit) {
                     _mm512_cmp_ps_mask(values, all_floats(limit), _CMP_LT_OQ));
 }
 
-INLINE Words add_pair_products(Words sums, Words a, Words b) {
-#ifdef HAS_VNNI
-    return (Words)INTRINSIC(dpwssd_epi32)((Integers)sums, (Integers)a, (Integers)b);
-#else
-    return sums + (Words)INTRINSIC(madd_epi16)((Integers)a, (Integers)b);
-#endif
+INLINE Words add_quad_products(Words sums, Words a, Words b) {
+    return sums + (Words)INTRINSIC(madd_epi16)(INTRINSIC(maddubs_epi16)((Integers)a, (Integers)b), INTRINSIC(set1_epi16)(1));
 }
 
 // The rest are for the covariance alone.
@@ -78,6 +74,15 @@ INLINE Doubles widen_words(const void* at) {
 }
 
 INLINE Words round_to_words(Floats values) { return (Words)INTRINSIC(cvtps_epi32)(values); }
+
+// The pair of int16s in each word of `a`, times the pair in `b`, added to `sums`.
+INLINE Words add_pair_products(Words sums, Words a, Words b) {
+#ifdef HAS_VNNI
+    return (Words)INTRINSIC(dpwssd_epi32)((Integers)sums, (Integers)a, (Integers)b);
+#else
+    return sums + (Words)INTRINSIC(madd_epi16)((Integers)a, (Integers)b);
+#endif
+}
 
 // The compiler may not move arithmetic on this vector across here.
 #define PIN(vector) __asm__("" : "+v"(vector))
