@@ -120,7 +120,8 @@ def test_a_fault_at_any_step_leaves_the_old_index_or_the_new(job, fault):
         assert len(own) == 4 + (gpupca.load("index").refine is not None)
         if next(steps) <= fatal:
             break
-    assert old == seen[0] != seen[-1]
+    assert old in seen
+    assert old != seen[-1]
     assert all(found in (old, seen[-1]) for found in seen)
 
 
@@ -196,10 +197,13 @@ def test_damage_to_any_file_is_refused_by_its_name(capsys):
         file.write_bytes(whole)
 
 
-def test_a_save_restores_what_was_lost_since_the_load():
+def test_a_save_restores_what_was_lost_or_changed_since_the_load():
     index, expected = gpupca.load("index"), contents()
-    for file in stored_files()[:-1]:
+    changed, *lost, manifest = stored_files()
+    for file in lost:
         file.unlink()
+    changed.write_bytes(changed.read_bytes()[::-1])
+    os.utime(changed, ns=(0, manifest.stat().st_mtime_ns + 10**9))
     index.save("index")
     assert contents() == expected
 

@@ -131,11 +131,8 @@ def commit(
     old = head.files if head else {}
     like = folder / (MANIFEST if MANIFEST in before else next(iter(old), MANIFEST))
     # What `overwrite` replaces may be damaged, so then nothing is taken on trust.
-    sound = {
-        name: entry
-        for name, entry in old.items()
-        if not overwrite and name in before and entry[:1] == [(folder / name).stat().st_size]
-    }
+    trusted = {name: old[name] for name in before.intersection(old) if not overwrite}
+    sound = {name: e for name, e in trusted.items() if _is_untouched(folder / name, e, like)}
     try:
         entries = _write_files(snapshot, folder, sound, like)
         _write_manifest(snapshot, folder / MANIFEST, entries)
@@ -151,6 +148,12 @@ def commit(
         with suppress(OSError):  # the next commit tries again
             file.rmdir() if file.is_dir() else file.unlink()
     return [*entries, MANIFEST]
+
+
+def _is_untouched(file: Path, entry: list[int], manifest: Path) -> bool:
+    """As far as can be told without reading it."""
+    status = file.stat()
+    return entry[:1] == [status.st_size] and status.st_mtime_ns <= manifest.stat().st_mtime_ns
 
 
 def _write_files(
