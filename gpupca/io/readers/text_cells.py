@@ -106,7 +106,9 @@ class Dialect(NamedTuple):
             arrow_csv.ParseOptions(
                 delimiter=self.separator, newlines_in_values=True, invalid_row_handler=on_uneven_row
             ),
-            arrow_csv.ConvertOptions(column_types=dict.fromkeys(self.fields, pa.string())),
+            arrow_csv.ConvertOptions(
+                column_types=dict.fromkeys(self.fields, pa.string()), check_utf8=False
+            ),
         )
         name = str(local(path))
         with (
@@ -115,9 +117,9 @@ class Dialect(NamedTuple):
         ):
             try:
                 with arrow_csv.open_csv(source, *options) as batches:
-                    yield from batches
+                    yield from map(_validated, batches)
             except pa.ArrowInvalid as error:
-                if "invalid UTF8" in str(error):
+                if "Invalid UTF8" in str(error):
                     raise UnicodeError from None
                 other = text.too_long(path) if "straddl" in str(error) else error
                 raise faults[0] if faults else other from None
@@ -146,6 +148,14 @@ class Dialect(NamedTuple):
             flat = pa.array(itertools.chain.from_iterable(zip(*block, strict=True)), pa.string())
             columns = [flat.slice(j * len(block), len(block)) for j in range(width)]
             yield pa.record_batch(columns, self.fields)
+
+
+def _validated(batch: Any) -> Any:
+    """Arrow's own check goes cell by cell, which columns of ASCII can do without."""
+    for column in batch.itercolumns():
+        if np.frombuffer(column.buffers()[2] or b"", np.uint8).max(initial=0) > 127:
+            column.validate(full=True)
+    return batch
 
 
 def _filled_length(batch: Any) -> int:
