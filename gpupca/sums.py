@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.base.dtypes import Array
+from gpupca.base.dtypes import DOUBLE_NOISE, Array
 from gpupca.base.ranges import slices
 
 OUTER_VALUES, DEVICE_OUTER_VALUES = 1 << 17, 1 << 24  # a GPU must launch each part
@@ -32,6 +32,9 @@ class Sums:
     scatter: Array  # (d, d), Σ wᵢ (xᵢ−μ)(xᵢ−μ)ᵀ; or (d,), its diagonal, where that is all there is
     arithmetic_noise: float = 0.0  # τ: vᵀSv may be off by 1%, and by τ Σ vⱼ² Sⱼⱼ
     input_roundoff: float = 0.0  # u: relative rounding of the rows as they were stored
+    # The leading variances that are right in spite of τ: a count, or a share of the total.
+    # None if that was not recorded.
+    sound: int | float | None = None
 
     @property
     def mean(self) -> Array:
@@ -41,6 +44,11 @@ class Sums:
         """A 0-d flag. Any NaN, infinity or negative weight among the rows ends up here."""
         squares = self.scatter if self.scatter.ndim == 1 else self.scatter.diagonal()
         return xp.isfinite(self.offset + squares + self.weight).all()
+
+    def noise_for(self, kept: int | float | None) -> float:
+        """τ, as far as it bears on so many components, or such a share."""
+        are_sound = kept and self.sound and type(kept) is type(self.sound) and kept <= self.sound
+        return DOUBLE_NOISE if are_sound else self.arithmetic_noise
 
     def decayed(self, keep: float) -> Self:
         """With every row's weight multiplied by `keep`."""
@@ -106,7 +114,15 @@ def with_arrays(
         scatter,
         max(part.arithmetic_noise for part in parts),
         max(part.input_roundoff for part in parts),
+        fewest([part.sound for part in parts if part.arithmetic_noise > DOUBLE_NOISE]),
     )
+
+
+def fewest(sounds: list[int | float | None]) -> int | float | None:
+    known = [sound for sound in sounds if sound is not None]
+    if not known or len(known) < len(sounds):
+        return None
+    return min(known) if len(set(map(type, known))) == 1 else 0
 
 
 def checked_keep(keep: object) -> float:

@@ -53,3 +53,35 @@ def test_of_wide_rows_it_passes_sound_rows_and_flags_a_batch_of_faulty_ones(rng,
     values, limit = reconstruction_error(pca, sound)
     assert np.median(values) < limit < 2 * np.median(values)
     assert (reconstruction_error(pca, 2 * sound).values > limit).all()
+
+
+@pytest.mark.parametrize("moments", [True, False])
+@pytest.mark.parametrize(
+    ("n", "d", "k"), [(1000, 200, 150), (200, 100, 50), (60, 50, 10), (500, 20, 3), (100, 300, 70)]
+)
+def test_new_rows_pass_though_the_model_has_many_components_for_its_rows(rng, n, d, k, moments):
+    rows = rng.normal(size=(n + 2000, d)) * np.arange(1, d + 1) ** -0.5
+    values, limit = reconstruction_error(PCA(k, moments=moments).fit(rows[:n]), rows[n:])
+    assert (values > limit).mean() < 0.05
+    assert limit < 3 * np.quantile(values, 0.99)
+
+
+@pytest.mark.parametrize(("value", "broken"), [(0.001, 0.5), (1.7e9, 1.7e9 + 900), (0, 1e-3)])
+@pytest.mark.parametrize("options", [{}, {"standardize": True}, {"moments": False}])
+def test_a_small_break_of_a_constant_column_is_seen_beside_other_errors(
+    rng, tmp_path, value, broken, options
+):
+    X = np.c_[correlated(rng, 300, 8), np.full(300, value)]
+    PCA(2, **options).fit(X).save(tmp_path / "model")
+    new = np.c_[np.tile(X[:, :8].mean(axis=0), (2, 1)), [value, broken]]
+    assert flagged(gpupca.load(tmp_path / "model"), new).tolist() == [False, True]
+
+
+def test_a_column_that_dwarfs_the_rest_and_weights_that_are_shares(rng):
+    X = rng.normal(size=(1000, 6)) * [1e9, 3, 2, 1, 1, 1]
+    bare, whole = (reconstruction_error(PCA(3, moments=m).fit(X), X).limit for m in (False, True))
+    assert bare == pytest.approx(whole, rel=0.1)
+    shares = PCA(3, ddof=0).fit(X, sample_weight=np.full(1000, 1e-3))
+    assert hotelling_t2(shares, X[:9]).limit == pytest.approx(
+        hotelling_t2(PCA(3, ddof=0).fit(X), X[:9]).limit
+    )

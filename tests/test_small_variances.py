@@ -1,6 +1,7 @@
 """Every kept variance is right, however small; and whitening zeroes only noise."""
 
 import copy
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -170,9 +171,59 @@ def test_columns_of_very_different_scales(backend, rng, dtype, k):
 def test_whitening_keeps_what_is_above_the_rounding_of_the_rows(rng, dtype, mean):
     X = rotated(rng, 4000, np.r_[np.full(6, 9.0), 0, 0]) + mean
     noise = np.mean((X.astype(dtype).astype(np.float64) - X) ** 2)
-    # Under float32, the products' own noise is the larger.
-    deviation = max(np.sqrt(5 * noise), 3e-6)
+    # Under float32, what is taken for the noise of computing the rows is the larger.
+    deviation = max(np.sqrt(5 * noise), 2e-5)
     X += np.outer(rng.normal(size=4000), np.linalg.svd(X - mean, False)[2][-1]) * deviation
     pca = PCA(whiten=True).fit(X := X.astype(dtype))
     variances = pca.transform(X.astype(np.float64)).var(axis=0, ddof=1)
     np.testing.assert_allclose(variances, [1] * 7 + [0], atol=0.01)
+
+
+def test_parts_whose_means_are_far_apart_lose_no_kept_direction(rng, tmp_path):
+    import dask.array
+
+    X = rng.normal(size=(2000, 24)).astype(np.float32)
+    X[1000:, 1:] += 3000
+    PCA(5, whiten=True).fit(X[:1000]).save(tmp_path / "model")
+    halves = (pickle.loads(pickle.dumps(PCA(5).fit(half).moments_)) for half in np.split(X, 2))
+    for pca in (
+        PCA(5, whiten=True).fit(dask.array.from_array(X, (500, 24))),
+        gpupca.load(tmp_path / "model").partial_fit(X[1000:].astype(np.float64)),
+        PCA(5, whiten=True).fit_moments(sum(halves, Moments())),
+    ):
+        np.testing.assert_allclose(pca.explained_variance_, true_variances(X)[:5], rtol=1e-4)
+        np.testing.assert_allclose(pca.transform(X).var(axis=0), 1, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "rank", "dtype", "normalize"),
+    [(1500, 192, 128, "f4", False), (150, 256, 8, "f2", False), (900, 32, 8, "f2", True)],
+)
+def test_whitening_zeroes_the_noise_of_computing_rows(rng, n, d, rank, dtype, normalize):
+    X = (rng.normal(size=(n, rank)).astype("f4") @ rng.normal(size=(rank, d)).astype("f4")).astype(
+        dtype
+    )
+    for pca in (
+        PCA(whiten=True, normalize=normalize).fit(X),
+        streamed(PCA(whiten=True, normalize=normalize), np.split(X, 3)),
+    ):
+        assert np.count_nonzero(pca.transform(X).any(axis=0)) == rank
+
+
+def test_scales_of_many_decades_and_a_far_mean_without_centring(rng):
+    X = rotated(rng, 500, np.linspace(1, 0.5, 5)) * [1e16, 5, 0.1, 1e8, 1e-2]
+    scores = PCA(whiten=True).fit_transform(X)
+    np.testing.assert_allclose(np.cov(scores.T), np.eye(5), atol=1e-3)
+    X = rotated(rng, 500, np.geomspace(1, 0.01, 12)) + 1e5
+    expected = np.linalg.svd(X, compute_uv=False) ** 2 / 499
+    np.testing.assert_allclose(PCA(center=False).fit(X).explained_variance_, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(40, 4200), (300, 1600)])
+def test_wide_rows_with_a_column_that_dwarfs_the_rest(rng, shape):
+    X = rng.normal(size=shape)
+    X[:, 0] *= 1e9
+    X[:, 1:3] *= 30
+    pca = PCA(3, whiten=True).fit(X)
+    np.testing.assert_allclose(pca.explained_variance_, true_variances(X)[:3], rtol=1e-4)
+    np.testing.assert_allclose(np.cov(pca.transform(X).T), np.eye(3), atol=1e-3)

@@ -238,7 +238,14 @@ class Accumulator:
 
     def _kind_of(self, batch: Matrix) -> tuple[Any, ...]:
         """Batches may share a pool and triangles if these are the same."""
-        return batch.dtype, self.precision, self.device, batch.gpu, batch.shape[1], batch.names
+        return (
+            batch.stored_dtype,
+            self.precision,
+            self.device,
+            batch.gpu,
+            batch.shape[1],
+            batch.names,
+        )
 
     def _take(self, batch: Matrix, job: Extent) -> Array:
         """Gives a flag that the batch was finite."""
@@ -289,9 +296,10 @@ class Accumulator:
         if pool is None:
             return
         later = job.is_open or job.rows > self.count + pool.used
-        if not self._multiply(pool.rows, job, later):
+        (rows := pool.rows).widened_from = self._kind[0]
+        if not self._multiply(rows, job, later):
             self._join_triangles()
-            self._add(pool.rows, CPU, job.rows, self._kind[1])
+            self._add(rows, CPU, job.rows, self._kind[1])
 
     def _multiply(self, rows: Matrix, job: Extent, later: bool = False) -> bool:
         """Into the triangles, unless the rows are not the kernel's, not finite, or due a look."""

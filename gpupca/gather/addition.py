@@ -8,7 +8,7 @@ from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import DOUBLE_NOISE, NARROW_NOISE, Array, Precision
 from gpupca.gather.doubts import UNKNOWN, Components, Doubts, count_of
 from gpupca.inputs import Matrix
-from gpupca.sums import Sums
+from gpupca.sums import Sums, fewest
 
 HEAD_ROWS, LEAST_HEADS = 3, 16  # a column. A look at so many can spare a long batch a second pass.
 DEFERRED_GROWTH = 3  # of the count, well within what `Doubts` allow the scatter
@@ -39,7 +39,7 @@ class Addition:
     def of(self, rows: Matrix, doubts: Doubts) -> tuple[Sums, Array]:
         """As `Backend.add_if_finite`."""
         part = doubts.sums(self.backend, rows, self.precision, self.before, self.job_rows)
-        part = doubts.noted(part, rows.dtype, self.precision)
+        part = doubts.noted(part, rows.stored_dtype, self.precision)
         return self.backend.add_if_finite(self.before, part)
 
     def watched(self, rows: Matrix, doubts: Doubts, defers: bool) -> tuple[Sums, Array, Doubts]:
@@ -71,15 +71,13 @@ class Addition:
 
     def _looked_at(self, total: Sums, rows: Matrix, doubts: Doubts) -> tuple[Sums, Doubts]:
         found = Doubts.of(total, self.backend, self.components)
-        if doubts.are_none and not found.is_complete:
-            return replace(total, arithmetic_noise=max(total.arithmetic_noise, NARROW_NOISE)), found
+        if doubts.are_none and found.sound is not None:
+            noise = max(total.arithmetic_noise, NARROW_NOISE)
+            earlier = [total.sound] * (total.arithmetic_noise > DOUBLE_NOISE)
+            return replace(
+                total, arithmetic_noise=noise, sound=fewest([*earlier, found.sound])
+            ), found
         if found.are_none or doubts.were_enough(total, self.backend):
             return total, found
         total = self.of(rows, UNKNOWN)[0]
-        if before := self.before:  # exact rows that dwarf the earlier ones dilute their noise
-            old, new = (self.backend.to_host(sums.scatter.diagonal()) for sums in (before, total))
-            share = float(np.divide(old, new, out=np.zeros_like(old), where=new > 0).max())
-            total = replace(
-                total, arithmetic_noise=max(share * before.arithmetic_noise, DOUBLE_NOISE)
-            )
         return total, Doubts.of(total, self.backend, self.components)

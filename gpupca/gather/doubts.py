@@ -54,7 +54,7 @@ class Doubts:
     limits: Floats | None = None  # (d,), the diagonal of the scatter up to which this holds
     count: int = 0  # of the rows that were looked at
     needs_double: bool = True
-    is_complete: bool = True  # whether it holds for all directions, and not only the kept ones
+    sound: Components = None  # those that it holds for
     # A row's scores are W (x − mean). U Wᵀ is the identity.
     directions: Floats | None = None  # (m, d), W
     duals: Floats | None = None  # (m, d), U
@@ -68,12 +68,12 @@ class Doubts:
         found = cls(GROWTH * diagonal.clip(0), sums.count, False)
         if isinstance(components, float):  # no kept variance is under the mean of those left out
             if (1 - components) * diagonal.mean() >= DOUBTFUL * diagonal.max():
-                return replace(found, is_complete=False)
+                return replace(found, sound=components)
         # The kth variance is at least the least one of any k columns.
         elif k < len(varying):
             largest = np.argsort(-diagonal, kind="stable")[:k]
             if _is_definite(_correlation(sums, backend, largest), DOUBTFUL):
-                return replace(found, is_complete=False)
+                return replace(found, sound=components)
         if _is_definite(correlation := _correlation(sums, backend, varying), DOUBTFUL):
             return found
         if (axes := _doubtful_axes(correlation)) is None:
@@ -115,7 +115,7 @@ class Doubts:
         """As `backend.sums`."""
         if self.are_none:
             return backend.sums(rows, rows.weights, precision, before, job)
-        if self.needs_double or not rows.is_dense:
+        if self.needs_double or not rows.is_dense or rows.dtype.itemsize == 1:  # bytes are exact
             return backend.sums(rows, rows.weights, "double", before, job)
         is_there = backend is not CPU and backend.name == f"cuda:{rows.gpu}"
         parts = (
@@ -127,9 +127,11 @@ class Doubts:
 
     def noted(self, part: Sums, dtype: DType, precision: Precision) -> Sums:
         """With the noise that may be in it on any backend, so that all of them whiten alike."""
-        noise = DOUBLE_NOISE if self.is_complete else arithmetic_noise(dtype, precision)
+        noise = DOUBLE_NOISE if self.sound is None else arithmetic_noise(dtype, precision)
         noise = max(noise, part.arithmetic_noise)
-        return replace(part, arithmetic_noise=noise, input_roundoff=roundoff(dtype))
+        return replace(
+            part, arithmetic_noise=noise, input_roundoff=roundoff(dtype), sound=self.sound
+        )
 
     def widened(self, rows: Matrix) -> Matrix:
         """With their scores as more columns, which the thread that reads a block works out."""
@@ -179,7 +181,7 @@ class Doubts:
         return remembered(self, backend, lambda: list(map(backend.to_device, tables)))
 
 
-NO_DOUBTS, UNKNOWN = Doubts(needs_double=False, is_complete=False), Doubts()
+NO_DOUBTS, UNKNOWN = Doubts(needs_double=False, sound=0), Doubts()
 
 
 def _correlation(sums: Sums, backend: Backend, columns: HostArray) -> Floats:

@@ -116,7 +116,7 @@ def _column_sums(batch: Matrix, device: str) -> ColumnSums:
             sums = reduce(add, _over_blocks(backend, of_block, batch))
         if not sums.finite(np):
             raise inputs.explain_sums(batch)
-    sums = replace(sums, input_roundoff=roundoff(batch.dtype))
+    sums = replace(sums, input_roundoff=roundoff(batch.stored_dtype))
     return ColumnSums(sums, Columns.of(batch), backend.name)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.base.dtypes import FLOAT64, Array, DType, HostArray, result_dtype
+from gpupca.base.dtypes import FLOAT64, Array, DType, HostArray, is_float, result_dtype
 from gpupca.inputs.sparse_checks import checked_csr
 
 ALL = slice(None)
@@ -42,6 +42,7 @@ class Matrix:
     names: tuple[str, ...] | None = None  # of the columns
     source: str | None = None  # for error messages: the file, and where in it this starts
     first_row: int = 0
+    widened_from: DType | None = None
     weights: "Matrix | None" = None
     convert_result: Callable[[Array], Any] | None = None  # back to another DLPack library
 
@@ -49,6 +50,11 @@ class Matrix:
         self.data = data
         self.shape: tuple[int, ...] = tuple(data.shape)
         self.dtype: DType = data.dtype if dtype is None else dtype
+
+    @property
+    def stored_dtype(self) -> DType:
+        """The one whose rounding the values bear."""
+        return self.dtype if self.widened_from is None else self.widened_from
 
     def host(self, rows: slice, columns: slice = ALL) -> HostArray:
         """A part as a NumPy array: a view where that is possible."""
@@ -68,6 +74,8 @@ class Matrix:
     def labelled_as(self, other: "Matrix", rows: slice | None = None) -> Self:
         """This, made from `other` or some of its rows, with their names, place and weights."""
         self.names, self.source = other.names, other.source
+        is_widened = is_float(other.dtype) and other.stored_dtype.itemsize < self.dtype.itemsize
+        self.widened_from = other.stored_dtype if is_widened else None
         self.first_row = other.first_row + (rows.start if rows else 0)
         self.weights = other.weights.section(rows) if other.weights and rows else other.weights
         return self

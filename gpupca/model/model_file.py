@@ -36,15 +36,17 @@ def write(
     path: PathLike, parameters: dict[str, Any], fitted: Fitted, with_moments: bool, overwrite: bool
 ) -> None:
     tensors = {name: getattr(fitted.basis, name) for name in BASIS_TENSORS}
+    if fitted.basis.is_constant is not None:
+        tensors["is_constant"] = fitted.basis.is_constant
     settings: dict[str, Any] = {
         "parameters": parameters,
         "feature_names": fitted.columns.names,
         "basis": {name: getattr(fitted.basis, name) for name in BASIS_SCALARS},
     }
-    if with_moments and fitted.gathered is not None:
-        sums = fitted.gathered.on_host()
+    if sums := with_moments and fitted.gathered and fitted.gathered.on_host():
         settings["moments"] = {name: getattr(sums, name) for name in MOMENTS_SCALARS}
         tensors |= {f"moments.{name}": getattr(sums, name) for name in MOMENTS_TENSORS}
+        settings["sound"] = sums.sound
     else:
         basis, gathered = fitted.basis, fitted.gathered
         basis = with_squares_left(basis, gathered, fitted.options) if gathered else basis
@@ -86,18 +88,26 @@ def read_fitted(file: container.Contents, options: Options, device: str) -> Fitt
     columns = file.columns(sizes["d"])
 
     def tensor(name: str, axes: str) -> Any:
-        dtype = np.bool_ if name == "is_noise" else np.float64
+        dtype = np.bool_ if name.startswith("is_") else np.float64
         return file.tensor(name, tuple(sizes[axis] for axis in axes), dtype)
 
     tensors = {name: tensor(name, axes) for name, axes in BASIS_TENSORS.items()}
     file.require((tensors["scale"] > 0).all(), "a scale is not positive")
     file.require((tensors["variances"] >= 0).all(), "a variance is negative")
+    constant = tensor("is_constant", "d") if "is_constant" in file.tensors else None
     left = file.group("left_out", {"squares": float}) if "left_out" in file.settings else {}
-    basis = Basis(**tensors, **file.group("basis", BASIS_SCALARS), squares_left=left.get("squares"))
+    basis = Basis(
+        **tensors,
+        **file.group("basis", BASIS_SCALARS),
+        squares_left=left.get("squares"),
+        is_constant=constant,
+    )
 
     gathered = None
     if "moments" in file.settings:
+        sound = file.settings.get("sound")
+        file.require(isinstance(sound, int | float | None), "'sound' is malformed")
         arrays = {name: tensor(f"moments.{name}", axes) for name, axes in MOMENTS_TENSORS.items()}
-        sums = Sums(**arrays, **file.group("moments", MOMENTS_SCALARS))
+        sums = Sums(**arrays, **file.group("moments", MOMENTS_SCALARS), sound=sound)
         gathered = Accumulator().adopt(sums, columns.names)
     return Fitted(columns, options, device, gathered, basis, _read_preparation(file, sizes["d"]))

@@ -37,6 +37,8 @@ class DistanceMap(RowMap):
     def __init__(self, fitted: Fitted, device: str, has_error: bool) -> None:
         super().__init__(fitted.columns, 1 + has_error, "PCA", device)
         self._basis = basis = _without_noise(fitted.basis)
+        sums = fitted.gathered and basis.is_constant is not None and fitted.gathered.total()
+        self._roundoff = sums.input_roundoff if sums else 0.0
         self._is_delicate = has_error and basis.shares.sum() > 1 - LEAST_SHARE
         self._is_delicate |= not 1e-20 < basis.total_variance < 1e20
 
@@ -62,6 +64,11 @@ class DistanceMap(RowMap):
             backend.to_device(table.astype(dtype))
             for table in (shift, remainder, 1 / basis.scale, basis.components, units)
         )
+        breaks = None
+        if basis.is_constant is not None:  # their only variance is that of rounding
+            least = 1e-12 * np.sqrt(basis.total_variance / d or 1)
+            rounding = 10 * max(roundoff(source), self._roundoff) * np.abs(basis.mean) + least
+            breaks = backend.to_device((basis.is_constant / rounding).astype(dtype))
 
         def step(block: Array, into: Array) -> Array:
             centred = (block if block.dtype == shift.dtype else backend.widen(block, dtype)) - shift
@@ -71,6 +78,8 @@ class DistanceMap(RowMap):
                 centred *= shrink
             scores = backend.inner(centred, components) if k else centred[:, :0]
             into[:, 0] = backend.squared_lengths(scores * units) if k else 0
+            if breaks is not None:
+                into[:, 0] += backend.squared_lengths((centred * breaks).clip(-1e12, 1e12))
             if self.width > 1 and (self._is_delicate or not k):
                 into[:, 1] = backend.squared_lengths(centred - scores @ components) * (k < d)
             elif self.width > 1:
@@ -89,13 +98,18 @@ def t2_limit(fitted: Fitted, confidence: float, values: Any) -> float:
 
     basis = fitted.basis
     k, n = int(np.count_nonzero(~basis.is_noise)), basis.divisor + fitted.options.ddof
+    scale = 1.0
+    if n <= k + 1 < basis.count and not fitted.options.ddof:  # weights that are shares, not counts
+        scale, n = basis.count / n, basis.count
     if not 0 < k < n - 1:
         return np.inf
-    may_be_fitted = values.shape[0] == basis.count == n < MOST_TOLD_APART
-    if may_be_fitted and abs(float(values.sum()) / (k * basis.divisor) - 1) < 1e-4:
+    may_be_fitted = values.shape[0] == n < MOST_TOLD_APART
+    if may_be_fitted and abs(float(values.sum()) / (k * scale * basis.divisor) - 1) < 1e-4:
         free = n - fitted.options.center
-        return float(basis.divisor * free / n * betaincinv(k / 2, (free - k) / 2, confidence))
-    return float(k * basis.divisor * (n + 1) / (n * (n - k)) * fdtri(k, n - k, confidence))
+        return float(
+            scale * basis.divisor * free / n * betaincinv(k / 2, (free - k) / 2, confidence)
+        )
+    return float(k * scale * basis.divisor * (n + 1) / (n * (n - k)) * fdtri(k, n - k, confidence))
 
 
 def error_limit(fitted: Fitted, confidence: float) -> float:
@@ -110,9 +124,31 @@ def error_limit(fitted: Fitted, confidence: float) -> float:
     first, second, third = _powers_left(fitted, basis)
     h = max(1 - 2 * third / (3 * second**2), 1e-3)  # below 0, the power would turn the tails over
     base = 1 + ndtri(confidence) * h * np.sqrt(2 * second) + second * h * (h - 1)
-    # The components of wide rows take up some of those rows' noise, but none of a new row's.
-    limit = first * max(base, 0) ** (1 / h) * (rank / (rank - k) if rank < d else 1)
+    limit = first * max(base, 0) ** (1 / h)
+    # The components took up some of the fitted rows' noise, but take none of a new row's.
+    if first and (excess := _excess_of_new_rows(basis, rank, first, second)) - 1 > np.sqrt(
+        second / 8
+    ):
+        limit *= excess  # as that is over a quarter of the error's deviation
     return float(max(limit, _rounding_error(fitted, basis)))
+
+
+def _excess_of_new_rows(basis: Basis, rank: int, first: float, second: float) -> float:
+    """Their variance outside the components, over the fitted rows'.
+
+    By Ledoit and Péché's formula, with the variances left out taken to follow a gamma distribution.
+    """
+    from scipy.special import gammaincinv
+
+    k, d = basis.components.shape
+    if rank <= d:
+        return float(rank / (rank - k)) ** 2
+    shape = 1 / np.clip((d - k) * second - 1, 1e-3, 20)
+    left = gammaincinv(shape, (np.arange(d - k) + 0.5) / (d - k))
+    left = np.maximum(left / left.sum(), 1e-30)
+    every, points = np.r_[basis.variances / first, left], left * (1 - 1j / np.sqrt(rank))
+    pulls = np.array([np.sum(point / (point - every)) for point in points])
+    return float(np.sum(left / np.abs(1 + (pulls - d) / rank) ** 2) * (1 + 1 / rank))
 
 
 def _powers_left(fitted: Fitted, basis: Basis) -> tuple[float, float, float]:
@@ -120,6 +156,12 @@ def _powers_left(fitted: Fitted, basis: Basis) -> tuple[float, float, float]:
     components, left_out = basis.components, max(basis.max_rank - len(basis.variances), 1)
     if fitted.gathered is None:
         first = max(basis.total_variance - basis.variances.sum(), 0)
+        if first < 1e-12 * basis.total_variance and basis.squares_left:  # the difference cancels
+            return (
+                basis.total_variance * (left_out * basis.squares_left) ** 0.5,
+                1 / left_out,
+                left_out**-2,
+            )
         # The variances left out are at best equal, and at worst as large as the last one kept.
         most = min(basis.variances.min(initial=np.inf) / first, 1) if first else 1
         if first and basis.squares_left is not None:
@@ -143,10 +185,10 @@ def _rounding_error(fitted: Fitted, basis: Basis) -> float:
     known = DOUBLE_NOISE if basis.squares_left is not None else NARROW_NOISE
     squares, rounding = basis.components**2, (10 * roundoff(FLOAT32)) ** 2
     outside, variance = (1 - squares.sum(axis=0)).clip(0), basis.variances @ squares
-    noise = (sums.arithmetic_noise if sums else known) + rounding
+    noise = (sums.noise_for(fitted.options.kept) if sums else known) + rounding
     with np.errstate(over="ignore"):
         columns = np.minimum(noise * variance + rounding * (basis.mean / basis.scale) ** 2, 1e300)
-    return float(outside @ columns + 1e-24 * basis.total_variance + np.finfo(np.float32).tiny)
+    return float(outside @ columns + 1e-28 * basis.total_variance + np.finfo(np.float32).tiny)
 
 
 def _without_noise(basis: Basis) -> Basis:

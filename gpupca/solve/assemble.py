@@ -19,8 +19,9 @@ SIGN_TOLERANCE = 1e-4
 EPSILON = float(np.finfo(np.float64).eps)
 # Of the largest variance. An eigensolver resolves the first; once its small pairs have been solved
 # again, where columns differ in scale, the second.
-RESOLVED, RESOLVED_AGAIN = 1e-11, 1e-24
-ROUNDING_MARGIN = 3  # times the variance that storing the rows adds
+RESOLVED, RESOLVED_AGAIN = 1e-11, 1e-40
+ROUNDING_MARGIN = 2.5  # times the variance that storing the rows adds
+COMPUTED_NOISE = 1e-12  # of float32 rows' variance, from the sums that made them, as in a network
 
 
 class Solution(NamedTuple):
@@ -51,7 +52,7 @@ class Summary:
             divisor,
             gathered.read(lambda sums: sums.mean),
             gathered.read(lambda sums: sums.scatter.diagonal() / divisor),
-            sums.arithmetic_noise,
+            sums.noise_for(options.kept),
             sums.input_roundoff,
         )
 
@@ -82,7 +83,7 @@ class Summary:
         if not (len(variances) and variances[-1] < RESOLVED * variances[0]):
             return False
         squares = self.squares(options)
-        return bool(squares[squares > 0].min() < 1e-3 * squares.max())
+        return bool(not options.center or squares[squares > 0].min() < 1e-3 * squares.max())
 
     def noise_along(self, components: Floats, options: Options) -> tuple[Floats, Floats]:
         """The variance that rounding may have added: of the products, and of the stored rows."""
@@ -92,7 +93,8 @@ class Summary:
             sizes = np.abs(self.mean + np.linspace(-1.7, 1.7, 16)[:, None] * spread)
             steps = 2 * self.input_roundoff * np.exp2(np.floor(np.log2(sizes))) / scale
             stored = np.minimum((steps**2).mean(axis=0) / 12, 1e300) * (spread > 0)
-        columns = self.arithmetic_noise * (spread / scale) ** 2, stored
+        tau = max(self.arithmetic_noise, COMPUTED_NOISE * (self.input_roundoff > 1e-10))
+        columns = tau * (spread / scale) ** 2, stored
         products, stored = (np.einsum("kj,kj,j->k", components, components, own) for own in columns)
         return products, stored
 
@@ -142,17 +144,21 @@ def assemble(
 
     # The noise floor of docs/precision.md: from the products, the stored rows, and the solver.
     products, stored = summary.noise_along(components, options)
+    # A sample's largest variance of pure noise is this many times the true one.
+    margin = ROUNDING_MARGIN * (1 + (len(scale) / summary.count) ** 0.5) ** 2
+    is_constant = (summary.variance == 0) & (options.center | (summary.mean == 0))
     largest = variances.max(initial=0)
     solver = 16 * EPSILON * largest
     if solved_again:
-        own = np.einsum("kj,j->k", np.abs(components), np.sqrt(summary.squares(options))) ** 2
+        own = np.einsum("kj,j->k", np.abs(components), np.sqrt(summary.variance) / scale) ** 2
         solver = np.minimum(solver, 16 * EPSILON * own + RESOLVED_AGAIN * largest)
     return Basis(
         mean=summary.mean if options.center else np.zeros_like(summary.mean),
         scale=scale,
         components=components,
         variances=variances,
-        is_noise=variances <= products + ROUNDING_MARGIN * stored + solver,
+        is_noise=variances <= products + margin * stored + solver,
+        is_constant=is_constant if is_constant.any() else None,
         total_variance=total,
         max_rank=summary.max_rank,
         count=summary.count,
@@ -163,7 +169,8 @@ def assemble(
 
 def check_resolved(gathered: Accumulator, options: Options, basis: Basis) -> None:
     """Refuse variances that are smaller than these moments were gathered for."""
-    if (sums := gathered.total()) is None or sums.arithmetic_noise <= 1e3 * DOUBLE_NOISE:
+    sums = gathered.total()
+    if sums is None or sums.sound is None or sums.noise_for(options.kept) <= DOUBLE_NOISE:
         return
     products, stored = Summary.of(gathered, options).noise_along(basis.components, options)
     products *= min(1, NARROW_NOISE / sums.arithmetic_noise)  # "fast" was asked for
@@ -191,15 +198,20 @@ def squares_left(multiply: Callable[[Floats], Floats], vectors: Floats, probes: 
 
 def with_squares_left(basis: Basis, gathered: Accumulator, options: Options) -> Basis:
     """For a model that is about to lose its moments."""
-    sums, backend = gathered.total(), gathered.backend
-    assert sums is not None
     summary = Summary.of(gathered, options)
     with gathered.scope():
-        multiply, _ = scaled_operator(backend, lambda V: V @ sums.scatter, summary, options)
-        found = squares_left(
-            lambda V: backend.to_host(multiply(backend.to_device(V))), basis.components, 128
-        )
-    return replace(basis, squares_left=found)
+        times, _ = on_the_host(gathered, summary, options)
+        return replace(basis, squares_left=squares_left(times, basis.components, 128))
+
+
+def on_the_host(
+    gathered: Accumulator, summary: Summary, options: Options
+) -> tuple[Callable[[Floats], Floats], float]:
+    """`scaled_operator` of the sums, for vectors on the host."""
+    sums, backend = gathered.total(), gathered.backend
+    assert sums is not None
+    multiply, unit = scaled_operator(backend, lambda V: V @ sums.scatter, summary, options)
+    return lambda V: backend.to_host(multiply(backend.to_device(V))), unit
 
 
 def _with_fixed_signs(components: Floats) -> Floats:

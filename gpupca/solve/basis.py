@@ -31,6 +31,7 @@ class Basis:
     shrinkage: float = 0.0
     # Σ (λ / total)² over the directions left out, where no moments are kept that could tell.
     squares_left: float | None = None
+    is_constant: NDArray[np.bool_] | None = None  # (d,), the columns that stayed at `mean`, if any
 
     @property
     def width(self) -> int:

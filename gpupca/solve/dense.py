@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from gpupca.backends.protocol import Backend
-from gpupca.base.dtypes import Array, Floats
+from gpupca.base.dtypes import Floats
 from gpupca.gather.accumulate import Accumulator
-from gpupca.solve.assemble import RESOLVED, Solution, Summary, assemble
+from gpupca.solve.assemble import Solution, Summary, assemble, on_the_host
 from gpupca.solve.options import Options
+from gpupca.solve.small_pairs import solved_again
 from gpupca.sums import add_outer
 
 
@@ -24,7 +22,7 @@ class Dense:
         k = summary.pairs_needed(options)
         summary.total_variance(options)  # which raises if the matrix would overflow
 
-        def matrix() -> Array:
+        def pairs(count: int) -> tuple[Floats, Floats]:
             matrix = sums.scatter / summary.divisor
             if not options.center:
                 add_outer(matrix, sums.mean * (summary.weight / summary.divisor) ** 0.5)
@@ -32,31 +30,15 @@ class Dense:
                 scale = backend.to_device(summary.scale(options))
                 matrix /= scale
                 matrix /= scale[:, None]
-            return matrix
+            return backend.eigh(matrix, count, overwrite=True)
 
         with gathered.scope():
-            variances, components = backend.eigh(matrix(), k, overwrite=True)
+            variances, components = pairs(k)
             if again := summary.hides_small_pairs(options, variances):
-                if k < (d := len(summary.mean)):
-                    variances, components = backend.eigh(matrix(), d, overwrite=True)
-                variances, components = _solved_again(backend, matrix(), variances, components, k)
+                if k < len(summary.mean):
+                    variances, components = pairs(len(summary.mean))
+                times, unit = on_the_host(gathered, summary, options)
+                variances, components = solved_again(times, variances / unit, components, k)
+                variances *= unit
         basis = assemble(summary, options, variances, components, again)
         return Solution(basis, gathered.columns, backend.name)
-
-
-def _solved_again(
-    backend: Backend, matrix: Array, values: Floats, vectors: Floats, k: int
-) -> tuple[Floats, Floats]:
-    """The small pairs, from the matrix within their own span, where no large one rounds them."""
-    count = int(np.count_nonzero(values >= RESOLVED * values[0]))
-    large, small = vectors[:count], vectors[count:]
-
-    def times(rows: Floats) -> Floats:
-        return np.asarray(backend.to_host(backend.to_device(rows) @ matrix))
-
-    leaks = times(small) @ large.T / values[:count]
-    large[...], small[...] = large + leaks.T @ small, small - leaks @ large
-    own, turn = np.linalg.eigh(times(small) @ small.T)
-    values[count:], small[...] = own[::-1], turn.T[::-1] @ small
-    order = np.argsort(-values, kind="stable")[:k]
-    return values[order], vectors[order]

@@ -12,7 +12,14 @@ from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, Floats
 from gpupca.gather.passes import Passes
 from gpupca.inputs import ALL, Matrix, Rows
 from gpupca.solve import krylov
-from gpupca.solve.assemble import Solution, Summary, assemble, scaled_operator, squares_left
+from gpupca.solve.assemble import (
+    RESOLVED,
+    Solution,
+    Summary,
+    assemble,
+    scaled_operator,
+    squares_left,
+)
 from gpupca.solve.options import Options
 from gpupca.sums import divisor
 
@@ -61,6 +68,9 @@ class FromRows:
                 pairs = search(passes.times_scatter(sums), krylov.DOUBLE)
             if pairs is None:
                 return None
+            squares = np.sort(summary.squares(options))
+            if pairs[0][-1] < 1e-13 * pairs[0][0] and 0 < squares[-k] < RESOLVED * squares[-1]:
+                return None  # some columns dwarf the others, whose pairs are lost
             basis = assemble(summary, options, *pairs)
             if not self.keeps_rows:
                 multiply, _ = scaled_operator(CPU, passes.times_scatter(sums), summary, options)

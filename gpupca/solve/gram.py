@@ -14,6 +14,7 @@ from gpupca.base.dtypes import (
     DOUBLE_NOISE,
     FLOAT64,
     Array,
+    Floats,
     roundoff,
 )
 from gpupca.base.ranges import slices
@@ -80,14 +81,26 @@ def _basis(rows: Matrix, options: Options, backend: Backend) -> Basis:
             mean[columns], variance[columns] = map(backend.to_host, (anchor + offset, spread))
             yield columns, block
 
-    with backend.scope(rows):
-        gram = backend.xp.zeros((n, n), np.float64)
+    def gram_without(large: Floats) -> Array:
+        """With these of its eigenvectors taken out of Y first, where they would swamp the rest."""
+        gram, on_device = backend.xp.zeros((n, n), np.float64), backend.to_device(large)
         for _, block in prepared_columns():
+            if len(large):
+                block -= on_device.T @ (on_device @ block)
             gram += block @ block.T
-        if not backend.xp.isfinite(gram).all():
+        return gram
+
+    with backend.scope(rows):
+        if not backend.xp.isfinite(gram := gram_without(large := np.empty((0, n)))).all():
             raise inputs.explain_sums(rows)
-        summary = Summary(n, weight, dof, mean, variance, DOUBLE_NOISE, roundoff(rows.dtype))
-        variances, vectors = backend.eigh(gram, min(n, summary.pairs_needed(options)))
+        u = roundoff(rows.stored_dtype)
+        summary = Summary(n, weight, dof, mean, variance, DOUBLE_NOISE, u)
+        variances, vectors = backend.eigh(gram, k := min(n, summary.pairs_needed(options)))
+        if again := summary.hides_small_pairs(options, variances[: n - options.center]):
+            large = vectors[: (count := int(np.sum(variances >= 1e-6 * variances[0])))].copy()
+            variances[count:], vectors[count:] = backend.eigh(
+                gram := gram_without(large), k - count
+            )
         unit = summary.total_variance(options) or 1.0
         left = squares_left(
             lambda V: backend.to_host(backend.to_device(V) @ gram) / unit, vectors, 128
@@ -101,6 +114,6 @@ def _basis(rows: Matrix, options: Options, backend: Backend) -> Basis:
         import scipy.linalg
 
         directions = scipy.linalg.qr(directions.T, overwrite_a=True, mode="economic")[0].T
-    basis = assemble(summary, options, variances, directions)
+    basis = assemble(summary, options, variances, directions, again)
     dropped = variances[len(basis.variances) :] / unit
     return replace(basis, squares_left=left + float(dropped @ dropped))

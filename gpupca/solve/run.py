@@ -63,7 +63,7 @@ def solve_rows(
         raise RuntimeError(
             f"the top {options.count:,} components did not converge in {planning.MOST_PASSES:,} "
             "passes over the rows; check that they are the same on each pass, or try another "
-            "number of components"
+            "number of components, or standardize if some columns dwarf the others"
         )
     return found
 
