@@ -238,14 +238,8 @@ class Accumulator:
 
     def _kind_of(self, batch: Matrix) -> tuple[Any, ...]:
         """Batches may share a pool and triangles if these are the same."""
-        return (
-            batch.stored_dtype,
-            self.precision,
-            self.device,
-            batch.gpu,
-            batch.shape[1],
-            batch.names,
-        )
+        rest = self.device, batch.dtype, batch.gpu, batch.shape[1], batch.names
+        return batch.stored_dtype, self.precision, *rest
 
     def _take(self, batch: Matrix, job: Extent) -> Array:
         """Gives a flag that the batch was finite."""

@@ -76,7 +76,7 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
     if sums:
         mean[:] = part.read(lambda _: sums.anchor), part.read(lambda _: sums.offset)
     parts = [
-        Sums(int(n), w, anchor, offset, np.zeros(d), float(tau), float(u), sums and sums.sound)
+        Sums(int(n), w, anchor, offset, np.zeros(d), float(tau), float(u), sums.sound if sums else None)
         for (n, w, tau, u), (anchor, offset) in zip(
             facts[:, 2:], gather(mean, group, near), strict=True
         )
