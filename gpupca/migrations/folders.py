@@ -65,8 +65,12 @@ def read(folder: Path) -> OldIndex | None:
         return (batch for table in tables for batch in table.iter_batches(8192))
 
     schema = tables[0].schema_arrow.remove_metadata() if tables else None
-    codes = [own for own in codes if len(own)]
-    return OldIndex(stamp, parts[0] / CODEC, codes, live, schema, batches, _id_name(tables))
+    codes, id_name = [own for own in codes if len(own)], _id_name(tables)
+    if id_name and schema and not codes:  # with no rows, ids of either kind were stored as int64
+        import pyarrow as pa
+
+        schema = schema.set(schema.get_field_index(id_name), pa.field(id_name, pa.null()))
+    return OldIndex(stamp, parts[0] / CODEC, codes, live, schema, batches, id_name)
 
 
 def _parts(folder: Path) -> dict[int, Path]:

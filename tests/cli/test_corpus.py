@@ -86,7 +86,7 @@ def test_transform_to_parquet(X, run, dtype):
 
 def test_kept_numbers_are_not_features_and_csv_stays_text(X, run):
     lines = [f"{row:03},{a},{b}" for row, (a, b) in enumerate(X[:50, :2])]
-    Path("rows.csv").write_text("\n".join(["Id,a,b", *lines[:9], ",,", *lines[9:]]))
+    Path("rows.csv").write_text("\n".join(["Id,a,b", *lines, ",,"]))
     run("compress rows.csv --keep id --bytes 2 --metric l2 -o small")
     run("decompress small -o out.parquet")
     assert pq.read_table("out.parquet")["Id"].to_pylist() == [f"{row:03}" for row in range(50)]

@@ -404,6 +404,15 @@ def test_an_earlier_folder_that_was_left_half_replaced():
     assert (len(gpupca.load("earlier")), len(stored_files("earlier"))) == (40, 3)
 
 
+def test_an_earlier_folder_that_was_emptied_takes_ids_of_either_kind():
+    shutil.copytree(ROOT / "tests/fixtures/v1/ip", "earlier")
+    np.save("earlier/codes.npy", (codes := np.load("earlier/codes.npy"))[:0])
+    pq.write_table(pa.table({"id": pa.array([], pa.int64())}), "earlier/columns.parquet")
+    for id in ("007", 7):
+        index = gpupca.load("earlier")
+        assert index.add(index.codec.decode(codes[:1]), id).ids.tolist() == [id]
+
+
 def test_earlier_ids_with_gaps_or_twins(capsys):
     """0.3's `compress` stored any column named id."""
     shutil.copytree(ROOT / "tests/fixtures/v1/ip", "earlier")

@@ -56,7 +56,7 @@ def outcome(line):
     errors = io.StringIO()
     signal.alarm(SECONDS)
     with contextlib.redirect_stderr(errors), contextlib.redirect_stdout(io.StringIO()):
-        status = cli.run(line.split())
+        status = cli.run([*line.split(), *["--force"] * (" -o " in line)])
     signal.alarm(0)
     lines = [line for line in errors.getvalue().splitlines() if not line.startswith("gpupca: note")]
     assert len(lines) == status, errors.getvalue()
@@ -126,7 +126,7 @@ def main():
         corrupt(path, f"transform model {path} -o out", sealed=path.suffix == ".npz")
     corrupt(Path("model"), "transform model rows.npy -o out", sealed=True)
     for path in Path("codes").glob("*.safetensors"):
-        corrupt(path, "decompress codes -o out --force", sealed=True)
+        corrupt(path, "decompress codes -o out", sealed=True)
     for line in ("transform model rows.npy -o out", "merge model -o out", "info model"):
         forge(Path("model"), line)
 
@@ -139,9 +139,9 @@ def main():
         index.save(name)
         index.add(wide[:5]).remove([3])
         index.save(name)
-        forge(Path(name, MANIFEST), f"decompress {name} -o out --force")
+        forge(Path(name, MANIFEST), f"decompress {name} -o out")
         index.codec.save(f"{name}.codec")
-        forge(Path(f"{name}.codec"), f"compress wide.npy --codec {name}.codec -o again --force")
+        forge(Path(f"{name}.codec"), f"compress wide.npy --codec {name}.codec -o again")
 
 
 if __name__ == "__main__":

@@ -145,7 +145,8 @@ class Snapshot:
     def find(self, wanted: HostArray, name: str = "ids") -> tuple[HostArray, HostArray]:
         """For each live row that has one of these ids: the place of that id, and of the row."""
         is_text = self.id_dtype.kind == "O"
-        if len(wanted) and self.next_row != 0 and is_text != (wanted.dtype == object):
+        has_kind = self.schema.field(self.id_name).type != pa.null() if self.id_name else self.parts
+        if len(wanted) and has_kind and is_text != (wanted.dtype == object):
             kind, shown = "text" if is_text else "whole numbers", wanted[:1].item()
             raise ValueError(f"this index's ids are {kind}, but {name} has {shown!r}")
         places = rows = np.empty(0, np.intp)
