@@ -19,7 +19,7 @@ from gpupca.loading import load
 if TYPE_CHECKING:
     from gpupca.model.estimator import PCA
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "PCA",
     "Codec",
