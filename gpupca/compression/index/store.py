@@ -237,7 +237,8 @@ def _opened(path: Location, manifest: container.Contents, device: str) -> Snapsh
         manifest.require(
             id_name in (None, *(schema.names if schema else ())), "its ids have no column"
         )
-        manifest.require(next_row is None or next_row in range(2**62), "a count is wrong")
+        is_number = type(next_row) is int and 0 <= next_row < 2**62
+        manifest.require(is_number or next_row is None, "a count is wrong")
     state = tuple(parts), ~is_removed, schema, id_name, next_row, head.identity, head.revision
     return Snapshot(codec, refinement, *state)
 
