@@ -1,4 +1,4 @@
-"""Pickles of 0.3, and today's. test_storage.py has earlier ones."""
+"""What 0.3 and 0.4 stored. test_storage.py has earlier ones."""
 
 import io
 import pickle
@@ -10,6 +10,7 @@ import torch
 
 import gpupca
 from gpupca import PCA, migrations
+from gpupca.diagnostics import hotelling_t2, reconstruction_error
 from gpupca.torch import PCALayer
 from tests.support import ROOT
 from tests.support.reference import assert_same_fit
@@ -67,6 +68,31 @@ def test_layer(expected, opened, is_whole):
     layer = opened(torch.load("whole_layer.pt", weights_only=False) if is_whole else layer)
     np.testing.assert_allclose(layer(X), expected["layer"], atol=1e-5)
     np.testing.assert_allclose(layer.solve()(X), expected["layer_solved_again"], atol=1e-5)
+
+
+def test_what_0_4_stored(opened, monkeypatch):
+    """Its folders are in fixtures/v4."""
+    monkeypatch.chdir(ROOT / "tests/fixtures/0.4.0")
+    with np.load("expected.npz") as arrays:
+        expected = dict(arrays)
+    X, found = np.load("rows.npy"), opened(pickle.loads(Path("objects.pickle").read_bytes()))
+    for name in ("zca", "bare"):
+        for pca in found[name], gpupca.load(f"{name}.safetensors"):
+            np.testing.assert_allclose(pca.transform(X), expected[name], atol=1e-5)
+            values, limit = hotelling_t2(pca, X[:2] + 0.1 * np.eye(2, 16, 5))
+            assert (values > limit).tolist() == [True, False]  # column 5 was constant
+    assert reconstruction_error(pca, X).limit == pytest.approx(expected["limit"])
+    np.testing.assert_allclose(found["moments"].covariance(1), np.cov(X.T), atol=1e-5)
+    np.testing.assert_array_equal(np.concatenate(list(found["dataset"])), X)
+    np.testing.assert_allclose(
+        found["codec"].decode(expected["codes"]), expected["decoded"], atol=1e-5
+    )
+
+    fresh = PCALayer(16, 3, whiten="zca", shrinkage=0.1, solve_every=2, momentum=0.1).eval()
+    fresh.load_state_dict(torch.load("layer.pt", weights_only=True))
+    for layer in opened(fresh), opened(torch.load("whole_layer.pt", weights_only=False)):
+        np.testing.assert_allclose(layer(x := torch.from_numpy(X)), expected["layer"], atol=1e-5)
+        np.testing.assert_allclose(layer.solve()(x), expected["layer_solved_again"], atol=1e-5)
 
 
 def test_a_later_releases_pickle_is_refused(monkeypatch):
