@@ -36,7 +36,7 @@ from gpupca.cli.index_options import (
 from gpupca.cli.outputs import Force
 from gpupca.cli.reading import reading
 from gpupca.cli.where import expression
-from gpupca.compression.codec import decoding_of
+from gpupca.compression.codec import decoding_of, features_of
 from gpupca.compression.index import store
 from gpupca.compression.index.index import changing, remove_where, snapshot_of
 from gpupca.compression.index.part import tables_of
@@ -96,11 +96,12 @@ def compress(
             "out --bytes, --metric and --model"
         )
     metric = metric or "cosine"
+    if codec is None and model is not None:
+        codec = gpupca.Codec(load_model(model, device), size, metric)
+    request = request._replace(features=features_of(codec) if codec else ())
     data = open_inputs(inputs, key, request, keep=kept_names(keep), bad_as_nan=skip_bad_rows)
     check_output(output, [*data.paths, *filter(None, (model, earlier))], is_folder=True)
     store.check_replaceable(output, (), force)
-    if codec is None and model is not None:
-        codec = gpupca.Codec(load_model(model, device), size, metric)
     with reading(data, "compressing") as rows:
         if codec is None:
             index = gpupca.Index.fit(
@@ -129,7 +130,7 @@ def add(
         before = snapshot_of(index)
         numbers = before.id_name if before.next_row is not None else None  # which it gives itself
         keep = [name for name in kept_among(before, None, folder) if name != numbers]
-        data = open_inputs(inputs, key, request, keep=keep)
+        data = open_inputs(inputs, key, request, keep=keep, features=features_of(index.codec))
         if own := [path for path in data.paths if is_own(path)]:
             raise ValueError(f"{own[0]} is part of an index, not rows to add to {folder}")
         if data.shape[1]:

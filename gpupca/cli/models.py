@@ -58,7 +58,7 @@ def fit(
         bool, typer.Option("--standardize", help="Give each column variance 1 first.")
     ] = False,
     moments: Annotated[
-        bool, typer.Option(help="Keep the covariance, which merge, info and compress need.")
+        bool, typer.Option(help="Keep the covariance, which merge and compress need.")
     ] = True,
     precision: Annotated[
         Literal["auto", "double", "fast"], typer.Option(case_sensitive=False, help="Of the sums.")

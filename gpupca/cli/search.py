@@ -18,7 +18,7 @@ from gpupca.cli.index_options import Where, kept_among
 from gpupca.cli.outputs import Force
 from gpupca.cli.where import expression
 from gpupca.compression import search as driver
-from gpupca.compression.codec import encoding_of, layout_of, queries_for
+from gpupca.compression.codec import encoding_of, features_of, layout_of, queries_for
 from gpupca.compression.index import store
 from gpupca.compression.index.index import are_near, checked
 from gpupca.compression.index.snapshot import Snapshot
@@ -70,6 +70,7 @@ def search(
     if names:
         kept.check_names(pa.schema(fields), list(OWN_COLUMNS))
     allowed = found.allowed(expression(where, found) if where else None)
+    request = request._replace(features=features_of(found.codec))
     asked = _open_queries(queries, key, request)
     originals = open_inputs(rerank, key, request, is_main=False, ignore=names) if rerank else None
     rescoring = found.rescoring(originals)

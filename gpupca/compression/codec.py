@@ -203,6 +203,10 @@ def decoding_of(codec: Codec) -> Decoding:
     return Decoding(codec._layout, codec._device)  # noqa: SLF001
 
 
+def features_of(codec: Codec) -> tuple[str, ...]:
+    return codec._columns.names or ()  # noqa: SLF001
+
+
 def device_of(codec: Codec) -> str:
     return str(codec._device)  # noqa: SLF001
 

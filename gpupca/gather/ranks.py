@@ -75,8 +75,9 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
     mean = np.zeros((2, d := widths[0]))
     if sums:
         mean[:] = part.read(lambda _: sums.anchor), part.read(lambda _: sums.offset)
+    sound = sums.sound if sums else None  # every rank gathers for the same components
     parts = [
-        Sums(int(n), w, anchor, offset, np.zeros(d), float(tau), float(u), sums.sound if sums else None)
+        Sums(int(n), w, anchor, offset, np.zeros(d), float(tau), float(u), sound)
         for (n, w, tau, u), (anchor, offset) in zip(
             facts[:, 2:], gather(mean, group, near), strict=True
         )

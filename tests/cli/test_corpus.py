@@ -12,6 +12,7 @@ import pytest
 import safetensors.numpy
 
 import gpupca
+from gpupca import cli
 from tests.cli.test_cli import snapshot
 from tests.compression.test_codec import exact_scores, ranked, unit
 from tests.support import ROOT
@@ -214,3 +215,18 @@ def test_fit_normalize(X, run):
 def test_example(capsys):
     runpy.run_path(ROOT / "examples/parquet_to_hits.py")
     assert float(capsys.readouterr().out.split()[-1]) >= 0.9
+
+
+def test_commands_read_a_codecs_own_columns_and_say_so(rng, run, tmp_path, monkeypatch, capsys):
+    """Unasked, `label` would be left out, and `price` refused as what may be an id."""
+    monkeypatch.chdir(tmp_path)
+    table = np.c_[rng.normal(size=(60, 4)), rng.integers(3, size=60), rng.permutation(60) * 977 + 5]
+    np.savetxt("x.csv", table, "%.6g", ",", header="a,b,c,d,label,price", comments="")
+    run("compress x.csv --key a,b,c,label,price --bytes 4 -o codes")
+    for line in (
+        "add codes x.csv",
+        "search codes --queries x.csv",
+        "compress x.csv --codec codes -o c",
+    ):
+        assert cli.run(line.split()) == 0
+        assert "reading 5 columns, 'a', 'b', 'c', 'label', 'price'" in capsys.readouterr().err
