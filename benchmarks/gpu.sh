@@ -50,7 +50,7 @@ case ${2:-} in
     rm -f "$out/gpu.json"
     benchmark 40 --jobs 2 "${@:2}"
     # Most of the tests' time is first-use compilation, which spreads well over cores.
-    "$python" -c "import xdist" 2>/dev/null && pytest+=(-n 6)
+    "$python" -c "import xdist" 2>/dev/null && pytest+=(-n "$(($(getconf _NPROCESSORS_ONLN) < 6 ? 2 : 6))")
     OPENBLAS_NUM_THREADS=2 OMP_NUM_THREADS=2 timeout -s INT -k 10 180 "${pytest[@]}" --maxfail 40 \
       --continue-on-collection-errors >"$out/tests.log" 2>&1 || status=1
     tail -n 25 "$out/tests.log"
