@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpupca.base.dtypes import DOUBLE_NOISE, Array
+from gpupca.base.dtypes import DOUBLE_NOISE, Array, Floats
 from gpupca.base.ranges import slices
 
 OUTER_VALUES, DEVICE_OUTER_VALUES = 1 << 17, 1 << 24  # a GPU must launch each part
 ARRAYS = ("weight", "anchor", "offset", "scatter")
-STORED = ("count", *ARRAYS, "arithmetic_noise", "input_roundoff")  # as pickles and checkpoints have
+STORED = ("count", *ARRAYS, "arithmetic_noise", "input_roundoff", "sound", "root")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,8 @@ class Sums:
     # The leading variances that are right in spite of τ: a count, or a share of the total.
     # None if that was not recorded.
     sound: int | float | None = None
+    # R, upper triangular and on the host, with RᵀR the scatter; if a variance is too faint for it.
+    root: Floats | None = None
 
     @property
     def mean(self) -> Array:
@@ -52,7 +54,8 @@ class Sums:
 
     def decayed(self, keep: float) -> Self:
         """With every row's weight multiplied by `keep`."""
-        return replace(self, weight=self.weight * keep, scatter=self.scatter * keep)
+        root = None if self.root is None else self.root * keep**0.5
+        return replace(self, weight=self.weight * keep, scatter=self.scatter * keep, root=root)
 
     def map(self, function: Callable[[Array], Array]) -> Self:
         return replace(self, **{name: function(getattr(self, name)) for name in ARRAYS})
@@ -115,6 +118,7 @@ def with_arrays(
         max(part.arithmetic_noise for part in parts),
         max(part.input_roundoff for part in parts),
         fewest([part.sound for part in parts if part.arithmetic_noise > DOUBLE_NOISE]),
+        second.root if first is None else None,
     )
 
 

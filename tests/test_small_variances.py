@@ -227,3 +227,91 @@ def test_wide_rows_with_a_column_that_dwarfs_the_rest(rng, shape):
     pca = PCA(3, whiten=True).fit(X)
     np.testing.assert_allclose(pca.explained_variance_, true_variances(X)[:3], rtol=1e-4)
     np.testing.assert_allclose(np.cov(pca.transform(X).T), np.eye(3), atol=1e-3)
+
+
+def faint_rows(rng, kind, n=1200, d=16):
+    """With variances that a float64 covariance cannot hold."""
+    if kind == "decades":
+        return rotated(rng, n, np.geomspace(1, 1e-10, d)) + 0.5
+    X = rotated(rng, n, np.linspace(1, 0.3, d))
+    if kind == "one row":  # whose total is a little off
+        X[:, 0] = X[:, 1] + X[:, 2]
+        X[-70, 0] += 1e-7
+    elif kind == "far half":
+        X[n // 2 :] += 1e8
+    else:
+        X[0 if kind == "long first" else -1] *= 1e9
+    return X.astype(np.float32 if kind.startswith("long") else np.float64)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", ["decades", "one row", "far half", "long first", "long last"])
+def test_faint_variances_on_every_backend(backend, rng, kind, way):
+    pca = WAYS[way](X := faint_rows(rng, kind), backend.put)
+    expected = true_variances(X)[: pca.n_components_]
+    np.testing.assert_allclose(pca.explained_variance_, expected, rtol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(20, 16), (12, 16), (30, 4200), (400, 600)])
+def test_faint_directions_are_whitened_whatever_the_shape(rng, shape):
+    n, d, rank = *shape, min(shape[0] - 1, 16)
+    axes = np.linalg.qr(rng.normal(size=(d, rank)))[0].T
+    X = (rng.normal(size=(n, rank)) * np.geomspace(1, 1e-9, rank)) @ axes
+    pca = PCA(k := min(rank + 2, n, d), whiten=True).fit(X)
+    np.testing.assert_allclose(pca.explained_variance_[:rank], true_variances(X)[:rank], rtol=2e-3)
+    expected = np.diag(np.arange(k) < rank)
+    np.testing.assert_allclose(np.cov(pca.transform(X).T), expected, atol=2e-3)
+
+
+def test_faint_variances_with_options_and_after_storing(rng, tmp_path):
+    import dask.array
+    import torch
+
+    from gpupca.torch import PCALayer
+
+    X, weights = faint_rows(rng, "decades"), rng.uniform(0.5, 2, 1200)
+    found = PCA(standardize=True).fit(X, sample_weight=weights).explained_variance_
+    np.testing.assert_allclose(found, true_variances(X, weights, True), rtol=2e-3)
+    found = PCA().fit_moments(Moments().update(X[:900]).forget(0.25).update(X[900:]))
+    expected = true_variances(X, np.repeat([0.25, 1], [900, 300]))
+    np.testing.assert_allclose(found.explained_variance_, expected, rtol=2e-3)
+
+    (half := PCA().fit(X[:600])).save(tmp_path / "model")
+    layer, restored = PCALayer(16, 16).double(), PCALayer(16, 16).double()
+    layer.update(torch.from_numpy(X))
+    restored.load_state_dict(layer.state_dict())
+    for pca in (
+        gpupca.load(tmp_path / "model").partial_fit(X[600:]),
+        pickle.loads(pickle.dumps(half)).partial_fit(X[600:]),
+        PCA().fit(dask.array.from_array(X, (250, 16))),
+        PCA().fit(scipy.sparse.csr_matrix(X)),
+        restored.to_pca(),
+    ):
+        np.testing.assert_allclose(pca.explained_variance_, true_variances(X), rtol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i8"])
+@pytest.mark.parametrize("n", [20, 2000])
+def test_null_directions_take_no_root(rng, dtype, n):
+    X = rng.integers(-9, 9, (n, 12)) @ rng.integers(-9, 9, (12, 40)) + 50
+    X = (X if dtype == "i8" else X / 7).astype(dtype)
+    parts = [Moments().update(part, np.ones(len(part))) for part in np.split(X, 2)]
+    for moments in Moments().update(X), parts[0] + parts[1], parts[0].update(X):
+        assert accumulator_of(moments).total().root is None
+
+
+def test_a_redundant_large_column_does_not_outrank_small_ones(rng):
+    X = rng.normal(size=(500, 5)) * [1e9, 1e9, 1, 1e-2, 1e-3]
+    X = np.c_[X, 0.3 * X[:, 0] + 0.7 * X[:, 1]]
+    found = PCA(5).fit(X).explained_variance_
+    np.testing.assert_allclose(found, true_variances(X)[:5], rtol=2e-3)
+
+
+def test_faint_variances_are_refused_where_they_were_not_gathered(rng):
+    few = PCA(2).fit(faint_rows(rng, "decades"))
+    with pytest.raises(ValueError, match="keep at most"):
+        PCA().fit_moments(few.moments_)
+    X = (rng.normal(size=(8300, 3)) * [1, 1e-3, 1e-8]) @ rng.normal(size=(3, 4100))
+    rows = scipy.sparse.csr_matrix(X * (np.arange(4100) < 9))
+    with pytest.raises(RuntimeError, match="keep fewer"):
+        PCA(3, moments=False).fit(rows)

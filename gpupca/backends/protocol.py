@@ -107,6 +107,9 @@ class Backend(Protocol):
     def inner(self, a: Array, b: Array) -> Array:
         """a @ bᵀ, at the full precision of their dtype whatever the environment says."""
 
+    def is_definite(self, matrix: Array, least: float) -> bool:
+        """Whether every eigenvalue is above `least`, by Cholesky's method. It may write over it."""
+
     def eigh(self, matrix: Array, k: int, *, overwrite: bool = False) -> tuple[Floats, Floats]:
         """The k largest eigenvalues, descending, and their vectors as rows, on the host.
 

@@ -10,6 +10,7 @@ from gpupca.backends.protocol import Result
 from gpupca.base.dtypes import Floats
 
 MAX_SHRINK = 1 << 12
+SOLVER_FAULTS = (np.linalg.LinAlgError, RuntimeError, MemoryError, ImportError)
 
 
 def shrinking(device: str, attempt: Callable[[int], Result]) -> Result:
@@ -36,7 +37,7 @@ def solved(
         if np.isfinite(values).all() and np.isfinite(vectors).all():
             return values, vectors
         fault = "its result was not finite"
-    except (np.linalg.LinAlgError, RuntimeError, MemoryError, ImportError) as error:
+    except SOLVER_FAULTS as error:
         fault = str(error)
     warnings.warn(f"{solver} failed ({fault}); solving on the CPU", RuntimeWarning, stacklevel=2)
     return CPU.eigh(on_host(), k)

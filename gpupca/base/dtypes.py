@@ -14,7 +14,8 @@ Precision: TypeAlias = Literal["auto", "double", "fast"]
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
-NARROW_NOISE, DOUBLE_NOISE = 4e-6, 1e-14
+# τ, of float32 products; of float64 ones, before and after a look for faint variances; of a root.
+NARROW_NOISE, UNPROBED_NOISE, DOUBLE_NOISE, ROOT_NOISE = 4e-6, 1e-13, 1e-14, 1e-26
 
 
 def check_precision(precision: object) -> None:
@@ -55,6 +56,11 @@ def roundoff(dtype: DType) -> float:
     if is_bfloat16(dtype):
         return 2.0**-8
     return float(np.finfo(dtype).eps) / 2 if is_float(dtype) else 0.0
+
+
+def is_narrow(roundoff: float) -> bool:
+    """Whether it is that of float32, or of a narrower float."""
+    return roundoff > 1e-10
 
 
 def arithmetic_noise(dtype: DType, precision: Precision) -> float:

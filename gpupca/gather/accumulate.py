@@ -15,6 +15,7 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.cpu.compiled_sums import Extent, Triangles
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import (
+    FLOAT64,
     NARROW_NOISE,
     Array,
     DType,
@@ -22,9 +23,11 @@ from gpupca.base.dtypes import (
     Precision,
     arithmetic_noise,
     check_precision,
+    working_dtype,
 )
 from gpupca.gather.addition import Addition
 from gpupca.gather.doubts import NO_DOUBTS, UNKNOWN, Components, Doubts
+from gpupca.gather.faint import Probe, rooted
 from gpupca.gather.placement import Placement
 from gpupca.gather.pool import Pool, capacity_for
 from gpupca.inputs import ALL, Columns, Matrix, Rows
@@ -97,7 +100,7 @@ class Accumulator:
         self._settle()
         if self._sums is not None:
             with self.scope():
-                self.doubts = Doubts.of(self._sums, self.backend, self.components)
+                self.doubts = Doubts.of(self._sums, self.backend, self.components, False)
 
     def hold(self, rows: Matrix) -> None:
         """Start from a copy of finite rows, to be multiplied only if their sums are ever read."""
@@ -122,14 +125,18 @@ class Accumulator:
         if mine is None:
             backend = dispatch.for_fitting(self.device, None, 0, other.backend)
             place = replace(other.place, backend=backend)
-        theirs = other.place.moved(other.total(), place)
-        assert theirs is not None
+        given = other.place.moved(other.total(), place)
+        assert given is not None
         with place.scope():
-            if mine is not None:  # which may be written over
-                theirs = replace(theirs, scatter=place.backend.xp.copy(theirs.scatter))
+            # A copy, since it may be written over.
+            theirs = replace(given, scatter=place.backend.xp.copy(given.scatter)) if mine else given
             both, good = place.backend.add_if_finite(mine, theirs)
             if not good:
                 raise ValueError("the sum of these moments overflows float64")
+            if mine is not None and self._cares:
+                is_sound = Doubts.of(both, place.backend, self.components, True).sound is not None
+                probe = None if is_sound else Probe.of(both, place.backend)
+                both = rooted(both, place.backend, probe, [mine, given])
         result._start_from(both, place)  # noqa: SLF001
         result.doubts = UNKNOWN
         return result
@@ -352,17 +359,23 @@ class Accumulator:
 
     def _doubts_for(self, dtype: DType, precision: Precision) -> Doubts:
         is_rounded = precision == "auto" and arithmetic_noise(dtype, precision) == NARROW_NOISE
-        return (
-            self.doubts if is_rounded and self.components != 0 and not self.is_lean else NO_DOUBTS
-        )
+        return self.doubts if is_rounded and self._cares else NO_DOUBTS
+
+    @property
+    def _cares(self) -> bool:
+        """For any variance, and not just for the entries."""
+        return self.components != 0 and not self.is_lean
 
     def _add(self, batch: Matrix, backend: Backend, rows: int, precision: Precision) -> Array:
         """Straight into the sums."""
         old, doubts = self._place, self._doubts_for(batch.dtype, precision)
         before = old.moved(self._sums, Placement(backend, batch))
-        addition = Addition(backend, before, precision, rows, self.components)
+        is_double = batch.dtype.itemsize > 1 and working_dtype(batch.dtype, precision) == FLOAT64
+        if is_double := is_double and self._cares:
+            doubts = self.doubts if self.doubts.needs_double else UNKNOWN
+        addition = Addition(backend, before, precision, rows, self.components, is_double)
         with backend.handover(old.like, batch), backend.scope(batch):
-            if doubts is NO_DOUBTS or not (self.may_wait or backend is CPU):
+            if doubts is NO_DOUBTS or not (self.may_wait or is_double or backend is CPU):
                 total, good = addition.of(batch, doubts)
             else:
                 defers = self._is_deferred and backend is not CPU

@@ -7,6 +7,7 @@ import numpy as np
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import DOUBLE_NOISE, NARROW_NOISE, Array, Precision
 from gpupca.gather.doubts import UNKNOWN, Components, Doubts, count_of
+from gpupca.gather.faint import Probe, rooted
 from gpupca.inputs import Matrix
 from gpupca.sums import Sums, fewest
 
@@ -35,6 +36,7 @@ class Addition:
     precision: Precision
     job_rows: int
     components: Components
+    is_double: bool  # whether the products are float64, whatever the doubts
 
     def of(self, rows: Matrix, doubts: Doubts) -> tuple[Sums, Array]:
         """As `Backend.add_if_finite`."""
@@ -47,17 +49,24 @@ class Addition:
         is not good may mean only that the sums were due a look."""
         (n, d), k = rows.shape, count_of(self.components, rows.shape[1])
         count = n + (self.before.count if self.before else 0)
+        has_root = self.before is not None and self.before.root is not None
         if count < 2 * k:  # so few rows are all but sure to leave doubts
-            return *self.of(rows, doubts), doubts
+            total, good = self.of(rows, doubts)
+            has_doubled = count.bit_length() > (count - n).bit_length()
+            if (self.is_double or has_root or has_doubled) and doubts.needs_double and good:
+                return self._probed(total, rows)[0], True, doubts
+            return total, good, doubts
         given = doubts
-        if doubts is UNKNOWN:
+        if doubts is UNKNOWN and not (self.is_double or has_root):
             doubts = Doubts(needs_double=False)
             if 2 * k > d and n >= LEAST_HEADS * HEAD_ROWS * d:
                 total, good = self.of(head := rows.section(slice(0, HEAD_ROWS * d)), doubts)
                 if good:
                     doubts = replace(self._looked_at(total, head, doubts)[1], limits=None)
         total, good = self.of(rows, doubts)
-        if doubts.limits is not None:
+        probe = doubts.probe
+        is_due = has_root or bool(probe and good and probe.meets_rows(rows, self.backend))
+        if doubts.limits is not None and not is_due:
             diagonal = self.backend.xp.where(good, total.scatter.diagonal(), np.nan)
             is_calm = _Calm(doubts, diagonal, self.backend)
             if defers and count < DEFERRED_GROWTH * doubts.count:
@@ -67,17 +76,27 @@ class Addition:
         if not good:
             return total, False, given
         total, doubts = self._looked_at(total, rows, doubts)
+        if doubts.needs_double and doubts.sound is None:
+            total, probe = self._probed(total, rows)
+            doubts = replace(doubts, probe=probe)
         return total, True, doubts
 
     def _looked_at(self, total: Sums, rows: Matrix, doubts: Doubts) -> tuple[Sums, Doubts]:
-        found = Doubts.of(total, self.backend, self.components)
-        if doubts.are_none and found.sound is not None:
-            noise = max(total.arithmetic_noise, NARROW_NOISE)
+        found = Doubts.of(total, self.backend, self.components, self.is_double)
+        if (doubts.are_none or self.is_double) and found.sound is not None:
             earlier = [total.sound] * (total.arithmetic_noise > DOUBLE_NOISE)
-            return replace(
-                total, arithmetic_noise=noise, sound=fewest([*earlier, found.sound])
-            ), found
+            noise = found.noted(total, rows.stored_dtype, self.precision).arithmetic_noise
+            noise = max(noise, NARROW_NOISE * doubts.are_none)
+            sound = fewest([*earlier, found.sound])
+            return replace(total, arithmetic_noise=noise, sound=sound), found
         if found.are_none or doubts.were_enough(total, self.backend):
             return total, found
         total = self.of(rows, UNKNOWN)[0]
-        return total, Doubts.of(total, self.backend, self.components)
+        # More than a few doubts would not become a few by exact products.
+        return total, found if found.needs_double else Doubts.of(
+            total, self.backend, self.components, False
+        )
+
+    def _probed(self, total: Sums, rows: Matrix) -> tuple[Sums, Probe | None]:
+        probe = Probe.of(total, self.backend)
+        return rooted(total, self.backend, probe, [self.before], rows), probe

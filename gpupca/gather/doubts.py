@@ -12,23 +12,25 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from gpupca.backends.cpu import threads
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import (
     DOUBLE_NOISE,
     FLOAT32,
     FLOAT64,
+    UNPROBED_NOISE,
     Array,
     DType,
     Floats,
     HostArray,
     Precision,
     arithmetic_noise,
+    is_narrow,
     roundoff,
 )
 from gpupca.base.memo import remembered
 from gpupca.base.ranges import slices
+from gpupca.gather.faint import FAINT, Probe, correlation
 from gpupca.inputs import ALL, Matrix
 from gpupca.inputs.matrix import ChangedWhenRead
 from gpupca.sums import Sums, add
@@ -59,24 +61,26 @@ class Doubts:
     directions: Floats | None = None  # (m, d), W
     duals: Floats | None = None  # (m, d), U
     shift: Floats | None = None  # (m,), W mean
+    probe: Probe | None = None  # for the next rows, if the sums show nothing in some direction
 
     @classmethod
-    def of(cls, sums: Sums, backend: Backend, components: Components) -> Self:
-        """This waits for the device, and belongs inside its scope."""
-        diagonal = backend.to_host(sums.scatter.diagonal())
+    def of(cls, sums: Sums, backend: Backend, components: Components, is_double: bool) -> Self:
+        """This waits for the device, and belongs inside its scope. If the next rows' products are
+        float64 anyway, only faint variances are in doubt."""
+        diagonal, least = backend.to_host(sums.scatter.diagonal()), FAINT if is_double else DOUBTFUL
         varying, k = np.flatnonzero(diagonal > 0), count_of(components, len(diagonal))
-        found = cls(GROWTH * diagonal.clip(0), sums.count, False)
+        found = cls(GROWTH * diagonal.clip(0), sums.count, is_double)
         if isinstance(components, float):  # no kept variance is under the mean of those left out
-            if (1 - components) * diagonal.mean() >= DOUBTFUL * diagonal.max():
+            if (1 - components) * diagonal.mean() >= least * diagonal.max():
                 return replace(found, sound=components)
         # The kth variance is at least the least one of any k columns.
         elif k < len(varying):
-            largest = np.argsort(-diagonal, kind="stable")[:k]
-            if _is_definite(_correlation(sums, backend, largest), DOUBTFUL):
+            largest = np.sort(np.argsort(-diagonal, kind="stable")[:k])
+            if backend.is_definite(correlation(sums, backend, largest), least):
                 return replace(found, sound=components)
-        if _is_definite(correlation := _correlation(sums, backend, varying), DOUBTFUL):
+        if is_double or backend.is_definite(correlation(sums, backend, varying), least):
             return found
-        if (axes := _doubtful_axes(correlation)) is None:
+        if (axes := _doubtful_axes(backend.to_host(correlation(sums, backend, varying)))) is None:
             return replace(found, needs_double=True)
         spread = np.sqrt(diagonal[varying] / float(sums.weight))
         directions, duals = np.zeros((2, len(axes), len(diagonal)))
@@ -101,13 +105,13 @@ class Doubts:
             return self.needs_double
         diagonal = backend.to_host(sums.scatter.diagonal())
         varying = np.flatnonzero(diagonal > 0)
-        correlation, spread = _correlation(sums, backend, varying), np.sqrt(diagonal[varying])
+        matrix, spread = correlation(sums, backend, varying), np.sqrt(diagonal[varying])
         w, u = self.directions[:, varying] * spread, self.duals[:, varying] / spread
         # The error along v scales as |v − WᵀUv|², and each score's variance times its part of v.
-        inner = w @ w.T + np.diag(np.vecdot(w @ correlation, w).clip(0))
-        half = u.T @ (inner @ u / 2 - w)
+        own = np.vecdot(backend.to_host(backend.to_device(w) @ matrix), w).clip(0)
+        half = backend.to_device(u).T @ backend.to_device((w @ w.T + np.diag(own)) @ u / 2 - w)
         share = DOUBTFUL / (2 * GROWTH)
-        return _is_definite(correlation - share * (half + half.T), share - 1e-13)
+        return backend.is_definite(matrix - share * (half + half.T), share - 1e-13)
 
     def sums(
         self, backend: Backend, rows: Matrix, precision: Precision, before: Sums | None, job: int
@@ -128,7 +132,8 @@ class Doubts:
     def noted(self, part: Sums, dtype: DType, precision: Precision) -> Sums:
         """With the noise that may be in it on any backend, so that all of them whiten alike."""
         noise = DOUBLE_NOISE if self.sound is None else arithmetic_noise(dtype, precision)
-        noise = max(noise, part.arithmetic_noise)
+        is_unprobed = self.sound is not None and not is_narrow(roundoff(dtype))
+        noise = max(noise, part.arithmetic_noise, UNPROBED_NOISE * is_unprobed)
         return replace(
             part, arithmetic_noise=noise, input_roundoff=roundoff(dtype), sound=self.sound
         )
@@ -184,46 +189,22 @@ class Doubts:
 NO_DOUBTS, UNKNOWN = Doubts(needs_double=False, sound=0), Doubts()
 
 
-def _correlation(sums: Sums, backend: Backend, columns: HostArray) -> Floats:
-    scatter = sums.scatter
-    if len(columns) < len(scatter) or (np.diff(columns) < 0).any():
-        places = backend.to_device(columns)
-        scatter = backend.xp.take(backend.xp.take(scatter, places, axis=0), places, axis=1)
-    scatter = backend.to_host(scatter)
-    spread = np.sqrt(scatter.diagonal())
-    return np.asarray(scatter / spread / spread[:, None])
-
-
-def _is_definite(matrix: Floats, least: float) -> bool:
-    """Whether every eigenvalue is above `least`."""
-    diagonal = matrix.diagonal().copy()
-    np.fill_diagonal(matrix, diagonal - least)
-    try:
-        with threads.single_threaded_blas(len(matrix) <= 1024):  # or they would spin beside ours
-            np.linalg.cholesky(matrix)
-    except np.linalg.LinAlgError:
-        return False
-    finally:
-        np.fill_diagonal(matrix, diagonal)
-    return True
-
-
-def _doubtful_axes(correlation: Floats) -> Floats | None:
-    """Orthonormal rows whose complement is beyond doubt; or None if they would be too many.
+def _doubtful_axes(matrix: Floats) -> Floats | None:
+    """Of a correlation: orthonormal rows whose complement is beyond doubt, or None if too many.
 
     Pivoting finds columns that are beyond doubt together. The axes span the others' residuals.
     """
     from scipy.linalg import lapack
 
-    d = len(correlation)
-    _, order, rank, _ = lapack.dpstrf(correlation - DOUBTFUL * np.eye(d), tol=DOUBTFUL / 8)
+    d = len(matrix)
+    _, order, rank, _ = lapack.dpstrf(matrix - DOUBTFUL * np.eye(d), tol=DOUBTFUL / 8)
     rank = min(rank, d - 1)
     if d - rank > MOST_SHARE * d:
         return None
     sound, rest = order[:rank] - 1, order[rank:] - 1
     residuals = np.zeros((d, d - rank))
     residuals[rest, np.arange(d - rank)] = 1
-    inner, cross = correlation[np.ix_(sound, sound)], correlation[np.ix_(sound, rest)]
+    inner, cross = matrix[np.ix_(sound, sound)], matrix[np.ix_(sound, rest)]
     residuals[sound] = -np.linalg.solve(inner, cross)
     axes = np.linalg.qr(residuals)[0]
-    return np.asarray((axes @ np.linalg.eigh(axes.T @ correlation @ axes)[1]).T)
+    return np.asarray((axes @ np.linalg.eigh(axes.T @ matrix @ axes)[1]).T)

@@ -154,7 +154,7 @@ class Moments:
                 "device": accumulator.device,
                 "precision": accumulator.precision,
                 "names": accumulator.columns and accumulator.columns.names,
-                "sums": sums and {name: getattr(sums, name) for name in (*STORED, "sound")},
+                "sums": sums and {name: getattr(sums, name) for name in STORED},
             }
         )
 

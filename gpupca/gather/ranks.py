@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gpupca.backends import dispatch
-from gpupca.base.dtypes import FLOAT64, Array, Floats
+from gpupca.base.dtypes import FLOAT64, Array, Floats, is_narrow
 from gpupca.gather.accumulate import Accumulator
+from gpupca.gather.faint import Probe, joined_root, root_of
 from gpupca.gather.placement import Placement
 from gpupca.inputs import ALL, adapt
 from gpupca.sums import Sums, add
@@ -67,7 +68,8 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
     near = torch.device(part.backend.name) if is_on_gpu else near
     weight, width = (part.read(lambda _: sums.weight), len(sums.anchor)) if sums else (0, 0)
     noise = (sums.arithmetic_noise, sums.input_roundoff) if sums else (0, 0)
-    facts = gather([width, is_on_gpu, part.count, float(weight), *noise], group, near)
+    has_root = sums is not None and sums.root is not None
+    facts = gather([width, is_on_gpu, has_root, part.count, float(weight), *noise], group, near)
     if len(widths := sorted({int(d) for d in facts[:, 0] if d})) > 1:
         raise ValueError(f"the ranks' rows have different numbers of columns: {widths}")
     if not widths:
@@ -79,7 +81,7 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
     parts = [
         Sums(int(n), w, anchor, offset, np.zeros(d), float(tau), float(u), sound)
         for (n, w, tau, u), (anchor, offset) in zip(
-            facts[:, 2:], gather(mean, group, near), strict=True
+            facts[:, 3:], gather(mean, group, near), strict=True
         )
     ]
     whole = functools.reduce(add, parts)
@@ -97,6 +99,15 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
     with place.scope():
         whole = whole.map(lambda array: place.backend.to_device(np.asarray(array)))
         whole = replace(whole, scatter=place.backend.fetch(matrix, ALL))
+        if not (needs_root := facts[:, 2].any()) and not is_narrow(whole.input_roundoff):
+            probe, mine = Probe.of(whole, place.backend), part.on_host()
+            is_met = bool(probe and mine and probe.meets_sums(mine))
+            needs_root = gather([is_met], group, near).any()
+        if needs_root:
+            root = root_of(mine) if (mine := part.on_host()) else np.empty((0, d))
+            roots = gather(np.pad(root, [(0, d - len(root)), (0, 0)]), group, near)
+            parts = [replace(each, root=root) for each, root in zip(parts, roots, strict=True)]
+            whole = replace(whole, root=joined_root(whole.map(place.backend.to_host), parts))
     return copy.copy(part).adopt(whole, part.columns.names if part.columns else None, place)
 
 

@@ -46,6 +46,7 @@ def write(
     if sums := with_moments and fitted.gathered and fitted.gathered.on_host():
         settings["moments"] = {name: getattr(sums, name) for name in MOMENTS_SCALARS}
         tensors |= {f"moments.{name}": getattr(sums, name) for name in MOMENTS_TENSORS}
+        tensors |= {} if sums.root is None else {"moments.root": sums.root}
         settings["sound"] = sums.sound
     else:
         basis, gathered = fitted.basis, fitted.gathered
@@ -108,6 +109,8 @@ def read_fitted(file: container.Contents, options: Options, device: str) -> Fitt
         sound = file.settings.get("sound")
         file.require(isinstance(sound, int | float | None), "'sound' is malformed")
         arrays = {name: tensor(f"moments.{name}", axes) for name, axes in MOMENTS_TENSORS.items()}
+        if "moments.root" in file.tensors:
+            arrays["root"] = file.tensor("moments.root", (None, sizes["d"]))
         sums = Sums(**arrays, **file.group("moments", MOMENTS_SCALARS), sound=sound)
         gathered = Accumulator().adopt(sums, columns.names)
     return Fitted(columns, options, device, gathered, basis, _read_preparation(file, sizes["d"]))

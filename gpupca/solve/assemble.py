@@ -7,7 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpupca.backends.protocol import Backend
-from gpupca.base.dtypes import DOUBLE_NOISE, NARROW_NOISE, Array, Floats
+from gpupca.base.dtypes import (
+    DOUBLE_NOISE,
+    NARROW_NOISE,
+    Array,
+    Floats,
+    is_narrow,
+)
 from gpupca.base.ranges import first_true, slices
 from gpupca.gather.accumulate import Accumulator
 from gpupca.inputs import Columns
@@ -78,12 +84,13 @@ class Summary:
         mean = 0.0 if options.center else self.mean * np.sqrt(self.weight / self.divisor)
         return np.asarray((np.hypot(np.sqrt(self.variance), mean) / self.scale(options)) ** 2)
 
-    def hides_small_pairs(self, options: Options, variances: Floats) -> bool:
-        """Whether the last of these is lost in the solver's rounding, but not the matrix's."""
+    def hides_small_pairs(self, options: Options, variances: Floats, has_root: bool) -> bool:
+        """Whether the last of these is lost in the solver's rounding, and yet can be had."""
         if not (len(variances) and variances[-1] < RESOLVED * variances[0]):
             return False
         squares = self.squares(options)
-        return bool(not options.center or squares[squares > 0].min() < 1e-3 * squares.max())
+        is_graded = not options.center or squares[squares > 0].min() < 1e-3 * squares.max()
+        return bool(has_root or is_graded)
 
     def noise_along(self, components: Floats, options: Options) -> tuple[Floats, Floats]:
         """The variance that rounding may have added: of the products, and of the stored rows."""
@@ -93,7 +100,7 @@ class Summary:
             sizes = np.abs(self.mean + np.linspace(-1.7, 1.7, 16)[:, None] * spread)
             steps = 2 * self.input_roundoff * np.exp2(np.floor(np.log2(sizes))) / scale
             stored = np.minimum((steps**2).mean(axis=0) / 12, 1e300) * (spread > 0)
-        tau = max(self.arithmetic_noise, COMPUTED_NOISE * (self.input_roundoff > 1e-10))
+        tau = max(self.arithmetic_noise, COMPUTED_NOISE * is_narrow(self.input_roundoff))
         columns = tau * (spread / scale) ** 2, stored
         products, stored = (np.einsum("kj,kj,j->k", components, components, own) for own in columns)
         return products, stored
@@ -151,7 +158,8 @@ def assemble(
     solver = 16 * EPSILON * largest
     if solved_again:
         own = np.einsum("kj,j->k", np.abs(components), np.sqrt(summary.variance) / scale) ** 2
-        solver = np.minimum(solver, 16 * EPSILON * own + RESOLVED_AGAIN * largest)
+        share = min(16 * EPSILON, summary.arithmetic_noise)
+        solver = np.minimum(solver, share * own + RESOLVED_AGAIN * largest)
     return Basis(
         mean=summary.mean if options.center else np.zeros_like(summary.mean),
         scale=scale,
@@ -179,7 +187,7 @@ def check_resolved(gathered: Accumulator, options: Options, basis: Basis) -> Non
     if (first := first_true(is_lost[: basis.count - options.center])) is not None:
         raise ValueError(
             f"the variance of component {first + 1:,} is too small for these moments, which were "
-            f"gathered in float32 for fewer components; keep at most {first:,}, gather the rows "
+            f"gathered for fewer components; keep at most {first:,}, gather the rows "
             "again for all the components, or pass precision='fast' to accept rough small variances"
         )
 

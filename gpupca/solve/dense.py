@@ -1,10 +1,19 @@
 """The eigenpairs of the d × d covariance, by LAPACK or cuSOLVER."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from gpupca.base.dtypes import Floats
+from gpupca.backends.cpu.backend import CPU
+from gpupca.base.dtypes import DOUBLE_NOISE, ROOT_NOISE, Floats, is_narrow
 from gpupca.gather.accumulate import Accumulator
-from gpupca.solve.assemble import Solution, Summary, assemble, on_the_host
+from gpupca.gather.faint import root_of
+from gpupca.solve.assemble import (
+    RESOLVED,
+    Solution,
+    Summary,
+    assemble,
+    on_the_host,
+    scaled_operator,
+)
 from gpupca.solve.options import Options
 from gpupca.solve.small_pairs import solved_again
 from gpupca.sums import add_outer
@@ -34,11 +43,21 @@ class Dense:
 
         with gathered.scope():
             variances, components = pairs(k)
-            if again := summary.hides_small_pairs(options, variances):
+            has_root = sums.root is not None
+            if again := summary.hides_small_pairs(options, variances, has_root):
                 if k < len(summary.mean):
                     variances, components = pairs(len(summary.mean))
                 times, unit = on_the_host(gathered, summary, options)
-                variances, components = solved_again(times, variances / unit, components, k)
+                tau, squares = DOUBLE_NOISE, summary.squares(options)
+                # The rounding of a null direction would hide tiny columns, or a faint mean.
+                is_steep = squares[squares > 0].min() < 100 * RESOLVED * squares.max()
+                if has_root or is_steep or not (options.center or is_narrow(sums.input_roundoff)):
+                    root, tau = root_of(sums.map(backend.to_host)), ROOT_NOISE
+                    times, _ = scaled_operator(CPU, lambda V: V @ root.T @ root, summary, options)
+                    if summary.arithmetic_noise <= DOUBLE_NOISE:
+                        summary = replace(summary, arithmetic_noise=tau)
+                noise = tau * squares / unit
+                variances, components = solved_again(times, noise, variances / unit, components, k)
                 variances *= unit
         basis = assemble(summary, options, variances, components, again)
         return Solution(basis, gathered.columns, backend.name)

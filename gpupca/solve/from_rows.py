@@ -8,7 +8,7 @@ import numpy as np
 from gpupca.backends import dispatch
 from gpupca.backends.cpu import products, threads
 from gpupca.backends.cpu.backend import CPU
-from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, Floats
+from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, Floats, is_narrow
 from gpupca.gather.passes import Passes
 from gpupca.inputs import ALL, Matrix, Rows
 from gpupca.solve import krylov
@@ -24,6 +24,7 @@ from gpupca.solve.options import Options
 from gpupca.sums import divisor
 
 NARROW_RANGE = 1e-3  # below this share of the largest, a variance needs products in float64
+NULL = 1e-21  # of the total variance: what converged pairs may leave of themselves
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class FromRows:
             pairs = krylov.top_pairs(CPU, multiply, d, k, self.block, self.most_vectors, goal)
             return pairs and (pairs[0] * unit, pairs[1])
 
+        def left_by(vectors: Floats) -> float:
+            multiply, _ = scaled_operator(CPU, passes.times_scatter(sums), summary, options)
+            return squares_left(multiply, vectors, 16)
+
         # On threads, the small products between passes would leave BLAS spinning during the next.
         with CPU.scope(), threads.single_threaded_blas(self.block == products.WIDTH):
             pairs, needs_double = None, True
@@ -68,13 +73,16 @@ class FromRows:
                 pairs = search(passes.times_scatter(sums), krylov.DOUBLE)
             if pairs is None:
                 return None
-            squares = np.sort(summary.squares(options))
-            if pairs[0][-1] < 1e-13 * pairs[0][0] and 0 < squares[-k] < RESOLVED * squares[-1]:
-                return None  # some columns dwarf the others, whose pairs are lost
+            if (is_lost := pairs[0] < 1e-13 * pairs[0][0]).any():
+                squares = np.sort(summary.squares(options))
+                if 0 < squares[-k] < RESOLVED * squares[-1]:
+                    return None  # some columns dwarf the others
+                is_wide = not is_narrow(sums.input_roundoff)
+                if is_wide and left_by(pairs[1][~is_lost]) > NULL**2:
+                    return None  # the lost pairs are faint, and not null
             basis = assemble(summary, options, *pairs)
             if not self.keeps_rows:
-                multiply, _ = scaled_operator(CPU, passes.times_scatter(sums), summary, options)
-                basis = replace(basis, squares_left=squares_left(multiply, basis.components, 16))
+                basis = replace(basis, squares_left=left_by(basis.components))
         return Solution(basis, columns, device)
 
 

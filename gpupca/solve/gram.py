@@ -13,6 +13,7 @@ from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import (
     DOUBLE_NOISE,
     FLOAT64,
+    ROOT_NOISE,
     Array,
     Floats,
     roundoff,
@@ -20,7 +21,7 @@ from gpupca.base.dtypes import (
 from gpupca.base.ranges import slices
 from gpupca.inputs import ALL, Columns, Matrix, Rows, faults
 from gpupca.inputs.spool import Spool
-from gpupca.solve.assemble import Solution, Summary, assemble, squares_left
+from gpupca.solve.assemble import RESOLVED_AGAIN, Solution, Summary, assemble, squares_left
 from gpupca.solve.basis import Basis
 from gpupca.solve.options import Options
 from gpupca.sums import divisor
@@ -91,16 +92,20 @@ def _basis(rows: Matrix, options: Options, backend: Backend) -> Basis:
         return gram
 
     with backend.scope(rows):
-        if not backend.xp.isfinite(gram := gram_without(large := np.empty((0, n)))).all():
+        if not backend.xp.isfinite(gram := gram_without(np.empty((0, n)))).all():
             raise inputs.explain_sums(rows)
         u = roundoff(rows.stored_dtype)
         summary = Summary(n, weight, dof, mean, variance, DOUBLE_NOISE, u)
         variances, vectors = backend.eigh(gram, k := min(n, summary.pairs_needed(options)))
-        if again := summary.hides_small_pairs(options, variances[: n - options.center]):
-            large = vectors[: (count := int(np.sum(variances >= 1e-6 * variances[0])))].copy()
-            variances[count:], vectors[count:] = backend.eigh(
-                gram := gram_without(large), k - count
-            )
+        count, real = 0, variances[: n - options.center]  # centring makes the last one null
+        while summary.hides_small_pairs(options, real[count:], True):
+            if real[count] <= RESOLVED_AGAIN * real[0]:
+                break
+            count += int(np.sum(real[count:] >= 1e-6 * real[count]))
+            gram = gram_without(vectors[:count].copy())
+            variances[count:], vectors[count:] = backend.eigh(gram, k - count)
+        if again := count > 0:
+            summary = replace(summary, arithmetic_noise=ROOT_NOISE)
         unit = summary.total_variance(options) or 1.0
         left = squares_left(
             lambda V: backend.to_host(backend.to_device(V) @ gram) / unit, vectors, 128

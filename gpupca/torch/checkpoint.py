@@ -34,11 +34,17 @@ def packed(state: dict[str, Any], words: int) -> Tensor:
     parts = [state[name] for name in PARTS]
     values = [state[name] for name in NUMBERS]
     values += [max((part[name] for part in parts if part), default=0) for name in NOISES]
-    values += [part[name] if part else 0 for part in parts for name in ("count", "weight")]
+    for part in parts:  # a negative count says that the triangle is a root's, not a scatter's
+        sign = 1 if not part or part["root"] is None else -1
+        values += [sign * part["count"], part["weight"]] if part else [0, 0]
     values += [state["shares"], state["scale"]]
     for part in parts:
         if part and part["count"]:
-            values += [part["anchor"], part["offset"], part["scatter"][_lower(len(part["anchor"]))]]
+            d, root = len(part["anchor"]), part["root"]
+            square = (
+                part["scatter"] if root is None else np.pad(root.T, [(0, 0), (0, d - len(root))])
+            )
+            values += [part["anchor"], part["offset"], square[_lower(d)]]
     used, array = np.hstack(values).view(np.int64), np.zeros(words, np.int64)
     array[1 : 1 + len(used)] = used
     if len(rest := array[1 + len(used) :].view(np.uint8)) >= len(state["exact"]):
@@ -69,10 +75,17 @@ def unpacked(tensor: Tensor, d: int, k: int, words: int) -> dict[str, Any] | Non
     state |= {"shares": take(k), "scale": take(d)} | dict.fromkeys(PARTS)
     for name, (count, weight) in zip(PARTS, sizes, strict=True):
         if count:
-            sums = {"count": int(count), "weight": weight, "anchor": take(d), "offset": take(d)}
+            sums = {
+                "count": int(abs(count)),
+                "weight": weight,
+                "anchor": take(d),
+                "offset": take(d),
+            }
             scatter, lower = np.empty((d, d)), _lower(d)
             scatter[lower] = scatter.T[lower] = take(d * (d + 1) // 2)
-            state[name] = sums | noises | {"scatter": scatter}
+            root = np.triu(scatter) if count < 0 else None
+            scatter = scatter if root is None else root.T @ root
+            state[name] = sums | noises | {"scatter": scatter, "root": root}
     return state | {"exact": rest}
 
 

@@ -117,6 +117,15 @@ def moments_of_activations():
     assert (found["a"].count, Moments().across_ranks().count) == (len(x), 0)
 
 
+def faint_variances():
+    rng = np.random.default_rng(0)
+    plain, axes = rng.standard_normal((600, 8)), np.linalg.qr(rng.standard_normal((8, 8)))[0]
+    for rows in (plain * np.geomspace(1, 1e-9, 8)) @ axes, plain + 1e8 * (np.c_[:600] % world):
+        moments = Moments().update(torch.from_numpy(rows[rank::world]).to(X.device)).across_ranks()
+        expected = np.linalg.svd(rows - rows.mean(axis=0), compute_uv=False) ** 2 / 599
+        np.testing.assert_allclose(PCA().fit_moments(moments).explained_variance_, expected, 1e-3)
+
+
 def small_float32_variances():
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((1800, 16)) * np.append(np.ones(15), 1e-4)
@@ -140,5 +149,6 @@ if __name__ == "__main__":
     ranks_that_disagree()
     groups()
     moments_of_activations()
+    faint_variances()
     small_float32_variances()
     dist.destroy_process_group()

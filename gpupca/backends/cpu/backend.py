@@ -92,6 +92,17 @@ class CpuBackend:
     def inner(self, a: Array, b: Array) -> Array:
         return a @ b.T
 
+    def is_definite(self, matrix: Array, least: float) -> bool:
+        np.fill_diagonal(matrix, matrix.diagonal() - least)
+        if len(matrix) >= LEAN_SOLVE_COLUMNS:
+            from scipy.linalg import lapack
+
+            return not lapack.dpotrf(matrix.T, overwrite_a=True, clean=False)[1]
+        # On one thread, or BLAS's would spin beside ours.
+        with suppress(np.linalg.LinAlgError), threads.single_threaded_blas(len(matrix) <= 1024):
+            return np.linalg.cholesky(matrix) is not None
+        return False
+
     def eigh(self, matrix: Array, k: int, *, overwrite: bool = False) -> tuple[Floats, Floats]:
         d = len(matrix)
         if d < MIN_SUBSET_COLUMNS or (d < LEAN_SOLVE_COLUMNS and not 0 < k <= d // 8):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends import recovery
+from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.cuda import double, sliced
 from gpupca.backends.cuda.blas import multiply
 from gpupca.backends.cuda.card import Block, Card
@@ -125,6 +126,16 @@ class CudaBackend:
         a, b = self.xp.ascontiguousarray(a), self.xp.ascontiguousarray(b)
         multiply(self.xp, a[None], b[None], out[None], flip_b=True)
         return out
+
+    def is_definite(self, matrix: Array, least: float) -> bool:
+        try:
+            with _cupyx().errstate(linalg="raise"):
+                self.xp.linalg.cholesky(matrix - least * self.xp.eye(len(matrix)))
+        except np.linalg.LinAlgError:
+            return False
+        except recovery.SOLVER_FAULTS:
+            return CPU.is_definite(matrix.get(), least)
+        return True
 
     def eigh(self, matrix: Array, k: int, *, overwrite: bool = False) -> tuple[Floats, Floats]:
         def attempt() -> tuple[Floats, Floats]:

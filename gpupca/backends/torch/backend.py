@@ -126,6 +126,10 @@ class TorchBackend:
             return products.matmul(a, b.T)
         return (a.double() @ b.double().T).to(a.dtype)
 
+    def is_definite(self, matrix: Tensor, least: float) -> bool:
+        matrix.diagonal().sub_(least)
+        return not torch.linalg.cholesky_ex(matrix).info
+
     def eigh(self, matrix: Tensor, k: int, *, overwrite: bool = False) -> tuple[Floats, Floats]:
         def attempt() -> tuple[Floats, Floats]:
             values, vectors = torch.linalg.eigh(matrix)

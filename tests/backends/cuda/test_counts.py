@@ -81,7 +81,7 @@ def test_many_chunks_wait_once(simulated, path, X):
 def test_fit_from_the_host(simulated, path, X):
     simulated.tune(transfer_bytes=X.nbytes)
     launched, _, uploads = warm(lambda: Moments().update(np.tile(X, (3, 1))))
-    assert (len(launched) <= 10 * 3, uploads) == (True, 3)
+    assert (len(launched) <= 10 * 3 + 7, uploads) == (True, 3)  # the look for doubts takes 7
 
 
 def test_the_next_block_is_read_while_this_one_is_worked_on(simulated, X, monkeypatch):

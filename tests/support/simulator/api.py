@@ -76,6 +76,15 @@ def from_dlpack(array):
     return ndarray(values, Allocation(high - low, UnownedMemory(low, high - low, array)))
 
 
+def eye(N):
+    return compute(np.eye, N)
+
+
+def cholesky(a):
+    assert state.raise_linalg, "cuSOLVER's failures are ignored outside cupyx.errstate"
+    return store(np.linalg.cholesky(a.get()))
+
+
 def eigh(a):
     assert state.raise_linalg, "cuSOLVER's failures are ignored outside cupyx.errstate"
     values, vectors = np.linalg.eigh(a.get())
@@ -165,6 +174,7 @@ def modules():
         *(
             argpartition,
             copy,
+            eye,
             max,
             concatenate,
             take,
@@ -175,7 +185,7 @@ def modules():
         random=_module("random", seed, standard_normal),
         **{name: _ufunc(name) for name in UFUNCS},
         cuda=cuda,
-        linalg=_module("linalg", eigh),
+        linalg=_module("linalg", cholesky, eigh),
         __version__=state.version,
     )
     return cupy, _module("cupyx", errstate, empty_pinned)
