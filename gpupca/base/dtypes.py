@@ -14,6 +14,7 @@ Precision: TypeAlias = Literal["auto", "double", "fast"]
 
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+EPSILON = float(np.finfo(np.float64).eps)
 # τ, of float32 products; of float64 ones, before and after a look for faint variances; of a root.
 NARROW_NOISE, UNPROBED_NOISE, DOUBLE_NOISE, ROOT_NOISE = 4e-6, 1e-13, 1e-14, 1e-26
 

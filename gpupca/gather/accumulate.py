@@ -48,7 +48,6 @@ class Accumulator:
     may_wait = True  # if not, the owner of sums on a GPU calls `look` when it waits anyway
     is_lean = False  # for one of hundreds: no pool, one triangle, no cache, and no doubts
 
-    _is_deferred = False  # whether a GPU's flags are read later
     _kept: float  # what `forget` has left of the sums, which do not show it yet
     _triangles: Triangles | None
     _pool: Pool | None
@@ -208,7 +207,7 @@ class Accumulator:
     ) -> "Accumulator | None":
         """A copy that has taken the rows; or None, if a flag that it deferred was not good."""
         trial: Accumulator = copy.copy(self)
-        trial._is_deferred, flags = defers, []
+        flags = []
         is_open = not last or rows.shape[0] is None
         job = Extent(self.count + (rows.shape[0] or 0), is_open, self.is_lean)
         for batch in rows.batches():
@@ -217,7 +216,7 @@ class Accumulator:
             if check:
                 check(batch)
             columns = trial._joined(Columns.of(batch), batch.source)
-            good = trial._take(batch, job)
+            good = trial._take(batch, job, defers)
             trial.columns = columns
             if defers and trial.backend is not CPU:
                 flags.append(good)
@@ -229,7 +228,6 @@ class Accumulator:
                 flags.clear()
         if not all(map(trial._is_good, flags)):
             return None
-        trial._is_deferred = False
         if last:
             trial._settle()
         return trial
@@ -248,8 +246,8 @@ class Accumulator:
         rest = self.device, batch.dtype, batch.gpu, batch.shape[1], batch.names
         return batch.stored_dtype, self.precision, *rest
 
-    def _take(self, batch: Matrix, job: Extent) -> Array:
-        """Gives a flag that the batch was finite."""
+    def _take(self, batch: Matrix, job: Extent, defers: bool) -> Array:
+        """Gives a flag that the batch was finite. If it `defers`, a GPU's is read later."""
         if self._pooled(batch):
             return True
         n, kind = batch.shape[0], self._kind_of(batch)
@@ -267,7 +265,7 @@ class Accumulator:
             if not batch.is_sparse and self._multiply(batch, job):
                 return True
         self._settle()
-        return self._add(batch, backend, job.rows, self.precision)
+        return self._add(batch, backend, job.rows, self.precision, defers and backend is not CPU)
 
     def _pooled(self, batch: Matrix) -> bool:
         """Take it into the pool, if there is one with room for its like."""
@@ -366,7 +364,9 @@ class Accumulator:
         """For any variance, and not just for the entries."""
         return self.components != 0 and not self.is_lean
 
-    def _add(self, batch: Matrix, backend: Backend, rows: int, precision: Precision) -> Array:
+    def _add(
+        self, batch: Matrix, backend: Backend, rows: int, precision: Precision, defers: bool = False
+    ) -> Array:
         """Straight into the sums."""
         old, doubts = self._place, self._doubts_for(batch.dtype, precision)
         before = old.moved(self._sums, Placement(backend, batch))
@@ -378,7 +378,6 @@ class Accumulator:
             if doubts is NO_DOUBTS or not (self.may_wait or is_double or backend is CPU):
                 total, good = addition.of(batch, doubts)
             else:
-                defers = self._is_deferred and backend is not CPU
                 total, good, self.doubts = addition.watched(batch, doubts, defers)
             self._sums, self._place, self._total = total, Placement.of(backend, batch), None
         return good

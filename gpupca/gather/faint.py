@@ -14,13 +14,12 @@ import numpy as np
 
 from gpupca.backends.protocol import Affine, Backend
 from gpupca.backends.row_map import AffineMap
-from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT64, Array, Floats, is_narrow, roundoff
+from gpupca.base.dtypes import DOUBLE_NOISE, EPSILON, FLOAT64, Array, Floats, is_narrow, roundoff
 from gpupca.base.ranges import slices
 from gpupca.inputs import ALL, Columns, Matrix
 from gpupca.sums import Sums
 
 FAINT = 1e-11  # of the columns' variance; which leaves room for them to grow before the next look
-EPSILON = float(np.finfo(np.float64).eps)
 BLOCK_VALUES = 1 << 21
 
 

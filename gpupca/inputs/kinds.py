@@ -16,7 +16,7 @@ from gpupca.inputs.cupy_matrix import (
     is_cupy,
     is_cupy_sparse,
 )
-from gpupca.inputs.matrix import ALL, FrameMatrix, Matrix, SparseMatrix, StoredMatrix, unmasked
+from gpupca.inputs.matrix import ALL, FrameMatrix, Matrix, SparseMatrix, unmasked
 
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
 
@@ -102,7 +102,7 @@ def _wrap(data: Any) -> Matrix:
     if hasattr(data, "__dlpack_device__") and not isinstance(data, np.ndarray):
         return _foreign(data)
     if isinstance(getattr(data, "dtype", None), np.dtype) and not isinstance(data, np.ndarray):
-        return StoredMatrix(data) if len(data.shape) == 2 else Matrix(unmasked(data))
+        return Matrix(data if len(data.shape) == 2 else unmasked(data))
     return Matrix(unmasked(data))
 
 

@@ -29,7 +29,8 @@ def unmasked(values: Any) -> HostArray:
 
 
 class Matrix:
-    """A batch: a NumPy array, or by subclass another kind. Weights are the one 1-D use."""
+    """A batch: an array that slices to NumPy's, as h5py's and Zarr's do too; or by subclass another
+    kind. Weights are the one 1-D use."""
 
     gpu: int | None = None  # the CUDA device that holds the data
     stream_id: int | None = None  # of the stream that it is being used on there
@@ -58,7 +59,8 @@ class Matrix:
 
     def host(self, rows: slice, columns: slice = ALL) -> HostArray:
         """A part as a NumPy array: a view where that is possible."""
-        return np.asarray(self._part(rows, columns))
+        part = self._part(rows, columns)
+        return part if type(part) is np.ndarray else unmasked(part)
 
     def pick(self, numbers: Array) -> Array:
         """The rows of these rising numbers, as a NumPy array. No others are read."""
@@ -155,13 +157,6 @@ class ChangedWhenRead(Matrix):
 
     def section(self, rows: slice) -> Self:
         return type(self)(self._rows.section(rows), self._change).labelled_as(self, rows)
-
-
-class StoredMatrix(Matrix):
-    """An array that is read when it is sliced, such as h5py's or Zarr's."""
-
-    def host(self, rows: slice, columns: slice = ALL) -> HostArray:
-        return unmasked(self._part(rows, columns))
 
 
 class SparseMatrix(Matrix):

@@ -29,8 +29,9 @@ from gpupca.model.attributes import FittedAttributes
 from gpupca.model.fitted import Fitted
 from gpupca.model.likelihood import LogDensity
 from gpupca.model.quantize import KINDS, REACH, Quantizer
-from gpupca.solve.assemble import Solution, check_resolved, with_squares_left
+from gpupca.solve.assemble import Solution, check_resolved
 from gpupca.solve.basis import Basis
+from gpupca.solve.operators import with_squares_left
 from gpupca.solve.options import Options, Whiten, checked_flag, gathering_precision, is_count
 from gpupca.solve.run import plan_of_rows, solve_rows, solve_sums
 
@@ -199,8 +200,7 @@ class PCA(FittedAttributes):
         options = self._options()
         own = self._configure(Accumulator(), options).plus(accumulator_of(copy.copy(moments)))
         found = solve_sums(own, options)
-        if self.precision != "fast":
-            check_resolved(own, options, found.basis)
+        check_resolved(own, options, found.basis)
         if self.missing == "mean" and self.normalize:
             raise ValueError("the moments of unit rows lack the means that missing='mean' needs")
         fill = Fill(moments_of(own).mean, 0) if self.missing == "mean" else None

@@ -24,7 +24,7 @@ def _as_linear(fitted: Fitted, library: str) -> tuple[HostArray, HostArray]:
     """W and b of Wx + b, in float32; or a refusal, if that would not give the model's scores."""
     _refuse_fill(fitted, library)
     basis, affine = fitted.basis, fitted.affine()
-    spread = np.sqrt((basis.variances / (basis.divisors**2 if basis.whiten else 1)).max(initial=0))
+    spread = np.sqrt(basis.score_variances.max(initial=0))
     cancelled = np.linalg.norm(affine.before[:, None] * affine.matrix, axis=0).max(initial=0)
     if 4 * roundoff(FLOAT32) * cancelled > MOST_ERROR * spread > 0:
         raise ValueError(

@@ -49,8 +49,7 @@ class Fitted:
         if self.solved is None:
             with lock_of(gathered := self.gathered_to("be solved")):
                 basis = solve_sums(gathered, self.options).basis
-                if gathered.precision != "fast":
-                    check_resolved(gathered, self.options, basis)
+                check_resolved(gathered, self.options, basis)
                 self.solved = basis
         return self.solved
 

@@ -8,10 +8,11 @@ from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.missing import Fill
 from gpupca.gather.preparation import Preparation
 from gpupca.io import container
+from gpupca.io.marks import check_replaceable
 from gpupca.io.paths import PathLike
 from gpupca.model.fitted import Fitted
-from gpupca.solve.assemble import with_squares_left
 from gpupca.solve.basis import Basis
+from gpupca.solve.operators import with_squares_left
 from gpupca.solve.options import Options
 from gpupca.sums import Sums
 
@@ -35,6 +36,7 @@ MOMENTS_TENSORS = {"weight": "", "anchor": "d", "offset": "d", "scatter": "dd"}
 def write(
     path: PathLike, parameters: dict[str, Any], fitted: Fitted, with_moments: bool, overwrite: bool
 ) -> None:
+    check_replaceable(path, KIND, overwrite)  # before a solve that may be long
     tensors = {name: getattr(fitted.basis, name) for name in BASIS_TENSORS}
     if fitted.basis.is_constant is not None:
         tensors["is_constant"] = fitted.basis.is_constant
@@ -62,7 +64,7 @@ def write(
         cells = preparation.fill.cells if preparation.fill else 0
         settings["preparation"] = {"normalize": preparation.normalize, "filled": cells}
         tensors |= {"fill": preparation.fill.means} if preparation.fill else {}
-    container.write(path, KIND, version, settings, tensors, overwrite)
+    container.write(path, KIND, version, settings, tensors, overwrite=True)
 
 
 def read_parameters(file: container.Contents) -> dict[str, Any]:

@@ -41,8 +41,7 @@ class Quantizer:
         self._is_bits = kind == "bits"
         self.width = ceil_div(k, 8) if self._is_bits else k
         self.dtype: DType = np.dtype(np.uint8 if self._is_bits else np.int8)
-        variances = basis.variances / basis.divisors**2 if basis.whiten else basis.variances
-        variance = variances.sum() / k or 1.0
+        variance = basis.score_variances.sum() / k or 1.0
         # For each unit of the map's.
         self._steps = np.float32(127 / (reach or REACH) * (k**0.5 if normalize else 1))
         rotated = replace(affine, matrix=affine.matrix @ rotation(k) / np.sqrt(variance))

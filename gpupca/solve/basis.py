@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupca.backends.protocol import Affine
-from gpupca.base.dtypes import Floats
+from gpupca.base.dtypes import EPSILON, Floats
 from gpupca.solve.options import Whiten
 
 FOLDING_LIMIT = 4  # how many deviations of a score the mean may add before it must be subtracted
@@ -45,6 +45,11 @@ class Basis:
         shrunk = (1 - self.shrinkage) * self.variances + self.shrinkage * mean_variance
         is_dropped = self.is_noise & (self.shrinkage * mean_variance == 0)
         return np.where(is_dropped, np.inf, np.sqrt(shrunk + self.eps))
+
+    @property
+    def score_variances(self) -> Floats:
+        """Of the fitted rows, before ZCA turns them back."""
+        return self.variances / self.divisors**2 if self.whiten else self.variances
 
     @property
     def shares(self) -> Floats:
@@ -102,7 +107,7 @@ class Basis:
 
     def invertible_variances(self) -> tuple[Floats, float]:
         """Zeros are raised to the rounding level, so that a singular model still scores."""
-        least = float(np.finfo(np.float64).eps) * (self.total_variance or 1.0)
+        least = EPSILON * (self.total_variance or 1.0)
         noise = max(self.noise_variance, least)
         return np.maximum(self.variances, noise), noise
 

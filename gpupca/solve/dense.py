@@ -6,16 +6,11 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.base.dtypes import DOUBLE_NOISE, ROOT_NOISE, Floats, is_narrow
 from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.faint import root_of
-from gpupca.solve.assemble import (
-    RESOLVED,
-    Solution,
-    Summary,
-    assemble,
-    on_the_host,
-    scaled_operator,
-)
+from gpupca.solve.assemble import Solution, assemble
+from gpupca.solve.operators import on_the_host, scaled_operator
 from gpupca.solve.options import Options
 from gpupca.solve.small_pairs import solved_again
+from gpupca.solve.summary import RESOLVED, Summary
 from gpupca.sums import add_outer
 
 

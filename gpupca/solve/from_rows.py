@@ -12,15 +12,10 @@ from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, Floats, is_narrow
 from gpupca.gather.passes import Passes
 from gpupca.inputs import ALL, Matrix, Rows
 from gpupca.solve import krylov
-from gpupca.solve.assemble import (
-    RESOLVED,
-    Solution,
-    Summary,
-    assemble,
-    scaled_operator,
-    squares_left,
-)
+from gpupca.solve.assemble import Solution, assemble
+from gpupca.solve.operators import scaled_operator, squares_left
 from gpupca.solve.options import Options
+from gpupca.solve.summary import RESOLVED, Summary
 from gpupca.sums import divisor
 
 NARROW_RANGE = 1e-3  # below this share of the largest, a variance needs products in float64

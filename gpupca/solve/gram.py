@@ -21,9 +21,11 @@ from gpupca.base.dtypes import (
 from gpupca.base.ranges import slices
 from gpupca.inputs import ALL, Columns, Matrix, Rows, faults
 from gpupca.inputs.spool import Spool
-from gpupca.solve.assemble import RESOLVED_AGAIN, Solution, Summary, assemble, squares_left
+from gpupca.solve.assemble import Solution, assemble
 from gpupca.solve.basis import Basis
+from gpupca.solve.operators import squares_left
 from gpupca.solve.options import Options
+from gpupca.solve.summary import RESOLVED_AGAIN, Summary
 from gpupca.sums import divisor
 
 BLOCK_VALUES = 1 << 22

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from gpupca.gather.accumulate import Accumulator
 from gpupca.solve import krylov
-from gpupca.solve.assemble import Solution, Summary, assemble, scaled_operator
+from gpupca.solve.assemble import Solution, assemble
+from gpupca.solve.operators import scaled_operator
 from gpupca.solve.options import Options
+from gpupca.solve.summary import Summary
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from gpupca.base.dtypes import Floats
-from gpupca.solve.assemble import RESOLVED, RESOLVED_AGAIN
 from gpupca.solve.krylov import Operator
+from gpupca.solve.summary import RESOLVED, RESOLVED_AGAIN
 
 
 def solved_again(

@@ -1,0 +1,91 @@
+"""What a solve needs to know about the rows, besides their scatter."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpupca.base.dtypes import (
+    Floats,
+    is_narrow,
+)
+from gpupca.gather.accumulate import Accumulator
+from gpupca.solve.options import Options
+
+# Of the largest variance. An eigensolver resolves the first; once its small pairs have been solved
+# again, where columns differ in scale, the second.
+RESOLVED, RESOLVED_AGAIN = 1e-11, 1e-40
+COMPUTED_NOISE = 1e-12  # of float32 rows' variance, from the sums that made them, as in a network
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    count: int
+    weight: float
+    divisor: float
+    mean: Floats  # (d,)
+    variance: Floats  # (d,), over `divisor`
+    arithmetic_noise: float
+    input_roundoff: float
+
+    @classmethod
+    def of(cls, gathered: Accumulator, options: Options) -> "Summary":
+        divisor, sums = gathered.divisor(options.ddof), gathered.total()
+        assert sums is not None
+        return cls(
+            gathered.count,
+            gathered.weight,
+            divisor,
+            gathered.read(lambda sums: sums.mean),
+            gathered.read(lambda sums: sums.scatter.diagonal() / divisor),
+            sums.noise_for(options.kept),
+            sums.input_roundoff,
+        )
+
+    @property
+    def max_rank(self) -> int:
+        return min(len(self.mean), max(self.count, int(self.weight)))
+
+    def scale(self, options: Options) -> Floats:
+        return np.sqrt(np.where((self.variance > 0) & options.standardize, self.variance, 1.0))
+
+    def total_variance(self, options: Options) -> float:
+        """The trace of the matrix to be solved."""
+        scale = self.scale(options)
+        with np.errstate(over="ignore"):
+            spread, mean = np.sqrt(self.variance) / scale, self.mean / scale
+            about_origin = 0.0 if options.center else mean @ mean * (self.weight / self.divisor)
+        if not np.isfinite(about_origin):
+            raise ValueError("the squares of the mean overflow float64; scale the values down")
+        return float(spread @ spread + about_origin)
+
+    def squares(self, options: Options) -> Floats:
+        """The diagonal of the matrix to be solved."""
+        mean = 0.0 if options.center else self.mean * np.sqrt(self.weight / self.divisor)
+        return np.asarray((np.hypot(np.sqrt(self.variance), mean) / self.scale(options)) ** 2)
+
+    def hides_small_pairs(self, options: Options, variances: Floats, has_root: bool) -> bool:
+        """Whether the last of these is lost in the solver's rounding, and yet can be had."""
+        if not (len(variances) and variances[-1] < RESOLVED * variances[0]):
+            return False
+        squares = self.squares(options)
+        is_graded = not options.center or squares[squares > 0].min() < 1e-3 * squares.max()
+        return bool(has_root or is_graded)
+
+    def noise_along(self, components: Floats, options: Options) -> tuple[Floats, Floats]:
+        """The variance that rounding may have added: of the products, and of the stored rows."""
+        scale, spread = self.scale(options), np.sqrt(self.variance)
+        with np.errstate(over="ignore", divide="ignore"):
+            # A value is rounded evenly within a step that goes by its power of two.
+            sizes = np.abs(self.mean + np.linspace(-1.7, 1.7, 16)[:, None] * spread)
+            steps = 2 * self.input_roundoff * np.exp2(np.floor(np.log2(sizes))) / scale
+            stored = np.minimum((steps**2).mean(axis=0) / 12, 1e300) * (spread > 0)
+        tau = max(self.arithmetic_noise, COMPUTED_NOISE * is_narrow(self.input_roundoff))
+        columns = tau * (spread / scale) ** 2, stored
+        products, stored = (np.einsum("kj,kj,j->k", components, components, own) for own in columns)
+        return products, stored
+
+    def pairs_needed(self, options: Options) -> int:
+        options.check_rank(self.max_rank, f"min(n_samples, n_features)={self.max_rank}")
+        if options.n_components == "mle" and self.max_rank < len(self.mean):
+            raise ValueError("n_components='mle' is only supported if n_samples >= n_features")
+        return self.max_rank if options.count is None else options.count
