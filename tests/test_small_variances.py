@@ -315,3 +315,29 @@ def test_faint_variances_are_refused_where_they_were_not_gathered(rng):
     rows = scipy.sparse.csr_matrix(X * (np.arange(4100) < 9))
     with pytest.raises(RuntimeError, match="keep fewer"):
         PCA(3, moments=False).fit(rows)
+
+
+@pytest.mark.parametrize(("shape", "k"), [((40, 4200), 3), ((300, 1600), 3), ((900, 600), 2)])
+def test_wide_rows_with_one_that_dwarfs_the_rest(rng, shape, k):
+    X = rng.normal(size=shape).astype(np.float32)
+    X[7] *= 1e9
+    np.testing.assert_allclose(PCA(k).fit(X).explained_variance_, true_variances(X)[:k], rtol=2e-3)
+
+
+@pytest.mark.parametrize("length", [30, 1e5])
+def test_a_layer_that_could_not_look_refuses_what_it_lost(card, rng, length):
+    import torch
+
+    from gpupca.torch import PCALayer
+
+    X = rotated(rng, 600, np.linspace(1, 0.3, 16)).astype(np.float32)
+    X[400] *= length
+    layer, (first, second) = PCALayer(16, 4), map(card.put_tensor, torch.from_numpy(X).split(300))
+    layer.fit([first]).update(second)
+    if length == 30:
+        found = layer.solve().to_pca().explained_variance_
+        np.testing.assert_allclose(found, true_variances(X)[:4], rtol=2e-3)
+        return
+    for _ in range(2):
+        with pytest.raises(ValueError, match="too small for these moments"):
+            layer.solve()

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -27,7 +28,7 @@ from gpupca.base.dtypes import (
 )
 from gpupca.gather.addition import Addition
 from gpupca.gather.doubts import NO_DOUBTS, UNKNOWN, Components, Doubts
-from gpupca.gather.faint import Probe, rooted
+from gpupca.gather.faint import FAINT, Probe, rooted
 from gpupca.gather.placement import Placement
 from gpupca.gather.pool import Pool, capacity_for
 from gpupca.inputs import ALL, Columns, Matrix, Rows
@@ -95,11 +96,17 @@ class Accumulator:
         self.components = components
 
     def look(self) -> None:
-        """Renew `doubts`, for which this waits."""
+        """Renew `doubts`, for which this waits. Variances that the old ones lost are disowned."""
         self._settle()
-        if self._sums is not None:
-            with self.scope():
-                self.doubts = Doubts.of(self._sums, self.backend, self.components, False)
+        if (sums := self._sums) is None:
+            return
+        with self.scope():
+            doubts_of = partial(Doubts.of, sums, self.backend, self.components)
+            old, self.doubts = self.doubts, doubts_of()
+            is_whole = self.doubts.are_none or old.were_enough(sums, self.backend)
+            if not (is_whole or doubts_of(10 * NARROW_NOISE).are_none):
+                noise = max(sums.arithmetic_noise, NARROW_NOISE)
+                self._start_from(replace(sums, arithmetic_noise=noise, sound=0), self._place)
 
     def hold(self, rows: Matrix) -> None:
         """Start from a copy of finite rows, to be multiplied only if their sums are ever read."""
@@ -133,7 +140,7 @@ class Accumulator:
             if not good:
                 raise ValueError("the sum of these moments overflows float64")
             if mine is not None and self._cares:
-                is_sound = Doubts.of(both, place.backend, self.components, True).sound is not None
+                is_sound = Doubts.of(both, place.backend, self.components, FAINT).sound is not None
                 probe = None if is_sound else Probe.of(both, place.backend)
                 both = rooted(both, place.backend, probe, [mine, given])
         result._start_from(both, place)  # noqa: SLF001

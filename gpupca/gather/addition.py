@@ -6,8 +6,8 @@ import numpy as np
 
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import DOUBLE_NOISE, NARROW_NOISE, Array, Precision
-from gpupca.gather.doubts import UNKNOWN, Components, Doubts, count_of
-from gpupca.gather.faint import Probe, rooted
+from gpupca.gather.doubts import DOUBTFUL, UNKNOWN, Components, Doubts, count_of
+from gpupca.gather.faint import FAINT, Probe, rooted
 from gpupca.inputs import Matrix
 from gpupca.sums import Sums, fewest
 
@@ -82,7 +82,8 @@ class Addition:
         return total, True, doubts
 
     def _looked_at(self, total: Sums, rows: Matrix, doubts: Doubts) -> tuple[Sums, Doubts]:
-        found = Doubts.of(total, self.backend, self.components, self.is_double)
+        least = FAINT if self.is_double else DOUBTFUL
+        found = Doubts.of(total, self.backend, self.components, least)
         if (doubts.are_none or self.is_double) and found.sound is not None:
             earlier = [total.sound] * (total.arithmetic_noise > DOUBLE_NOISE)
             noise = found.noted(total, rows.stored_dtype, self.precision).arithmetic_noise
@@ -94,7 +95,7 @@ class Addition:
         total = self.of(rows, UNKNOWN)[0]
         # More than a few doubts would not become a few by exact products.
         return total, found if found.needs_double else Doubts.of(
-            total, self.backend, self.components, False
+            total, self.backend, self.components
         )
 
     def _probed(self, total: Sums, rows: Matrix) -> tuple[Sums, Probe | None]:

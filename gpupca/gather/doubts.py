@@ -64,10 +64,12 @@ class Doubts:
     probe: Probe | None = None  # for the next rows, if the sums show nothing in some direction
 
     @classmethod
-    def of(cls, sums: Sums, backend: Backend, components: Components, is_double: bool) -> Self:
-        """This waits for the device, and belongs inside its scope. If the next rows' products are
-        float64 anyway, only faint variances are in doubt."""
-        diagonal, least = backend.to_host(sums.scatter.diagonal()), FAINT if is_double else DOUBTFUL
+    def of(
+        cls, sums: Sums, backend: Backend, components: Components, least: float = DOUBTFUL
+    ) -> Self:
+        """This waits for the device, and belongs inside its scope. `least` is `FAINT` if the next
+        rows' products are float64 anyway."""
+        diagonal, is_double = backend.to_host(sums.scatter.diagonal()), least == FAINT
         varying, k = np.flatnonzero(diagonal > 0), count_of(components, len(diagonal))
         found = cls(GROWTH * diagonal.clip(0), sums.count, is_double)
         if isinstance(components, float):  # no kept variance is under the mean of those left out

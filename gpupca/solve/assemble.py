@@ -86,8 +86,8 @@ def check_resolved(gathered: Accumulator, options: Options, basis: Basis) -> Non
     if (first := first_true(is_lost[: basis.count - options.center])) is not None:
         raise ValueError(
             f"the variance of component {first + 1:,} is too small for these moments, which were "
-            f"gathered for fewer components; keep at most {first:,}, gather the rows "
-            "again for all the components, or pass precision='fast' to accept rough small variances"
+            f"gathered for larger ones; keep at most {first:,}, gather the rows again, or pass "
+            "precision='fast' to accept rough small variances"
         )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from gpupca.backends import dispatch
 from gpupca.backends.cpu import products, threads
 from gpupca.backends.cpu.backend import CPU
-from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, Floats, is_narrow
+from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, Floats
 from gpupca.gather.passes import Passes
 from gpupca.inputs import ALL, Matrix, Rows
 from gpupca.solve import krylov
@@ -72,8 +72,7 @@ class FromRows:
                 squares = np.sort(summary.squares(options))
                 if 0 < squares[-k] < RESOLVED * squares[-1]:
                     return None  # some columns dwarf the others
-                is_wide = not is_narrow(sums.input_roundoff)
-                if is_wide and left_by(pairs[1][~is_lost]) > NULL**2:
+                if left_by(pairs[1][~is_lost]) > NULL**2:
                     return None  # the lost pairs are faint, and not null
             basis = assemble(summary, options, *pairs)
             if not self.keeps_rows:

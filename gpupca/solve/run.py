@@ -62,8 +62,8 @@ def solve_rows(
     if found is None and not plan.of_sums:
         raise RuntimeError(
             f"the top {options.count:,} components did not converge in {planning.MOST_PASSES:,} "
-            "passes over the rows; check that they are the same on each pass, or keep "
-            "fewer components, or standardize if some columns dwarf the others"
+            "passes over the rows, or the last are too small beside the first; check that the rows "
+            "are the same on each pass, keep fewer components, or standardize"
         )
     return found
 

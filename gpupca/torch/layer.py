@@ -25,6 +25,7 @@ from gpupca.gather.preparation import Preparation
 from gpupca.inputs import adapt
 from gpupca.model.estimator import PCA, fitted_of
 from gpupca.model.fitted import Fitted
+from gpupca.solve.assemble import check_resolved
 from gpupca.solve.options import Options, Whiten, gathering_precision, is_count
 from gpupca.solve.run import solve_sums
 from gpupca.sums import checked_keep
@@ -338,7 +339,10 @@ class PCALayer(Checkpointed):
         self._ledger.shared.skipped = 0
         if self._ledger.shared.backend is not CPU:  # where gathering cannot look for itself
             self._ledger.shared.look()
-        basis = solve_sums(total.near(adapt(self.weight)), self._options_for(total)).basis
+            total = self._ledger.total()
+        options = self._options_for(total)
+        basis = solve_sums(total.near(adapt(self.weight)), options).basis
+        check_resolved(total, options, basis)
         last = on_host(self.weight) if align and self._is_solved() else None
         values = self._buffer_values(
             basis.projection() if last is None else weights.aligned(basis, last)
