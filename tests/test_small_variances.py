@@ -341,3 +341,21 @@ def test_a_layer_that_could_not_look_refuses_what_it_lost(card, rng, length):
     for _ in range(2):
         with pytest.raises(ValueError, match="too small for these moments"):
             layer.solve()
+
+
+@pytest.mark.parametrize(
+    ("shape", "k"), [((400, 6), 1), ((400, 6), 3), ((400, 6), 6), ((300, 1600), 1), ((30, 4200), 1)]
+)
+def test_a_huge_column_hides_neither_the_noise_variance_nor_the_likelihood(rng, tmp_path, shape, k):
+    X = rng.normal(size=shape) * np.r_[1e9, np.linspace(1, 0.1, shape[1] - 1)]
+    variances, axes = true_variances(X), np.linalg.svd(X - X.mean(axis=0), False)[2][:k]
+    noise = variances[k:].sum() / max(len(variances) - k, 1)
+    scores = (X - X.mean(axis=0)) @ axes.T
+    rest = ((X - X.mean(axis=0) - scores @ axes) ** 2).sum(axis=1)
+    twice = (scores**2 / variances[:k]).sum(axis=1) + np.log(variances[:k]).sum()
+    twice += rest / noise + (shape[1] - k) * np.log(noise) if noise else 0
+    PCA(k).fit(X).save(tmp_path / "model", moments=False)
+    for pca in gpupca.load(tmp_path / "model"), PCA(max(k, 4)).fit(X).truncate(k):
+        assert pca.noise_variance_ == pytest.approx(noise, 1e-4)
+        expected = -(twice + shape[1] * np.log(2 * np.pi)) / 2
+        np.testing.assert_allclose(pca.score_samples(X), expected, rtol=1e-4)

@@ -45,6 +45,8 @@ def write(
         "feature_names": fitted.columns.names,
         "basis": {name: getattr(fitted.basis, name) for name in BASIS_SCALARS},
     }
+    if fitted.basis.variance_left is not None:
+        settings["remaining"] = {"variance": fitted.basis.variance_left}
     if sums := with_moments and fitted.gathered and fitted.gathered.on_host():
         settings["moments"] = {name: getattr(sums, name) for name in MOMENTS_SCALARS}
         tensors |= {f"moments.{name}": getattr(sums, name) for name in MOMENTS_TENSORS}
@@ -99,11 +101,13 @@ def read_fitted(file: container.Contents, options: Options, device: str) -> Fitt
     file.require((tensors["variances"] >= 0).all(), "a variance is negative")
     constant = tensor("is_constant", "d") if "is_constant" in file.tensors else None
     left = file.group("left_out", {"squares": float}) if "left_out" in file.settings else {}
+    rest = file.group("remaining", {"variance": float}) if "remaining" in file.settings else {}
     basis = Basis(
         **tensors,
         **file.group("basis", BASIS_SCALARS),
         squares_left=left.get("squares"),
         is_constant=constant,
+        variance_left=rest.get("variance"),
     )
 
     gathered = None

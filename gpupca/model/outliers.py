@@ -155,8 +155,8 @@ def _powers_left(fitted: Fitted, basis: Basis) -> tuple[float, float, float]:
     """θ₁, θ₂ / θ₁² and θ₃ / θ₁³."""
     components, left_out = basis.components, max(basis.max_rank - len(basis.variances), 1)
     if fitted.gathered is None:
-        first = max(basis.total_variance - basis.variances.sum(), 0)
-        if first < 1e-12 * basis.total_variance and basis.squares_left:  # the difference cancels
+        first = basis.remaining
+        if first < 1e-12 * basis.total_variance and basis.squares_left:  # a difference cancels
             return (
                 basis.total_variance * (left_out * basis.squares_left) ** 0.5,
                 1 / left_out,

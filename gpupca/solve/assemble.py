@@ -38,13 +38,11 @@ def assemble(
     """Choose how many eigenpairs to keep, fix their signs, and mark those that are only noise."""
     scale, total = summary.scale(options), summary.total_variance(options)
     variances = np.maximum(variances, 0)
-    k = len(variances)
+    k = min(len(variances), summary.pairs_needed(options))
     if options.n_components == "mle":
         k = most_likely_rank(variances, summary.weight)
     elif options.n_components is not None and options.count is None:
         k = components_for_share(variances, total, float(options.n_components))
-    kept = components if k >= len(components) else components[:k].copy()
-    variances, components = variances[:k].copy(), _with_fixed_signs(np.ascontiguousarray(kept))
 
     # The noise floor of docs/precision.md: from the products, the stored rows, and the solver.
     products, stored = summary.noise_along(components, options)
@@ -57,12 +55,16 @@ def assemble(
         own = np.einsum("kj,j->k", np.abs(components), np.sqrt(summary.variance) / scale) ** 2
         share = min(16 * EPSILON, summary.arithmetic_noise)
         solver = np.minimum(solver, share * own + RESOLVED_AGAIN * largest)
+    is_noise = variances <= products + margin * stored + solver
+    kept = components if k >= len(components) else components[:k].copy()
+    is_whole = solved_again and len(variances) >= summary.max_rank
     return Basis(
         mean=summary.mean if options.center else np.zeros_like(summary.mean),
         scale=scale,
-        components=components,
-        variances=variances,
-        is_noise=variances <= products + margin * stored + solver,
+        components=_with_fixed_signs(np.ascontiguousarray(kept)),
+        variances=variances[:k].copy(),
+        is_noise=is_noise[:k].copy(),
+        variance_left=float(variances[k:] @ ~is_noise[k:]) if is_whole else None,
         is_constant=is_constant if is_constant.any() else None,
         total_variance=total,
         max_rank=summary.max_rank,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupca.backends.protocol import Affine
-from gpupca.base.dtypes import EPSILON, Floats
+from gpupca.base.dtypes import DOUBLE_NOISE, EPSILON, Floats
 from gpupca.solve.options import Whiten
 
 FOLDING_LIMIT = 4  # how many deviations of a score the mean may add before it must be subtracted
@@ -32,6 +32,7 @@ class Basis:
     # Σ (λ / total)² over the directions left out, where no moments are kept that could tell.
     squares_left: float | None = None
     is_constant: NDArray[np.bool_] | None = None  # (d,), the columns that stayed at `mean`, if any
+    variance_left: float | None = None  # Σ λ over those left out, where the total would hide it
 
     @property
     def width(self) -> int:
@@ -56,17 +57,26 @@ class Basis:
         return self.variances / (self.total_variance or 1.0)
 
     @property
+    def remaining(self) -> float:
+        """The variance of the directions left out."""
+        if self.variance_left is not None:
+            return self.variance_left
+        difference = self.total_variance - float(self.variances.sum())
+        is_shown = difference > DOUBLE_NOISE * self.total_variance
+        return difference if is_shown and len(self.variances) < self.max_rank else 0.0
+
+    @property
     def noise_variance(self) -> float:
         """The mean variance of the directions left out."""
         left_out = self.max_rank - len(self.variances)
-        remaining = max(self.total_variance - float(self.variances.sum()), 0.0)
-        return remaining / left_out if left_out > 0 else 0.0
+        return self.remaining / left_out if left_out > 0 else 0.0
 
     def truncate(self, k: int) -> Self:
-        left = self.squares_left
+        left, dropped = self.squares_left, float(self.variances[k:] @ ~self.is_noise[k:])
         return replace(
             self,
             squares_left=None if left is None else left + float(np.sum(self.shares[k:] ** 2)),
+            variance_left=None if self.variance_left is None else self.variance_left + dropped,
             mean=self.mean.copy(),
             scale=self.scale.copy(),
             components=self.components[:k].copy(),
@@ -108,8 +118,8 @@ class Basis:
     def invertible_variances(self) -> tuple[Floats, float]:
         """Zeros are raised to the rounding level, so that a singular model still scores."""
         least = EPSILON * (self.total_variance or 1.0)
-        noise = max(self.noise_variance, least)
-        return np.maximum(self.variances, noise), noise
+        lowest = np.maximum(self.noise_variance, least * (self.is_noise | (self.variances == 0)))
+        return np.maximum(self.variances, lowest), self.noise_variance or least
 
     def _spectral(self, along: Floats, elsewhere: float) -> Floats:
         k, d = self.components.shape

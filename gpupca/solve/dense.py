@@ -52,7 +52,7 @@ class Dense:
                     if summary.arithmetic_noise <= DOUBLE_NOISE:
                         summary = replace(summary, arithmetic_noise=tau)
                 noise = tau * squares / unit
-                variances, components = solved_again(times, noise, variances / unit, components, k)
+                variances, components = solved_again(times, noise, variances / unit, components)
                 variances *= unit
         basis = assemble(summary, options, variances, components, again)
         return Solution(basis, gathered.columns, backend.name)

@@ -68,12 +68,14 @@ class FromRows:
                 pairs = search(passes.times_scatter(sums), krylov.DOUBLE)
             if pairs is None:
                 return None
-            if (is_lost := pairs[0] < 1e-13 * pairs[0][0]).any():
-                squares = np.sort(summary.squares(options))
-                if 0 < squares[-k] < RESOLVED * squares[-1]:
-                    return None  # some columns dwarf the others
-                if left_by(pairs[1][~is_lost]) > NULL**2:
-                    return None  # the lost pairs are faint, and not null
+            squares, is_lost = np.sort(summary.squares(options)), pairs[0] < 1e-13 * pairs[0][0]
+            if (
+                summary.leaves_little(options, pairs[0])
+                and 0 < squares[-k - 1] < RESOLVED * squares[-1]
+            ):
+                return None  # some columns dwarf the others
+            if is_lost.any() and left_by(pairs[1][~is_lost]) > NULL**2:
+                return None  # the lost pairs are faint, and not null
             basis = assemble(summary, options, *pairs)
             if not self.keeps_rows:
                 basis = replace(basis, squares_left=left_by(basis.components))

@@ -25,7 +25,7 @@ from gpupca.solve.assemble import Solution, assemble
 from gpupca.solve.basis import Basis
 from gpupca.solve.operators import squares_left
 from gpupca.solve.options import Options
-from gpupca.solve.summary import RESOLVED_AGAIN, Summary
+from gpupca.solve.summary import RESOLVED, RESOLVED_AGAIN, Summary
 from gpupca.sums import divisor
 
 BLOCK_VALUES = 1 << 22
@@ -99,10 +99,10 @@ def _basis(rows: Matrix, options: Options, backend: Backend) -> Basis:
         u = roundoff(rows.stored_dtype)
         summary = Summary(n, weight, dof, mean, variance, DOUBLE_NOISE, u)
         variances, vectors = backend.eigh(gram, k := min(n, summary.pairs_needed(options)))
+        if summary.leaves_little(options, variances) and k < n:
+            variances, vectors = backend.eigh(gram, k := n)
         count, real = 0, variances[: n - options.center]  # centring makes the last one null
-        while summary.hides_small_pairs(options, real[count:], True):
-            if real[count] <= RESOLVED_AGAIN * real[0]:
-                break
+        while len(real) and RESOLVED * real[count] > max(real[-1], RESOLVED_AGAIN * real[0]):
             count += int(np.sum(real[count:] >= 1e-6 * real[count]))
             gram = gram_without(vectors[:count].copy())
             variances[count:], vectors[count:] = backend.eigh(gram, k - count)

@@ -27,7 +27,9 @@ class Lanczos:
             multiply, unit = scaled_operator(backend, lambda V: V @ sums.scatter, summary, options)
             goal = krylov.Goal(leaves_flat=True)
             pairs = krylov.top_pairs(backend, multiply, d, k, self.block, self.most_vectors, goal)
-        if pairs is None or summary.hides_small_pairs(options, pairs[0], sums.root is not None):
+        if pairs is None or summary.hides_small_pairs(
+            options, pairs[0] * unit, sums.root is not None
+        ):
             return None
         basis = assemble(summary, options, pairs[0] * unit, pairs[1])
         return Solution(basis, gathered.columns, backend.name)

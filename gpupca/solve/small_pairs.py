@@ -8,16 +8,16 @@ from gpupca.solve.summary import RESOLVED, RESOLVED_AGAIN
 
 
 def solved_again(
-    times: Operator, noise: Floats, values: Floats, vectors: Floats, k: int
+    times: Operator, noise: Floats, values: Floats, vectors: Floats
 ) -> tuple[Floats, Floats]:
-    """The first k of all the pairs. The small ones are solved within their own span, and so on.
+    """Of all the pairs. The small ones are solved within their own span, and so on.
 
     `noise` is what the rounding of `times` may add to a value, along each column.
     """
     count, is_real = 0, values > 0
     while is_real[count:].any() and values[count] > RESOLVED_AGAIN * values[0]:
         count += int(np.count_nonzero(values[count:] >= RESOLVED * values[count]))
-        if count >= k:
+        if count == len(values):
             break
         large, small = vectors[:count], vectors[count:]
         leaks = times(small) @ large.T / np.where(is_real, values, np.inf)[:count]
@@ -25,5 +25,5 @@ def solved_again(
         own, turn = np.linalg.eigh(times(small) @ small.T)
         values[count:], small[...] = own[::-1], turn.T[::-1] @ small
         is_real = values > vectors**2 @ noise
-    order = np.argsort(-values, kind="stable")[:k]
+    order = np.argsort(-values, kind="stable")
     return values[order], vectors[order]

@@ -63,9 +63,15 @@ class Summary:
         mean = 0.0 if options.center else self.mean * np.sqrt(self.weight / self.divisor)
         return np.asarray((np.hypot(np.sqrt(self.variance), mean) / self.scale(options)) ** 2)
 
+    def leaves_little(self, options: Options, variances: Floats) -> bool:
+        """Whether the variance that these leave out is lost in the rounding of the total."""
+        is_all = len(variances) >= self.max_rank
+        return not is_all and variances.sum() > (1 - RESOLVED) * self.total_variance(options) > 0
+
     def hides_small_pairs(self, options: Options, variances: Floats, has_root: bool) -> bool:
-        """Whether the last of these is lost in the solver's rounding, and yet can be had."""
-        if not (len(variances) and variances[-1] < RESOLVED * variances[0]):
+        """Whether the last of these, or the rest, is lost in rounding, and yet can be had."""
+        is_lost = len(variances) and variances[-1] < RESOLVED * variances[0]
+        if not (is_lost or self.leaves_little(options, variances)):
             return False
         squares = self.squares(options)
         is_graded = not options.center or squares[squares > 0].min() < 1e-3 * squares.max()
