@@ -116,10 +116,19 @@ def with_arrays(
         offset,
         scatter,
         max(part.arithmetic_noise for part in parts),
-        max(part.input_roundoff for part in parts),
+        _joint_roundoff(parts),
         fewest([part.sound for part in parts if part.arithmetic_noise > DOUBLE_NOISE]),
         second.root if first is None else None,
     )
+
+
+def _joint_roundoff(parts: list[Sums]) -> float:
+    """Each part's counts by its weight, unless reading that would wait for a device."""
+    each, weights = [part.input_roundoff for part in parts], [part.weight for part in parts]
+    are_at_hand = all(isinstance(weight, float | np.ndarray) for weight in weights)
+    if min(each) == max(each) or not (are_at_hand and 0 < sum(weights) < np.inf):
+        return max(each)
+    return float(np.average(np.square(each), weights=weights) ** 0.5)
 
 
 def fewest(sounds: list[int | float | None]) -> int | float | None:

@@ -359,3 +359,64 @@ def test_a_huge_column_hides_neither_the_noise_variance_nor_the_likelihood(rng, 
         assert pca.noise_variance_ == pytest.approx(noise, 1e-4)
         expected = -(twice + shape[1] * np.log(2 * np.pi)) / 2
         np.testing.assert_allclose(pca.score_samples(X), expected, rtol=1e-4)
+
+
+def test_a_share_leaves_the_right_noise_variance(rng):
+    X = (rng.normal(size=(2000, 1)) * 1e3 + 0.01 * rng.normal(size=(2000, 8))).astype("f4")
+    assert PCA(0.95).fit(X).noise_variance_ == pytest.approx(true_variances(X)[1:].mean(), 2e-3)
+
+
+@pytest.mark.parametrize("span", [3e7, 3e10, 3e16])
+def test_beside_a_time_in_any_unit(rng, span):
+    rest = rng.normal(size=(2000, 3)) @ rng.normal(size=(3, 10)) + 0.1 * rng.normal(size=(2000, 10))
+    X = np.c_[rng.uniform(60, 61, 2000) * span, 1e-6 * rest]
+    assert PCA("mle").fit(X).n_components_ == 4
+    np.testing.assert_allclose(PCA(whiten=True).fit_transform(X).var(axis=0), 1, atol=0.01)
+    if span < 1e8:
+        pca = PCA(4).fit(X := X * np.r_[1, np.full(10, 1e6)])
+        expected = np.linalg.inv(pca.get_covariance())[0, 0]
+        assert pca.get_precision()[0, 0] / expected == pytest.approx(1, 1e-3)
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_one_narrow_row_does_not_blunt_the_others(rng, weight):
+    X = np.c_[(t := 1.7e9 + rng.uniform(0, 3e7, 2000)), t + rng.exponential(20, 2000)]
+    pca = PCA(whiten=True).partial_fit(X).partial_fit(X[:1].astype("f4"), sample_weight=[weight])
+    np.testing.assert_allclose(pca.transform(X).var(axis=0), 1, atol=0.05)
+
+
+def test_digits_that_float64_drops_from_integers_are_refused(rng):
+    X = np.c_[(t := 17 * 10**17 + np.arange(2000) * 1000), t + rng.integers(0, 200, 2000)]
+    with pytest.raises(ValueError, match=r"component 2 .* subtract an offset"):
+        PCA().fit(X)
+    expected = true_variances(X - X[0])
+    np.testing.assert_allclose(PCA(1).fit(X).explained_variance_, expected[:1], rtol=1e-4)
+    np.testing.assert_allclose(PCA().fit(X - X[0]).explained_variance_, expected, rtol=1e-4)
+
+
+def test_a_layer_whitens_only_what_it_can_compute_and_collect_keeps_all(rng):
+    import torch
+
+    from gpupca.torch import PCALayer, collect
+
+    x = torch.from_numpy(X := np.r_[rng.normal(size=(2000, 4)), [[1e9] * 4]])
+    for precision, expected in ("auto", [1, 0, 0, 0]), ("double", [1] * 4):
+        layer = PCALayer(4, whiten=True, precision=precision).fit([x])
+        np.testing.assert_allclose(layer(x).var(0), expected, atol=0.01)
+    with collect(model := torch.nn.Sequential(torch.nn.Identity()), "0") as found:
+        model(torch.cat([x, x.sum(1, keepdim=True)], 1))
+    pca = PCA(whiten=True).fit_moments(found["0"])
+    expected = true_variances(np.c_[X, X.sum(axis=1)])
+    np.testing.assert_allclose(pca.explained_variance_[:4], expected[:4], rtol=2e-3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_columns_over_forty_decades_one_of_them_twice(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(50, 9)) * np.geomspace(1e10, 1e-10, 9)[rng.permutation(9)]
+    pca = PCA(whiten=True).fit(np.c_[X, X[:, 0]])
+    np.testing.assert_allclose(pca.components_ @ pca.components_.T, np.eye(10), atol=1e-12)
+    X[:, 0] *= 2**0.5
+    steps = np.linalg.qr((X - X.mean(axis=0))[:, np.argsort(-X.std(axis=0))], "r").diagonal()
+    rounding = 1e-28 * X[:, 0].var()  # of the two copies, which is all that their difference holds
+    np.testing.assert_allclose(pca.explained_variance_, [*steps**2 / 49, 0], 0.01, rounding)

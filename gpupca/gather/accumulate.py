@@ -47,7 +47,7 @@ class Accumulator:
     components: Components = None  # whose variances must be right; with 0, only the entries must
     doubts = UNKNOWN
     may_wait = True  # if not, the owner of sums on a GPU calls `look` when it waits anyway
-    is_lean = False  # for one of hundreds: no pool, one triangle, no cache, and no doubts
+    is_lean = False  # for one of hundreds: no pool, one triangle, no cache, no care for float32
 
     _kept: float  # what `forget` has left of the sums, which do not show it yet
     _triangles: Triangles | None
@@ -139,7 +139,7 @@ class Accumulator:
             both, good = place.backend.add_if_finite(mine, theirs)
             if not good:
                 raise ValueError("the sum of these moments overflows float64")
-            if mine is not None and self._cares:
+            if mine is not None and self.components != 0:
                 is_sound = Doubts.of(both, place.backend, self.components, FAINT).sound is not None
                 probe = None if is_sound else Probe.of(both, place.backend)
                 both = rooted(both, place.backend, probe, [mine, given])
@@ -364,12 +364,8 @@ class Accumulator:
 
     def _doubts_for(self, dtype: DType, precision: Precision) -> Doubts:
         is_rounded = precision == "auto" and arithmetic_noise(dtype, precision) == NARROW_NOISE
-        return self.doubts if is_rounded and self._cares else NO_DOUBTS
-
-    @property
-    def _cares(self) -> bool:
-        """For any variance, and not just for the entries."""
-        return self.components != 0 and not self.is_lean
+        cares = self.components != 0 and not self.is_lean
+        return self.doubts if is_rounded and cares else NO_DOUBTS
 
     def _add(
         self, batch: Matrix, backend: Backend, rows: int, precision: Precision, defers: bool = False
@@ -378,11 +374,12 @@ class Accumulator:
         old, doubts = self._place, self._doubts_for(batch.dtype, precision)
         before = old.moved(self._sums, Placement(backend, batch))
         is_double = batch.dtype.itemsize > 1 and working_dtype(batch.dtype, precision) == FLOAT64
-        if is_double := is_double and self._cares:
+        may_wait = self.may_wait or backend is CPU or batch.dtype.itemsize == 8
+        if is_double := is_double and may_wait and self.components != 0:
             doubts = self.doubts if self.doubts.needs_double else UNKNOWN
         addition = Addition(backend, before, precision, rows, self.components, is_double)
         with backend.handover(old.like, batch), backend.scope(batch):
-            if doubts is NO_DOUBTS or not (self.may_wait or is_double or backend is CPU):
+            if doubts is NO_DOUBTS or not may_wait:
                 total, good = addition.of(batch, doubts)
             else:
                 total, good, self.doubts = addition.watched(batch, doubts, defers)

@@ -46,7 +46,9 @@ CACHED_ROWS, DEVICE_VALUES = 128, 1 << 24
 
 def count_of(components: Components, d: int) -> int:
     """One more than are kept, since the noise variance and the error's limit rest on the next."""
-    return min(components + 1, d) if isinstance(components, int) else d
+    if isinstance(components, float):  # no more than such a share of them make up that share
+        components = int(components * d) + 1
+    return d if components is None else min(components + 1, d)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +74,7 @@ class Doubts:
         diagonal, is_double = backend.to_host(sums.scatter.diagonal()), least == FAINT
         varying, k = np.flatnonzero(diagonal > 0), count_of(components, len(diagonal))
         found = cls(GROWTH * diagonal.clip(0), sums.count, is_double)
-        if isinstance(components, float):  # no kept variance is under the mean of those left out
-            if (1 - components) * diagonal.mean() >= least * diagonal.max():
-                return replace(found, sound=components)
-        # The kth variance is at least the least one of any k columns.
-        elif k < len(varying):
+        if k < len(varying):  # the kth variance is at least the least one of any k columns
             largest = np.sort(np.argsort(-diagonal, kind="stable")[:k])
             if backend.is_definite(correlation(sums, backend, largest), least):
                 return replace(found, sound=components)

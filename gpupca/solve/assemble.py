@@ -9,6 +9,7 @@ from gpupca.base.dtypes import (
     EPSILON,
     NARROW_NOISE,
     Floats,
+    is_narrow,
 )
 from gpupca.base.ranges import first_true, slices
 from gpupca.gather.accumulate import Accumulator
@@ -38,12 +39,6 @@ def assemble(
     """Choose how many eigenpairs to keep, fix their signs, and mark those that are only noise."""
     scale, total = summary.scale(options), summary.total_variance(options)
     variances = np.maximum(variances, 0)
-    k = min(len(variances), summary.pairs_needed(options))
-    if options.n_components == "mle":
-        k = most_likely_rank(variances, summary.weight)
-    elif options.n_components is not None and options.count is None:
-        k = components_for_share(variances, total, float(options.n_components))
-
     # The noise floor of docs/precision.md: from the products, the stored rows, and the solver.
     products, stored = summary.noise_along(components, options)
     # A sample's largest variance of pure noise is this many times the true one.
@@ -56,6 +51,20 @@ def assemble(
         share = min(16 * EPSILON, summary.arithmetic_noise)
         solver = np.minimum(solver, share * own + RESOLVED_AGAIN * largest)
     is_noise = variances <= products + margin * stored + solver
+    if not is_narrow(summary.input_roundoff) and summary.arithmetic_noise <= DOUBLE_NOISE:
+        variances[variances <= products + solver] = 0  # the rows showed nothing there
+
+    k = min(len(variances), summary.pairs_needed(options))
+    if options.n_components == "mle":
+        shown, tiny = (
+            (variances * ~is_noise, RESOLVED_AGAIN) if solved_again else (variances, 1e-15)
+        )
+        k = most_likely_rank(shown, summary.weight, tiny)
+    elif options.n_components is not None and options.count is None:
+        k = components_for_share(variances, total, float(options.n_components))
+    if not summary.input_roundoff:
+        spanned = min(k, summary.count - options.center)
+        _check_whole_numbers(summary, options, variances[:spanned], components[:spanned])
     kept = components if k >= len(components) else components[:k].copy()
     is_whole = solved_again and len(variances) >= summary.max_rank
     return Basis(
@@ -91,6 +100,20 @@ def check_resolved(gathered: Accumulator, options: Options, basis: Basis) -> Non
             f"gathered for larger ones; keep at most {first:,}, gather the rows again, or pass "
             "precision='fast' to accept rough small variances"
         )
+
+
+def _check_whole_numbers(
+    summary: Summary, options: Options, variances: Floats, components: Floats
+) -> None:
+    """Integers are exact, but float64 rounds those beyond 2⁵³, as times in nanoseconds are."""
+    sizes = np.abs(summary.mean) + 2 * np.sqrt(summary.variance)
+    if (is_rounded := (sizes > 2.0**53) & (summary.variance > 0)).any():
+        noise = (np.spacing(sizes) * is_rounded / summary.scale(options)) ** 2 / 12
+        if (first := first_true(variances < 100 * (components**2 @ noise))) is not None:
+            raise ValueError(
+                f"component {first + 1:,} rests on the last digits of integers beyond 2**53, which "
+                "float64 rounds; subtract an offset from those columns, or keep fewer components"
+            )
 
 
 def _with_fixed_signs(components: Floats) -> Floats:

@@ -124,6 +124,10 @@ class Basis:
     def _spectral(self, along: Floats, elsewhere: float) -> Floats:
         k, d = self.components.shape
         elsewhere = elsewhere if k < d else 0.0
+        if elsewhere > 1e8 * along.min(initial=np.inf):  # a difference would cancel
+            outside = np.eye(d) - self.components.T @ self.components
+            inside = (self.components.T * along) @ self.components
+            return np.asarray(inside + elsewhere * (outside @ outside.T))
         matrix: Floats = (self.components.T * (along - elsewhere)) @ self.components
         matrix[np.diag_indices(d)] += elsewhere
         return matrix

@@ -15,7 +15,7 @@ MIN_SPARSE_COLUMNS, MIN_DENSE_COLUMNS = 4097, 8193
 MOST_SPARSE_GRAM_ROWS = 2048  # beyond this, passes are quicker than the Gram matrix
 ROOMY = 48  # bytes for each entry of d × d, with which a covariance leaves room for all else
 MOST_PASSES = 2000
-MIN_FEW_ROWS_COLUMNS = 1536
+MIN_FEW_ROWS_COLUMNS, MIN_GRAM_COLUMNS = 1536, 512
 # The least width for Lanczos on a covariance, and the columns that there must then be for each
 # pair. cuSOLVER is kept below 2,049, until a card says otherwise.
 LANCZOS_COLUMNS = {"cpu": [(1536, 20), (512, 128)], "gpu": [(2049, 20)]}
@@ -38,13 +38,13 @@ class Job:
 
 @dataclass(frozen=True)
 class Plan:
-    """Solvers to try in turn. Only the last is sure not to give up."""
+    """Solvers to try in turn. Lanczos and passes may give up."""
 
-    of_rows: Gram | FromRows | None = None
+    of_rows: tuple[Gram | FromRows, ...] = ()
     of_sums: tuple[Lanczos | Dense, ...] = ()  # with none, there will be no covariance
 
     def __str__(self) -> str:
-        return "; failing that, ".join(map(str, filter(None, (self.of_rows, *self.of_sums))))
+        return "; failing that, ".join(map(str, self.of_rows + self.of_sums))
 
 
 def plan_for(job: Job, options: Options) -> Plan:
@@ -54,11 +54,11 @@ def plan_for(job: Job, options: Options) -> Plan:
     if job.can_reread and d >= WIDE_COLUMNS:
         # A wider block takes fewer passes but more arithmetic, which is all that sparse rows cost.
         block = 8 if job.is_sparse else 32
-        passes = Plan(FromRows(block, MOST_PASSES * block))
+        passes = Plan((FromRows(block, MOST_PASSES * block),))
         if n and n < d:
             is_slow = job.is_sparse and n > MOST_SPARSE_GRAM_ROWS
             avoids_gram = is_slow or gram.bytes_needed(n, d, options) > job.memory
-            return passes if can_pass and avoids_gram else Plan(Gram())
+            return passes if can_pass and avoids_gram else Plan((Gram(),))
         least = MIN_SPARSE_COLUMNS if job.is_sparse else MIN_DENSE_COLUMNS
         if can_pass and (not has_room(d, job.memory) or (d >= least and not job.keeps_moments)):
             return passes
@@ -74,9 +74,11 @@ def plan_for(job: Job, options: Options) -> Plan:
     # Rows that are no larger than their covariance can stand in for it until it is wanted. It
     # costs as much as products with d/8 vectors, and a few pairs take some 96 + 10k of those.
     are_few = job.copy_bytes is not None and job.copy_bytes <= 8 * d * d
+    is_wide = are_few and d >= max(MIN_GRAM_COLUMNS, 4 * (n or d))
+    of_rows: tuple[Gram | FromRows, ...] = (Gram(),) if is_wide else ()
     if are_few and can_pass and d >= max(MIN_FEW_ROWS_COLUMNS, 8 * (96 + 10 * k)):
-        return Plan(FromRows(8, d // 6, job.keeps_moments), of_sums)
-    return Plan(None, of_sums)
+        of_rows = FromRows(8, d // 6, job.keeps_moments), *of_rows
+    return Plan(of_rows, of_sums)
 
 
 def has_room(d: int, memory: float) -> bool:

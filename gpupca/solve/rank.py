@@ -16,17 +16,16 @@ def components_for_share(variances: Floats, total: float, share: float) -> int:
     return min(int(within) + 1, len(variances))
 
 
-def most_likely_rank(variances: Floats, n: float) -> int:
+def most_likely_rank(variances: Floats, n: float, tiny: float) -> int:
     """The rank with the best Laplace approximation of the evidence, in O(d²).
 
     From Minka, "Automatic choice of dimensionality for PCA" (2000). `variances` is the whole
-    spectrum.
+    spectrum, in which less than `tiny` of the first is 0.
     """
     d = len(variances)
     if not variances[0]:
         return 1
     spectrum = variances / variances[0]  # scaling adds the same to every rank's evidence
-    tiny = 1e-15
     best, best_evidence = 1, -np.inf
     prior = kept_logs = gaps = inverse_gaps = 0.0
     for k in range(1, d):

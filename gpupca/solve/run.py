@@ -54,11 +54,10 @@ def solve_rows(
     rows: Matrix | Rows, device: str, options: Options, precision: Precision, plan: Plan
 ) -> Solution | None:
     """None if the plan goes on to the sums."""
-    if plan.of_rows is None:
-        return None
     # In the place of a covariance of float32 products, these may be float32 too.
-    stands_in = bool(plan.of_sums) and isinstance(rows, Matrix)
-    found = plan.of_rows.solve(rows, device, options, stands_in and precision != "double")
+    may_narrow = bool(plan.of_sums) and isinstance(rows, Matrix) and precision != "double"
+    tries = (solver.solve(rows, device, options, may_narrow) for solver in plan.of_rows)
+    found = next(filter(None, tries), None)
     if found is None and not plan.of_sums:
         raise RuntimeError(
             f"the top {options.count:,} components did not converge in {planning.MOST_PASSES:,} "

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpupca.base.dtypes import (
+    FLOAT32,
     Floats,
-    is_narrow,
+    roundoff,
 )
 from gpupca.gather.accumulate import Accumulator
 from gpupca.solve.options import Options
 
 # Of the largest variance. An eigensolver resolves the first; once its small pairs have been solved
 # again, where columns differ in scale, the second.
-RESOLVED, RESOLVED_AGAIN = 1e-11, 1e-40
+RESOLVED, RESOLVED_AGAIN = 1e-11, 1e-60
 COMPUTED_NOISE = 1e-12  # of float32 rows' variance, from the sums that made them, as in a network
 
 
@@ -85,7 +86,8 @@ class Summary:
             sizes = np.abs(self.mean + np.linspace(-1.7, 1.7, 16)[:, None] * spread)
             steps = 2 * self.input_roundoff * np.exp2(np.floor(np.log2(sizes))) / scale
             stored = np.minimum((steps**2).mean(axis=0) / 12, 1e300) * (spread > 0)
-        tau = max(self.arithmetic_noise, COMPUTED_NOISE * is_narrow(self.input_roundoff))
+        narrow_share = min(self.input_roundoff / roundoff(FLOAT32), 1) ** 2
+        tau = max(self.arithmetic_noise, COMPUTED_NOISE * narrow_share)
         columns = tau * (spread / scale) ** 2, stored
         products, stored = (np.einsum("kj,kj,j->k", components, components, own) for own in columns)
         return products, stored

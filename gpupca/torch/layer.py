@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 from gpupca.backends.cpu.backend import CPU
-from gpupca.base.dtypes import Precision, check_precision
+from gpupca.base.dtypes import FLOAT32, Precision, check_precision, roundoff
 from gpupca.base.locks import locked
 from gpupca.base.memo import remembered
 from gpupca.gather import ranks
@@ -341,7 +341,11 @@ class PCALayer(Checkpointed):
             self._ledger.shared.look()
             total = self._ledger.total()
         options = self._options_for(total)
-        basis = solve_sums(total.near(adapt(self.weight)), options).basis
+        near = total.near(adapt(self.weight))
+        if self._precision != "double" and (sums := near.total()):  # as `forward` rounds its rows
+            roughest = max(sums.input_roundoff, roundoff(FLOAT32))
+            near.adopt(replace(sums, input_roundoff=roughest), None, near.place)
+        basis = solve_sums(near, options).basis
         check_resolved(total, options, basis)
         last = on_host(self.weight) if align and self._is_solved() else None
         values = self._buffer_values(

@@ -14,7 +14,7 @@ from gpupca.solve.run import plan_of_rows
 
 
 def names(plan):
-    return " ".join(type(solver).__name__ for solver in (plan.of_rows, *plan.of_sums) if solver)
+    return " ".join(type(solver).__name__ for solver in plan.of_rows + plan.of_sums)
 
 
 def stand_in(kind, n, d):
@@ -69,3 +69,10 @@ def test_fit_reports_its_plan(caplog):
     with caplog.at_level(logging.INFO, "gpupca"):
         PCA(1).fit(np.eye(3))
     assert caplog.messages == ["solving 3 columns by the dense solver on the covariance"]
+
+
+@pytest.mark.parametrize(("n", "k", "first"), [(60, None, "Gram"), (60, 6, "FromRows Gram")])
+def test_few_rows_are_spared_a_large_eigensolve(n, k, first):
+    assert names(plan_for(Job(n, 3000, can_reread=True, copy_bytes=1), Options(k))).startswith(
+        first
+    )
