@@ -420,3 +420,12 @@ def test_columns_over_forty_decades_one_of_them_twice(seed):
     steps = np.linalg.qr((X - X.mean(axis=0))[:, np.argsort(-X.std(axis=0))], "r").diagonal()
     rounding = 1e-28 * X[:, 0].var()  # of the two copies, which is all that their difference holds
     np.testing.assert_allclose(pca.explained_variance_, [*steps**2 / 49, 0], 0.01, rounding)
+
+
+@pytest.mark.parametrize("span", [3e10, 3e16])
+def test_few_wide_rows_beside_a_time(backend, rng, span):
+    X = np.c_[rng.uniform(0, span, 30), 0.01 * rng.normal(size=(30, 4200))]
+    time, rest = np.hsplit(X - X.mean(axis=0), [1])
+    expected = true_variances(rest - time @ np.linalg.lstsq(time, rest)[0])[:3]
+    found = PCA(4).fit(backend.put(X)).explained_variance_
+    np.testing.assert_allclose(found[1:], expected, rtol=2e-3)

@@ -93,10 +93,9 @@ class Addition:
         if found.are_none or doubts.were_enough(total, self.backend):
             return total, found
         total = self.of(rows, UNKNOWN)[0]
-        # More than a few doubts would not become a few by exact products.
-        return total, found if found.needs_double else Doubts.of(
-            total, self.backend, self.components
-        )
+        if found.needs_double:  # many doubts would not become a few by exact products
+            return total, found
+        return total, Doubts.of(total, self.backend, self.components)
 
     def _probed(self, total: Sums, rows: Matrix) -> tuple[Sums, Probe | None]:
         probe = Probe.of(total, self.backend)

@@ -25,7 +25,7 @@ from gpupca.solve.assemble import Solution, assemble
 from gpupca.solve.basis import Basis
 from gpupca.solve.operators import squares_left
 from gpupca.solve.options import Options
-from gpupca.solve.summary import RESOLVED, Summary
+from gpupca.solve.summary import RESOLVED, RESOLVED_AGAIN, Summary
 from gpupca.sums import divisor
 
 BLOCK_VALUES = 1 << 22
@@ -89,7 +89,9 @@ def _basis(rows: Matrix, options: Options, backend: Backend) -> Basis:
         gram, on_device = backend.xp.zeros((n, n), np.float64), backend.to_device(large)
         for _, block in prepared_columns():
             if len(large):
+                before = (block * block).sum(axis=0)
                 block -= on_device.T @ (on_device @ block)
+                block *= (block * block).sum(axis=0) > 1e-28 * before  # or only rounding is left
             gram += block @ block.T
         return gram
 
@@ -102,7 +104,7 @@ def _basis(rows: Matrix, options: Options, backend: Backend) -> Basis:
         if summary.leaves_little(options, variances) and k < n:
             variances, vectors = backend.eigh(gram, k := n)
         count, real = 0, variances[: n - options.center]  # centring makes the last one null
-        while len(real) and RESOLVED * real[count] > max(real[-1], 1e-40 * real[0]):
+        while len(real) and RESOLVED * real[count] > max(real[-1], RESOLVED_AGAIN * real[0]):
             count += int(np.sum(real[count:] >= 1e-6 * real[count]))
             gram = gram_without(vectors[:count].copy())
             variances[count:], vectors[count:] = backend.eigh(gram, k - count)
