@@ -76,3 +76,9 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_every_benchmark_has_its_table():
+    _, _method, *sections = (ROOT / "docs" / "benchmarks.md").read_text("utf-8").split("\n## ")
+    assert sections
+    assert [text.partition("\n")[0] for text in sections if "\n|---" not in text] == []
