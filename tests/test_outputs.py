@@ -70,3 +70,15 @@ def test_methods(X):
         save("empty")
     with pytest.raises(FileExistsError, match="other than a codec"):
         codec.save("model")
+
+
+def test_a_file_that_appears_during_a_save_is_not_replaced(rng, tmp_path, monkeypatch):
+    from gpupca.model import model_file
+
+    path, work = tmp_path / "model", model_file.with_squares_left
+    monkeypatch.setattr(
+        model_file, "with_squares_left", lambda *given: path.write_text("mine") and work(*given)
+    )
+    with pytest.raises(FileExistsError):
+        gpupca.PCA(2).fit(rng.normal(size=(20, 4))).save(path, moments=False)
+    assert path.read_text() == "mine"

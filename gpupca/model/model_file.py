@@ -66,7 +66,7 @@ def write(
         cells = preparation.fill.cells if preparation.fill else 0
         settings["preparation"] = {"normalize": preparation.normalize, "filled": cells}
         tensors |= {"fill": preparation.fill.means} if preparation.fill else {}
-    container.write(path, KIND, version, settings, tensors, overwrite=True)
+    container.write(path, KIND, version, settings, tensors, overwrite)
 
 
 def read_parameters(file: container.Contents) -> dict[str, Any]:
