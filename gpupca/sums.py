@@ -12,7 +12,8 @@ from gpupca.base.ranges import slices
 
 OUTER_VALUES, DEVICE_OUTER_VALUES = 1 << 17, 1 << 24  # a GPU must launch each part
 ARRAYS = ("weight", "anchor", "offset", "scatter")
-STORED = ("count", *ARRAYS, "arithmetic_noise", "input_roundoff", "sound", "root")
+NOISES = ("arithmetic_noise", "input_roundoff", "dwarfing")
+STORED = ("count", *ARRAYS, *NOISES, "sound", "root")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,9 @@ class Sums:
     sound: int | float | None = None
     # R, upper triangular and on the host, with RᵀR the scatter; if a variance is too faint for it.
     root: Floats | None = None
+    # How many times smaller typical rows' rounding is than their columns' size would suggest,
+    # where a few rows such as fill values hold those columns' variance.
+    dwarfing: float = 1.0
 
     @property
     def mean(self) -> Array:
@@ -119,6 +123,7 @@ def with_arrays(
         _joint_roundoff(parts),
         fewest([part.sound for part in parts if part.arithmetic_noise > DOUBLE_NOISE]),
         second.root if first is None else None,
+        max(part.dwarfing for part in parts),
     )
 
 

@@ -400,14 +400,14 @@ def test_a_layer_whitens_only_what_it_can_compute_and_collect_keeps_all(rng):
     from gpupca.torch import PCALayer, collect
 
     x = torch.from_numpy(X := np.r_[rng.normal(size=(2000, 4)), [[1e9] * 4]])
-    for precision, expected in ("auto", [1, 0, 0, 0]), ("double", [1] * 4):
-        layer = PCALayer(4, whiten=True, precision=precision).fit([x])
-        np.testing.assert_allclose(layer(x).var(0), expected, atol=0.01)
+    with pytest.raises(ValueError, match="float32 cannot whiten"):
+        PCALayer(4, whiten=True).fit([x])
+    layer = PCALayer(4, whiten=True, precision="double").fit([x])
+    np.testing.assert_allclose(layer(x).var(0), 1, atol=0.01)
     with collect(model := torch.nn.Sequential(torch.nn.Identity()), "0") as found:
-        model(torch.cat([x, x.sum(1, keepdim=True)], 1))
+        model(x)
     pca = PCA(whiten=True).fit_moments(found["0"])
-    expected = true_variances(np.c_[X, X.sum(axis=1)])
-    np.testing.assert_allclose(pca.explained_variance_[:4], expected[:4], rtol=2e-3)
+    np.testing.assert_allclose(pca.explained_variance_, true_variances(X), rtol=2e-3)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -429,3 +429,12 @@ def test_few_wide_rows_beside_a_time(backend, rng, span):
     expected = true_variances(rest - time @ np.linalg.lstsq(time, rest)[0])[:3]
     found = PCA(4).fit(backend.put(X)).explained_variance_
     np.testing.assert_allclose(found[1:], expected, rtol=2e-3)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("least", [1e-3, 1e-5])
+def test_float64_rows_reach_nearly_to_their_rounding(rng, way, least):
+    X = rotated(rng, 1200, np.r_[np.geomspace(1, least, 13), 3e-12, 0, 0])
+    found = WAYS[way](X, np.asarray).explained_variance_
+    np.testing.assert_allclose(found[:14], true_variances(X)[:14], rtol=0.01)
+    assert not found[14:].any()

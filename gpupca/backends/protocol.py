@@ -26,6 +26,7 @@ class Affine:
     matrix: Floats  # (d, k)
     after: Floats | None = None  # (k,)
     foldable: bool = False  # whether `before` is small enough to be left to the bias
+    cancels: bool = False  # whether some result is so small a difference that float32 would lose it
 
     def split_shift(self, dtype: DType) -> tuple[Array, Array]:
         """`before` rounded to `dtype`, and what the rounding left out."""
@@ -43,8 +44,8 @@ class Affine:
         return -moved if self.after is None else self.after - moved
 
     def safe_dtype(self, dtype: DType) -> DType:
-        """`dtype`, unless the map's own numbers come near the ends of float32's range."""
-        return FLOAT64 if self._is_extreme else dtype
+        """`dtype`, unless it cancels, or its own numbers come near the ends of float32's range."""
+        return FLOAT64 if self.cancels or self._is_extreme else dtype
 
     @cached_property
     def _is_extreme(self) -> bool:

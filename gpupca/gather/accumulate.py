@@ -28,9 +28,10 @@ from gpupca.base.dtypes import (
 )
 from gpupca.gather.addition import Addition
 from gpupca.gather.doubts import NO_DOUBTS, UNKNOWN, Components, Doubts
-from gpupca.gather.faint import FAINT, Probe, rooted
+from gpupca.gather.faint import rooted
 from gpupca.gather.placement import Placement
 from gpupca.gather.pool import Pool, capacity_for
+from gpupca.gather.probe import Probe
 from gpupca.inputs import ALL, Columns, Matrix, Rows
 from gpupca.native import kernels
 from gpupca.sums import Sums, add, divisor
@@ -140,7 +141,7 @@ class Accumulator:
             if not good:
                 raise ValueError("the sum of these moments overflows float64")
             if mine is not None and self.components != 0:
-                is_sound = Doubts.of(both, place.backend, self.components, FAINT).sound is not None
+                is_sound = Doubts.of_double(both, place.backend, self.components).sound is not None
                 probe = None if is_sound else Probe.of(both, place.backend)
                 both = rooted(both, place.backend, probe, [mine, given])
         result._start_from(both, place)  # noqa: SLF001

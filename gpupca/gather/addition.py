@@ -6,8 +6,9 @@ import numpy as np
 
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import DOUBLE_NOISE, NARROW_NOISE, Array, Precision
-from gpupca.gather.doubts import DOUBTFUL, UNKNOWN, Components, Doubts, count_of
-from gpupca.gather.faint import FAINT, Probe, rooted
+from gpupca.gather.doubts import GROWTH, UNKNOWN, Components, Doubts, count_of
+from gpupca.gather.faint import rooted
+from gpupca.gather.probe import Probe
 from gpupca.inputs import Matrix
 from gpupca.sums import Sums, fewest
 
@@ -52,8 +53,7 @@ class Addition:
         has_root = self.before is not None and self.before.root is not None
         if count < 2 * k:  # so few rows are all but sure to leave doubts
             total, good = self.of(rows, doubts)
-            has_doubled = count.bit_length() > (count - n).bit_length()
-            if (self.is_double or has_root or has_doubled) and doubts.needs_double and good:
+            if doubts.needs_double and good and (self.is_double or has_root or self._grew(total)):
                 return self._probed(total, rows)[0], True, doubts
             return total, good, doubts
         given = doubts
@@ -65,7 +65,7 @@ class Addition:
                     doubts = replace(self._looked_at(total, head, doubts)[1], limits=None)
         total, good = self.of(rows, doubts)
         probe = doubts.probe
-        is_due = has_root or bool(probe and good and probe.meets_rows(rows, self.backend))
+        is_due = has_root or bool(probe and good and probe.of_rows(rows, self.backend))
         if doubts.limits is not None and not is_due:
             diagonal = self.backend.xp.where(good, total.scatter.diagonal(), np.nan)
             is_calm = _Calm(doubts, diagonal, self.backend)
@@ -76,14 +76,24 @@ class Addition:
         if not good:
             return total, False, given
         total, doubts = self._looked_at(total, rows, doubts)
-        if doubts.needs_double and doubts.sound is None:
+        if doubts.sound is None and not doubts.are_none:
             total, probe = self._probed(total, rows)
-            doubts = replace(doubts, probe=probe)
+            if total.root is not None:
+                doubts = Doubts(doubts.limits, doubts.count)
+            elif doubts.needs_double and probe and probe.is_faint:
+                doubts = replace(doubts, probe=probe)
+        else:
+            total = replace(total, root=None, dwarfing=1.0)
         return total, True, doubts
 
+    def _grew(self, total: Sums) -> bool:
+        if (before := self.before) is None or total.count.bit_length() > before.count.bit_length():
+            return True
+        return bool((total.scatter.diagonal() > GROWTH * before.scatter.diagonal()).any())
+
     def _looked_at(self, total: Sums, rows: Matrix, doubts: Doubts) -> tuple[Sums, Doubts]:
-        least = FAINT if self.is_double else DOUBTFUL
-        found = Doubts.of(total, self.backend, self.components, least)
+        look = Doubts.of_double if self.is_double else Doubts.of
+        found = look(total, self.backend, self.components)
         if (doubts.are_none or self.is_double) and found.sound is not None:
             earlier = [total.sound] * (total.arithmetic_noise > DOUBLE_NOISE)
             noise = found.noted(total, rows.stored_dtype, self.precision).arithmetic_noise

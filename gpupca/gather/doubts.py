@@ -12,6 +12,7 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
+from gpupca.backends.cpu import threads
 from gpupca.backends.cpu.backend import CPU
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import (
@@ -30,7 +31,7 @@ from gpupca.base.dtypes import (
 )
 from gpupca.base.memo import remembered
 from gpupca.base.ranges import slices
-from gpupca.gather.faint import FAINT, Probe, correlation
+from gpupca.gather.probe import FAINT, Probe, correlation
 from gpupca.inputs import ALL, Matrix
 from gpupca.inputs.matrix import ChangedWhenRead
 from gpupca.sums import Sums, add
@@ -69,24 +70,36 @@ class Doubts:
     def of(
         cls, sums: Sums, backend: Backend, components: Components, least: float = DOUBTFUL
     ) -> Self:
-        """This waits for the device, and belongs inside its scope. `least` is `FAINT` if the next
-        rows' products are float64 anyway."""
-        diagonal, is_double = backend.to_host(sums.scatter.diagonal()), least == FAINT
-        varying, k = np.flatnonzero(diagonal > 0), count_of(components, len(diagonal))
-        found = cls(GROWTH * diagonal.clip(0), sums.count, is_double)
-        if k < len(varying):  # the kth variance is at least the least one of any k columns
-            largest = np.sort(np.argsort(-diagonal, kind="stable")[:k])
-            if backend.is_definite(correlation(sums, backend, largest), least):
-                return replace(found, sound=components)
-        if is_double or backend.is_definite(correlation(sums, backend, varying), least):
+        """For rounded products. This waits for the device, and belongs inside its scope."""
+        found = replace(cls.of_double(sums, backend, components, least), needs_double=False)
+        if found.sound is not None:
             return found
-        if (axes := _doubtful_axes(backend.to_host(correlation(sums, backend, varying)))) is None:
+        varying = np.flatnonzero((diagonal := backend.to_host(sums.scatter.diagonal())) > 0)
+        if backend.is_definite(correlation(sums, backend, varying), least):
+            return found
+        with threads.for_factoring(len(varying)):
+            axes = _doubtful_axes(backend.to_host(correlation(sums, backend, varying)))
+        if axes is None:
             return replace(found, needs_double=True)
         spread = np.sqrt(diagonal[varying] / float(sums.weight))
         directions, duals = np.zeros((2, len(axes), len(diagonal)))
         directions[:, varying], duals[:, varying] = axes / spread, axes * spread
         shift = directions @ backend.to_host(sums.mean)
         return replace(found, directions=directions, duals=duals, shift=shift)
+
+    @classmethod
+    def of_double(
+        cls, sums: Sums, backend: Backend, components: Components, least: float = FAINT
+    ) -> Self:
+        """For rows whose products are float64 anyway."""
+        diagonal = backend.to_host(sums.scatter.diagonal())
+        found, k = cls(GROWTH * diagonal.clip(0), sums.count), count_of(components, len(diagonal))
+        if k < np.count_nonzero(diagonal > 0):
+            # The kth variance is at least the least one of any k columns.
+            largest = np.sort(np.argsort(-diagonal, kind="stable")[:k])
+            if backend.is_definite(correlation(sums, backend, largest), least):
+                return replace(found, sound=components)
+        return found
 
     @property
     def are_none(self) -> bool:

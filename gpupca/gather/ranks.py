@@ -14,10 +14,11 @@ from torch import Tensor
 from gpupca.backends import dispatch
 from gpupca.base.dtypes import FLOAT64, Array, Floats, is_narrow
 from gpupca.gather.accumulate import Accumulator
-from gpupca.gather.faint import Probe, joined_root, root_of
+from gpupca.gather.faint import joined_root, root_of
 from gpupca.gather.placement import Placement
+from gpupca.gather.probe import Probe
 from gpupca.inputs import ALL, adapt
-from gpupca.sums import Sums, add
+from gpupca.sums import NOISES, Sums, add
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -67,7 +68,7 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
     sums, is_on_gpu = part.total(), part.backend.name != "cpu"
     near = torch.device(part.backend.name) if is_on_gpu else near
     weight, width = (part.read(lambda _: sums.weight), len(sums.anchor)) if sums else (0, 0)
-    noise = (sums.arithmetic_noise, sums.input_roundoff) if sums else (0, 0)
+    noise = [getattr(sums, name, 0) for name in NOISES]
     has_root = sums is not None and sums.root is not None
     facts = gather([width, is_on_gpu, has_root, part.count, float(weight), *noise], group, near)
     if len(widths := sorted({int(d) for d in facts[:, 0] if d})) > 1:
@@ -79,8 +80,19 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
         mean[:] = part.read(lambda _: sums.anchor), part.read(lambda _: sums.offset)
     sound = sums.sound if sums else None  # every rank gathers for the same components
     parts = [
-        Sums(int(n), w, anchor, offset, np.zeros(d), float(tau), float(u), sound)
-        for (n, w, tau, u), (anchor, offset) in zip(
+        Sums(
+            int(n),
+            w,
+            anchor,
+            offset,
+            np.zeros(d),
+            float(tau),
+            float(u),
+            sound,
+            None,
+            float(dwarfing),
+        )
+        for (n, w, tau, u, dwarfing), (anchor, offset) in zip(
             facts[:, 3:], gather(mean, group, near), strict=True
         )
     ]
@@ -99,10 +111,12 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
     with place.scope():
         whole = whole.map(lambda array: place.backend.to_device(np.asarray(array)))
         whole = replace(whole, scatter=place.backend.fetch(matrix, ALL))
-        if not (needs_root := facts[:, 2].any()) and not is_narrow(whole.input_roundoff):
+        needs_root = facts[:, 2].any()
+        if not is_narrow(whole.input_roundoff):
             probe, mine = Probe.of(whole, place.backend), part.on_host()
-            is_met = bool(probe and mine and probe.meets_sums(mine))
-            needs_root = gather([is_met], group, near).any()
+            found = gather([probe.of_sums(mine) if probe and mine else 0], group, near).max()
+            whole, needs_root = replace(whole, dwarfing=max(float(found), 1)), found > 0
+            needs_root |= bool(probe and probe.may_leak)
         if needs_root:
             root = root_of(mine) if (mine := part.on_host()) else np.empty((0, d))
             roots = gather(np.pad(root, [(0, d - len(root)), (0, 0)]), group, near)

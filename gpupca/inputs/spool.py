@@ -52,8 +52,9 @@ class Spool(Matrix):
         d = self.shape[1]
         first, stop, _ = columns.indices(d)
         starts = [(at + row * d * t.itemsize, t) for at, n, t in self._parts for row in range(n)]
-        block = np.empty((len(starts[rows]), stop - first), self.dtype)
-        for line, (start, dtype) in zip(block, starts[rows], strict=True):
+        starts = [starts[row] for row in np.arange(len(starts))[rows]]
+        block = np.empty((len(starts), stop - first), self.dtype)
+        for line, (start, dtype) in zip(block, starts, strict=True):
             line[:] = self._read(start + first * dtype.itemsize, len(line), dtype)
         return block
 

@@ -6,10 +6,17 @@ Models, and codecs without clusters, need nothing here, since those formats are 
 from typing import Any
 
 from gpupca.migrations import pickles
-from gpupca.migrations.checkpoints import upgrade_state_dict, upgrade_statistics
+from gpupca.migrations.checkpoints import upgrade_state_dict, upgrade_statistics, with_dwarfing
 from gpupca.migrations.old_names import install
 
-__all__ = ["current", "install", "stamped", "upgrade_state_dict", "upgrade_statistics"]
+__all__ = [
+    "current",
+    "install",
+    "stamped",
+    "upgrade_state_dict",
+    "upgrade_statistics",
+    "with_dwarfing",
+]
 
 KEY, VERSION = "_gpupca_format", 1  # of the state in a pickle. Up to 0.3 there was none.
 

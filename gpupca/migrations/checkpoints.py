@@ -37,6 +37,11 @@ def upgrade_statistics(version: int, values: Any, d: int, k: int) -> State:
     return _state(old, d, k)
 
 
+def with_dwarfing(values: Any) -> Any:
+    """Format 2 lacked only that number."""
+    return np.insert(values, 13, 1.0)
+
+
 def upgrade_pickle(state: State) -> State:
     state = {"dim": -1, "solve_every": None, "momentum": None, "_is_zca": False} | state
     buffers, options, kept = state["_buffers"], vars(state["_options"]), vars(state["_statistics"])

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gpupca.backends.protocol import Affine
 from gpupca.base.dtypes import FLOAT32, HostArray, roundoff
 from gpupca.base.extras import require
 from gpupca.model.fitted import Fitted
@@ -20,10 +21,19 @@ def _refuse_fill(fitted: Fitted, library: str) -> None:
         )
 
 
+def _affine(fitted: Fitted) -> Affine:
+    if (affine := fitted.affine()).cancels:
+        raise ValueError(
+            "an export computes in float32, which would lose this model's smallest components "
+            "beside its largest; truncate it, or fit it without rows that dwarf the rest"
+        )
+    return affine
+
+
 def _as_linear(fitted: Fitted, library: str) -> tuple[HostArray, HostArray]:
     """W and b of Wx + b, in float32; or a refusal, if that would not give the model's scores."""
     _refuse_fill(fitted, library)
-    basis, affine = fitted.basis, fitted.affine()
+    basis, affine = fitted.basis, _affine(fitted)
     spread = np.sqrt(basis.score_variances.max(initial=0))
     cancelled = np.linalg.norm(affine.before[:, None] * affine.matrix, axis=0).max(initial=0)
     if 4 * roundoff(FLOAT32) * cancelled > MOST_ERROR * spread > 0:
@@ -47,7 +57,7 @@ def _in_own_dtype(linear: Any, given: tuple[Any]) -> Any:
 
 
 def to_faiss(fitted: Fitted, index: Any) -> Any:
-    faiss, affine = require("faiss", "faiss"), fitted.affine()
+    faiss, affine = require("faiss", "faiss"), _affine(fitted)
 
     def linear(weight: HostArray, bias: HostArray) -> Any:
         transform = faiss.LinearTransform(*weight.T.shape, True)
@@ -102,7 +112,7 @@ def to_sentence_transformers(fitted: Fitted, normalize: bool) -> Any:
 
 def to_onnx(fitted: Fitted, normalize: bool) -> bytes:
     """From the input "rows" to the output "scores"."""
-    onnx, affine, fill = require("onnx", "onnx"), fitted.affine(), fitted.preparation.fill
+    onnx, affine, fill = require("onnx", "onnx"), _affine(fitted), fitted.preparation.fill
     make, (d, k), (mean, remainder) = onnx.helper, affine.matrix.shape, affine.split_shift(FLOAT32)
     nodes: list[Any] = []
     constants: list[Any] = []

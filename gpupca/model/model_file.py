@@ -52,6 +52,7 @@ def write(
         tensors |= {f"moments.{name}": getattr(sums, name) for name in MOMENTS_TENSORS}
         tensors |= {} if sums.root is None else {"moments.root": sums.root}
         settings["sound"] = sums.sound
+        settings |= {"few_rows": {"dwarfing": sums.dwarfing}} if sums.dwarfing > 1 else {}
     else:
         basis, gathered = fitted.basis, fitted.gathered
         basis = with_squares_left(basis, gathered, fitted.options) if gathered else basis
@@ -117,6 +118,9 @@ def read_fitted(file: container.Contents, options: Options, device: str) -> Fitt
         arrays = {name: tensor(f"moments.{name}", axes) for name, axes in MOMENTS_TENSORS.items()}
         if "moments.root" in file.tensors:
             arrays["root"] = file.tensor("moments.root", (None, sizes["d"]))
+        if "few_rows" in file.settings:
+            arrays |= file.group("few_rows", {"dwarfing": float})
+            file.require(arrays["dwarfing"] >= 1, "'dwarfing' is under 1")
         sums = Sums(**arrays, **file.group("moments", MOMENTS_SCALARS), sound=sound)
         gathered = Accumulator().adopt(sums, columns.names)
     return Fitted(columns, options, device, gathered, basis, _read_preparation(file, sizes["d"]))

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpupca.base.dtypes import (
     DOUBLE_NOISE,
@@ -20,6 +21,7 @@ from gpupca.solve.rank import components_for_share, most_likely_rank
 from gpupca.solve.summary import RESOLVED_AGAIN, Summary
 
 SIGN_TOLERANCE = 1e-4
+MOST_DWARFING = 1e5  # beyond this, what float64 cannot resolve may be more than rounding
 ROUNDING_MARGIN = 2.5  # times the variance that storing the rows adds
 
 
@@ -62,8 +64,11 @@ def assemble(
         k = most_likely_rank(shown, summary.weight, tiny)
     elif options.n_components is not None and options.count is None:
         k = components_for_share(variances, total, float(options.n_components))
+    spanned = summary.count - options.center
+    if summary.dwarfing > MOST_DWARFING:  # the noise variance rests on the next one
+        _check_not_swamped(summary, (variances < 1000 * products)[: min(k + 1, spanned)])
     if not summary.input_roundoff:
-        spanned = min(k, summary.count - options.center)
+        spanned = min(k, spanned)
         _check_whole_numbers(summary, options, variances[:spanned], components[:spanned])
     kept = components if k >= len(components) else components[:k].copy()
     is_whole = solved_again and len(variances) >= summary.max_rank
@@ -99,6 +104,15 @@ def check_resolved(gathered: Accumulator, options: Options, basis: Basis) -> Non
             f"the variance of component {first + 1:,} is too small for these moments, which were "
             f"gathered for larger ones; keep at most {first:,}, gather the rows again, or pass "
             "precision='fast' to accept rough small variances"
+        )
+
+
+def _check_not_swamped(summary: Summary, is_lost: NDArray[np.bool_]) -> None:
+    if (first := first_true(is_lost)) is not None:
+        raise ValueError(
+            f"a few rows are over {summary.dwarfing:.0e} times the rest, as fill values may be, "
+            f"and float64 cannot hold component {first + 1:,} beside them; drop those rows, or "
+            "replace such values by NaN and pass missing='mean'"
         )
 
 

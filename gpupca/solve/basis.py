@@ -11,6 +11,7 @@ from gpupca.base.dtypes import DOUBLE_NOISE, EPSILON, Floats
 from gpupca.solve.options import Whiten
 
 FOLDING_LIMIT = 4  # how many deviations of a score the mean may add before it must be subtracted
+CANCELLING = 1e-10  # of the columns' variance: float32 would get such a score wrong by about 1%
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,10 +94,13 @@ class Basis:
             matrix = matrix / self.divisors
         if self.whiten == "zca":
             matrix = matrix @ self.components
+        squares = self.components**2
         with np.errstate(over="ignore", invalid="ignore"):
-            mean_parts = np.einsum("kj,j->k", self.components**2, (self.mean / self.scale) ** 2)
+            mean_parts = np.einsum("kj,j->k", squares, (self.mean / self.scale) ** 2)
+            crossed = np.einsum("kj,j->k", squares, np.einsum("k,kj->j", self.variances, squares))
         foldable = bool((mean_parts / FOLDING_LIMIT**2 <= self.variances).all())
-        return Affine(self.mean, matrix, foldable=foldable)
+        cancels = (self.variances < CANCELLING * crossed) & (self.variances > 0) & ~self.is_noise
+        return Affine(self.mean, matrix, foldable=foldable, cancels=bool(cancels.any()))
 
     def reconstruction(self) -> Affine:
         matrix = self.components * self.scale

@@ -10,7 +10,7 @@ from gpupca.backends.cpu import products, threads
 from gpupca.backends.cpu.backend import CPU
 from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, Floats
 from gpupca.gather.passes import Passes
-from gpupca.inputs import ALL, Matrix, Rows
+from gpupca.inputs import ALL, Matrix, Rows, as_rows
 from gpupca.solve import krylov
 from gpupca.solve.assemble import Solution, assemble
 from gpupca.solve.operators import scaled_operator, squares_left
@@ -41,6 +41,8 @@ class FromRows:
         dof = divisor(sums.count, weight, options.ddof)
         variance = (sums.scatter / dof).clip(0)
         summary = Summary(sums.count, weight, dof, sums.mean, variance, noise, sums.input_roundoff)
+        first = next(batch for batch in as_rows(rows).batches() if batch.shape[0])
+        summary = summary.beside(first, options)
         k, d = summary.pairs_needed(options), columns.width
         needed = 16 * d * krylov.basis_size(k, self.block)
         dispatch.check_memory(needed, CPU, f"a fit of {k:,} × {d:,}")

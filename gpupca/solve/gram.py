@@ -99,7 +99,7 @@ def _basis(rows: Matrix, options: Options, backend: Backend) -> Basis:
         if not backend.xp.isfinite(gram := gram_without(np.empty((0, n)))).all():
             raise inputs.explain_sums(rows)
         u = roundoff(rows.stored_dtype)
-        summary = Summary(n, weight, dof, mean, variance, DOUBLE_NOISE, u)
+        summary = Summary(n, weight, dof, mean, variance, DOUBLE_NOISE, u).beside(rows, options)
         variances, vectors = backend.eigh(gram, k := min(n, summary.pairs_needed(options)))
         if summary.leaves_little(options, variances) and k < n:
             variances, vectors = backend.eigh(gram, k := n)

@@ -1,6 +1,6 @@
 """What a solve needs to know about the rows, besides their scatter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,11 +10,13 @@ from gpupca.base.dtypes import (
     roundoff,
 )
 from gpupca.gather.accumulate import Accumulator
+from gpupca.gather.probe import dwarfing_of, sample_of
+from gpupca.inputs import Matrix
 from gpupca.solve.options import Options
 
 # Of the largest variance. An eigensolver resolves the first; once its small pairs have been solved
 # again, where columns differ in scale, the second.
-RESOLVED, RESOLVED_AGAIN = 1e-11, 1e-60
+RESOLVED, RESOLVED_AGAIN = 1e-11, 1e-280
 COMPUTED_NOISE = 1e-12  # of float32 rows' variance, from the sums that made them, as in a network
 
 
@@ -27,6 +29,7 @@ class Summary:
     variance: Floats  # (d,), over `divisor`
     arithmetic_noise: float
     input_roundoff: float
+    dwarfing: float = 1.0
 
     @classmethod
     def of(cls, gathered: Accumulator, options: Options) -> "Summary":
@@ -40,7 +43,15 @@ class Summary:
             gathered.read(lambda sums: sums.scatter.diagonal() / divisor),
             sums.noise_for(options.kept),
             sums.input_roundoff,
+            sums.dwarfing,
         )
+
+    def beside(self, rows: Matrix, options: Options) -> "Summary":
+        """With the dwarfing that some of the rows show, where no sums were probed for it."""
+        gaps = np.linalg.norm(np.diff(sample_of(rows), axis=0) / self.scale(options), axis=1)
+        whole = np.linalg.norm(np.sqrt(self.variance) / self.scale(options))
+        size = np.quantile(gaps[gaps > 0], 0.25) / whole if gaps.any() and whole else 0
+        return replace(self, dwarfing=dwarfing_of(size))
 
     @property
     def max_rank(self) -> int:
@@ -76,17 +87,19 @@ class Summary:
             return False
         squares = self.squares(options)
         is_graded = not options.center or squares[squares > 0].min() < 1e-3 * squares.max()
-        return bool(has_root or is_graded)
+        # The solver's rounding goes by the largest variance, which many columns may add up to.
+        return bool(has_root or is_graded or variances.max(initial=0) > 100 * squares.max())
 
     def noise_along(self, components: Floats, options: Options) -> tuple[Floats, Floats]:
         """The variance that rounding may have added: of the products, and of the stored rows."""
         scale, spread = self.scale(options), np.sqrt(self.variance)
+        u = self.input_roundoff / self.dwarfing
         with np.errstate(over="ignore", divide="ignore"):
             # A value is rounded evenly within a step that goes by its power of two.
             sizes = np.abs(self.mean + np.linspace(-1.7, 1.7, 16)[:, None] * spread)
-            steps = 2 * self.input_roundoff * np.exp2(np.floor(np.log2(sizes))) / scale
+            steps = 2 * u * np.exp2(np.floor(np.log2(sizes))) / scale
             stored = np.minimum((steps**2).mean(axis=0) / 12, 1e300) * (spread > 0)
-        narrow_share = min(self.input_roundoff / roundoff(FLOAT32), 1) ** 2
+        narrow_share = (min(self.input_roundoff / roundoff(FLOAT32), 1) / self.dwarfing) ** 2
         tau = max(self.arithmetic_noise, COMPUTED_NOISE * narrow_share)
         columns = tau * (spread / scale) ** 2, stored
         products, stored = (np.einsum("kj,kj,j->k", components, components, own) for own in columns)

@@ -13,14 +13,15 @@ from torch import Tensor
 
 from gpupca import migrations
 from gpupca.base.dtypes import HostArray
+from gpupca.sums import NOISES
 
 KEY = "statistics"
-FORMAT = 2
+FORMAT = 3
 NUMBERS = (
     *("steps", "is_mid_step", "fault", "rank", "ranks", "skipped"),
     *("eps", "whiten", "center", "standardize", "ddof"),
 )
-PARTS, NOISES = ("shared", "own"), ("arithmetic_noise", "input_roundoff")
+PARTS = ("shared", "own")
 
 
 def length(d: int, k: int, prepares: bool) -> int:
@@ -61,9 +62,11 @@ def unpacked(tensor: Tensor, d: int, k: int, words: int) -> dict[str, Any] | Non
     version, checksum = divmod(int(array[0]), 1 << 40)
     if checksum != _checksum(array):
         return None
-    if version != FORMAT:
-        return migrations.upgrade_statistics(version, array[1:].view(np.float64), d, k)
     rest = array[1:].view(np.float64)
+    if version == 2:
+        rest = migrations.with_dwarfing(rest)
+    elif version != FORMAT:
+        return migrations.upgrade_statistics(version, rest, d, k)
 
     def take(n: int) -> HostArray:
         nonlocal rest
@@ -71,7 +74,7 @@ def unpacked(tensor: Tensor, d: int, k: int, words: int) -> dict[str, Any] | Non
         return taken
 
     state: dict[str, Any] = dict(zip(NUMBERS, take(len(NUMBERS)).tolist(), strict=True))
-    noises, sizes = dict(zip(NOISES, take(2).tolist(), strict=True)), take(4).reshape(2, 2)
+    noises, sizes = dict(zip(NOISES, take(3).tolist(), strict=True)), take(4).reshape(2, 2)
     state |= {"shares": take(k), "scale": take(d)} | dict.fromkeys(PARTS)
     for name, (count, weight) in zip(PARTS, sizes, strict=True):
         if count:

@@ -37,6 +37,8 @@ from gpupca.torch.reruns import History, is_rerun
 
 Selector: TypeAlias = Callable[[Any], Tensor] | int | str | None
 
+MOST_FLOAT32_DWARFING = 1e4
+
 
 class PCALayer(Checkpointed):
     """Projects onto principal components that it gathers from your batches.
@@ -131,7 +133,8 @@ class PCALayer(Checkpointed):
         """
         fitted = fitted_of(pca)
         options |= fitted.options.whitening
-        layer = cls(pca.n_features_in_, pca.n_components_, precision=pca.precision, **options)
+        precision = "double" if fitted.affine().cancels else pca.precision
+        layer = cls(pca.n_features_in_, pca.n_components_, precision=precision, **options)
         layer._start_from(fitted)
         return layer
 
@@ -343,6 +346,11 @@ class PCALayer(Checkpointed):
         options = self._options_for(total)
         near = total.near(adapt(self.weight))
         if self._precision != "double" and (sums := near.total()):  # as `forward` rounds its rows
+            if options.whiten and sums.dwarfing > MOST_FLOAT32_DWARFING:
+                raise ValueError(
+                    f"a few rows are over {sums.dwarfing:.0e} times the rest, and float32 cannot "
+                    "whiten the others beside them; mask those rows, or pass precision='double'"
+                )
             roughest = max(sums.input_roundoff, roundoff(FLOAT32))
             near.adopt(replace(sums, input_roundoff=roughest), None, near.place)
         basis = solve_sums(near, options).basis

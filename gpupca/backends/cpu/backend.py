@@ -98,8 +98,7 @@ class CpuBackend:
             from scipy.linalg import lapack
 
             return not lapack.dpotrf(matrix.T, overwrite_a=True, clean=False)[1]
-        # On one thread, or BLAS's would spin beside ours.
-        with suppress(np.linalg.LinAlgError), threads.single_threaded_blas(len(matrix) <= 1024):
+        with suppress(np.linalg.LinAlgError), threads.for_factoring(len(matrix)):
             return np.linalg.cholesky(matrix) is not None
         return False
 

@@ -127,6 +127,11 @@ def single_threaded_blas(is_wanted: bool = True) -> AbstractContextManager[None]
     return _limit.at_most(1) if is_wanted else _NO_LIMIT
 
 
+def for_factoring(columns: int) -> AbstractContextManager[None]:
+    """A small matrix takes one thread, or NumPy's and SciPy's would spin beside each other."""
+    return single_threaded_blas(columns <= 1024)
+
+
 def blas_within_quota() -> AbstractContextManager[None]:
     """BLAS starts a thread for each of the host's cores, which a container may not have."""
     cores = limits.cores()
