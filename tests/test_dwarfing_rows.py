@@ -8,7 +8,7 @@ import pytest
 
 import gpupca
 from gpupca import PCA, Moments
-from tests.test_small_variances import WAYS, streamed, true_variances
+from tests.test_small_variances import WAYS, rotated, streamed, true_variances
 
 
 def filled(rng, value, dtype="f4", columns=slice(None), shape=(240, 8), rows=(100,)):
@@ -103,3 +103,52 @@ def test_it_is_stored_with_the_moments_and_no_float32_form_is_given(rng, tmp_pat
     np.testing.assert_allclose(layer(torch.from_numpy(X)).var(0), 1, atol=0.01)
     with pytest.raises(ValueError, match="export computes in float32"):
         pca.to_onnx(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("seed", "value", "share"),
+    [(1, -9999, 0.05), (14, -9999999, 0.001), (1, -9999999, 0.05), (3, -300, 0.5)],
+)
+def test_fill_values_in_one_column_of_a_doubtful_direction(backend, way, seed, value, share):
+    rng = np.random.default_rng(seed)
+    X = (rng.normal(size=(4200, 12)) @ rng.normal(size=(12, 12)) + 10).astype("f4")
+    X[500:][rng.random(3700) < share, 3] = value
+    pca = WAYS[way](X, backend.put)
+    expected = true_variances(X)[: pca.n_components_]
+    np.testing.assert_allclose(pca.explained_variance_, expected, rtol=2e-3)
+    np.testing.assert_allclose(pca.var_, X.var(axis=0, dtype=np.float64), rtol=5e-5)
+
+
+def test_a_layer_that_cannot_look_takes_no_scores(card, rng):
+    import torch
+
+    from gpupca.torch import PCALayer
+
+    X = rotated(rng, 1200, np.r_[np.linspace(1, 0.3, 15), 1e-3]).astype("f4")
+    X[900, 3] = -9999
+    layer, (first, second) = PCALayer(16), map(card.put_tensor, torch.from_numpy(X).split(600))
+    layer.fit([first]).update(second)
+    found = layer.solve().to_pca().explained_variance_
+    np.testing.assert_allclose(found, true_variances(X), rtol=2e-3)
+
+
+def test_collect_refuses_what_massive_activations_hide(rng):
+    import torch
+
+    from gpupca.torch import collect
+
+    x = torch.from_numpy(filled(rng, 6e4, "f4", slice(2), (2048, 32), range(0, 2048, 128)))
+    with collect(model := torch.nn.Sequential(torch.nn.Identity()), "0") as found:
+        model(x.bfloat16())
+    with pytest.raises(ValueError, match="too small for these moments"):
+        PCA().fit_moments(found["0"])
+
+
+def test_constant_columns_are_null_and_stop_no_export(tmp_path):
+    from sklearn.datasets import load_digits
+
+    pca = PCA(whiten=True).fit(X := load_digits().data)
+    assert not pca.explained_variance_[61:].any()
+    assert not pca.transform(X + 1)[:, 61:].any()
+    pca.to_onnx(tmp_path / "model.onnx")

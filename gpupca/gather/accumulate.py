@@ -103,11 +103,17 @@ class Accumulator:
             return
         with self.scope():
             doubts_of = partial(Doubts.of, sums, self.backend, self.components)
-            old, self.doubts = self.doubts, doubts_of()
-            is_whole = self.doubts.are_none or old.were_enough(sums, self.backend)
-            if not (is_whole or doubts_of(10 * NARROW_NOISE).are_none):
+            old, found = self.doubts, doubts_of()
+            if not (
+                old.were_enough(sums, self.backend, found) or doubts_of(10 * NARROW_NOISE).are_none
+            ):
                 noise = max(sums.arithmetic_noise, NARROW_NOISE)
                 self._start_from(replace(sums, arithmetic_noise=noise, sound=0), self._place)
+            elif found.are_none and sums.dwarfing > 1:
+                self._start_from(replace(sums, dwarfing=1.0), self._place)
+        # Scores are safe only while each batch is watched.
+        is_watched = self.may_wait or self.backend is CPU
+        self.doubts = found if is_watched or found.are_none else Doubts(found.limits, found.count)
 
     def hold(self, rows: Matrix) -> None:
         """Start from a copy of finite rows, to be multiplied only if their sums are ever read."""

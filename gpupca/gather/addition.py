@@ -100,7 +100,7 @@ class Addition:
             noise = max(noise, NARROW_NOISE * doubts.are_none)
             sound = fewest([*earlier, found.sound])
             return replace(total, arithmetic_noise=noise, sound=sound), found
-        if found.are_none or doubts.were_enough(total, self.backend):
+        if doubts.were_enough(total, self.backend, found):
             return total, found
         total = self.of(rows, UNKNOWN)[0]
         if found.needs_double:  # many doubts would not become a few by exact products

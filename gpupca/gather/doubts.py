@@ -112,17 +112,25 @@ class Doubts:
         """Whether they still hold for a scatter with this diagonal."""
         return self.limits is not None and bool((diagonal <= self.limits).all())
 
-    def were_enough(self, sums: Sums, backend: Backend) -> bool:
-        """Whether rows multiplied as these doubts say have left every variance of `sums` right."""
+    def were_enough(self, sums: Sums, backend: Backend, found: "Doubts") -> bool:
+        """Whether rows multiplied as these doubts say have left every variance of `sums` right.
+
+        What is `found` in them is no guide to scores: a column that has grown spreads its rounding
+        through those into the others.
+        """
         if self.directions is None or self.duals is None:
-            return self.needs_double
-        diagonal = backend.to_host(sums.scatter.diagonal())
+            return self.needs_double or found.are_none
+        if ((diagonal := backend.to_host(sums.scatter.diagonal())) < 0).any():
+            return False
         varying = np.flatnonzero(diagonal > 0)
         matrix, spread = correlation(sums, backend, varying), np.sqrt(diagonal[varying])
         w, u = self.directions[:, varying] * spread, self.duals[:, varying] / spread
         # The error along v scales as |v − WᵀUv|², and each score's variance times its part of v.
         own = np.vecdot(backend.to_host(backend.to_device(w) @ matrix), w).clip(0)
-        half = backend.to_device(u).T @ backend.to_device((w @ w.T + np.diag(own)) @ u / 2 - w)
+        spilt = (w @ w.T + np.diag(own)) @ u
+        if (np.vecdot(u.T, spilt.T) > GROWTH).any():  # so an entry might miss the contract
+            return False
+        half = backend.to_device(u).T @ backend.to_device(spilt / 2 - w)
         share = DOUBTFUL / (2 * GROWTH)
         return backend.is_definite(matrix - share * (half + half.T), share - 1e-13)
 

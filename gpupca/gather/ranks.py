@@ -112,11 +112,12 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
         whole = whole.map(lambda array: place.backend.to_device(np.asarray(array)))
         whole = replace(whole, scatter=place.backend.fetch(matrix, ALL))
         needs_root = facts[:, 2].any()
-        if not is_narrow(whole.input_roundoff):
+        if needs_root or whole.dwarfing > 1 or not is_narrow(whole.input_roundoff):
             probe, mine = Probe.of(whole, place.backend), part.on_host()
-            found = gather([probe.of_sums(mine) if probe and mine else 0], group, near).max()
-            whole, needs_root = replace(whole, dwarfing=max(float(found), 1)), found > 0
-            needs_root |= bool(probe and probe.may_leak)
+            own = [probe.may_leak, probe.of_sums(mine) if mine else 0] if probe else [0, 0]
+            found = float(gather(own, group, near).max())
+            needs_root = found and gather([bool(probe and probe.is_faint)], group, near).any()
+            whole = replace(whole, dwarfing=max(found, 1))
         if needs_root:
             root = root_of(mine) if (mine := part.on_host()) else np.empty((0, d))
             roots = gather(np.pad(root, [(0, d - len(root)), (0, 0)]), group, near)

@@ -25,7 +25,7 @@ def _affine(fitted: Fitted) -> Affine:
     if (affine := fitted.affine()).cancels:
         raise ValueError(
             "an export computes in float32, which would lose this model's smallest components "
-            "beside its largest; truncate it, or fit it without rows that dwarf the rest"
+            "beside its largest; truncate it to fewer, or fit it without rows that dwarf the rest"
         )
     return affine
 

@@ -52,6 +52,8 @@ def assemble(
         own = np.einsum("kj,j->k", np.abs(components), np.sqrt(summary.variance) / scale) ** 2
         share = min(16 * EPSILON, summary.arithmetic_noise)
         solver = np.minimum(solver, share * own + RESOLVED_AGAIN * largest)
+    if is_constant.any():  # along which any variance has leaked from the other columns
+        variances[(components[:, is_constant] ** 2).sum(axis=1) > 0.5] = 0
     is_noise = variances <= products + margin * stored + solver
     if not is_narrow(summary.input_roundoff) and summary.arithmetic_noise <= DOUBLE_NOISE:
         variances[variances <= products + solver] = 0  # the rows showed nothing there
@@ -98,7 +100,9 @@ def check_resolved(gathered: Accumulator, options: Options, basis: Basis) -> Non
     products, stored = Summary.of(gathered, options).noise_along(basis.components, options)
     products *= min(1, NARROW_NOISE / sums.arithmetic_noise)  # "fast" was asked for
     # The true errors are some tenths of the bound. Directions past the rows' count are null.
-    is_lost = (basis.variances < 10 * products) & (stored < products / 10)
+    # Half-precision rows may be as rough themselves, unless a variance far under that belies it.
+    is_rough = (stored >= products / 10) & (basis.variances >= stored / 16)
+    is_lost = (basis.variances < 10 * products) & ~is_rough
     if (first := first_true(is_lost[: basis.count - options.center])) is not None:
         raise ValueError(
             f"the variance of component {first + 1:,} is too small for these moments, which were "

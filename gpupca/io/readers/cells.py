@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 Kind: TypeAlias = Literal["number", "vector", "unread", "opaque", "text", "mark", "blank", "index"]
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "#div/0!", "#value!"}
+FLAGS = {"false": "0", "true": "1"}
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
 VECTOR = re.compile(r"\[[-+\d\s.,;]*\d[-+\w\s.,;]*\]")
 _VALUE, _FINE = r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?", r"[-+]?\d\d?\.\d{3,}(e[-+]?\d+)?"
@@ -24,7 +25,7 @@ _DECORATED = re.compile(
 )
 _BETWEEN_VALUES = re.compile(r"""[\s,;:|=()\[\]{}'"]+""")
 _ENCODED = re.compile(r"[\w+/]{11,}={1,2}|[A-Za-z\d+/]{16}|\S{32,}")
-_EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")  # a fraction, or thousands
+EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")  # a fraction, or thousands
 # For each decimal mark: what may part thousands, and a number that has such parts.
 THOUSANDS = {".": ",'’ \xa0\u202f", ",": ".'’ \xa0\u202f"}
 GROUPED = {
@@ -33,13 +34,14 @@ GROUPED = {
     )
     for mark, gaps in THOUSANDS.items()
 }
+SAY_THE_MARK = "say whether the decimal mark is . or , with --decimal (decimal=)"
 UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?", re.IGNORECASE)  # as pandas calls a blank name
 
 
 def kind_of(cell: str) -> Kind:
     if cell.lower() in MISSING:
         return "blank"
-    if NUMBER.fullmatch(cell):
+    if NUMBER.fullmatch(cell) or cell.lower() in FLAGS:
         return "number"
     if VECTOR.fullmatch(cell):
         return "vector"
@@ -102,7 +104,7 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     marks = set()
     for cell in cells:
         if NUMBER.fullmatch(cell.replace("−", "-")):
-            marks |= set() if _EITHER.fullmatch(cell) else set(cell) & set(".,")
+            marks |= set() if EITHER.fullmatch(cell) else set(cell) & set(".,")
         elif len(fitting := [m for m, own in GROUPED.items() if own.fullmatch(cell)]) == 1:
             marks.update(fitting)
     return marks.pop() if len(marks) == 1 else None

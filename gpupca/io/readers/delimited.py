@@ -50,8 +50,14 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
     if not sample:
         raise BadFile(f"{path} has no rows of numbers below its header; see {header.OPTION}")
     kinds = cells.with_index(given, _kinds(sample)) if given else _kinds(sample)
+    numbers = [row[j] for row in sample for j, kind in enumerate(kinds) if kind == "number"]
+    request = request._replace(decimal=request.decimal or cells.decimal_mark(numbers))
+    # Spreadsheets part cells so where the comma is the decimal mark, and a point parts thousands.
+    if separator == ";" and not request.decimal and any(map(cells.EITHER.fullmatch, numbers)):
+        either = next(filter(cells.EITHER.fullmatch, numbers))
+        raise BadFile(f"{either!r} in {path} may be a fraction or thousands; {cells.SAY_THE_MARK}")
     is_padded = separator == " " and any(map(_PADDED.fullmatch, lines[skip:]))
-    dialect = text_cells.Dialect(path, request, separator, is_padded, skip, kinds)
+    dialect = text_cells.Dialect(path, request, separator, is_padded, skip, kinds, given)
     for record in records:
         if record.lines.start < skip and any(map(dialect.holds_rows, record.cells)):
             raise dialect.stray_quote("the heading")
@@ -62,8 +68,6 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
     # All are text, since a kept 007 may not be the number 7. Names may repeat, so fields have none.
     head = pa.record_batch(list(map(pa.array, zip(*sample, strict=True))), dialect.fields)
     names = [name or f"column {j + 1}" for j, name in enumerate(given or [""] * width)]
-    numbers = (row[j] for row in sample for j, kind in enumerate(kinds) if kind == "number")
-    request = request._replace(decimal=request.decimal or cells.decimal_mark(numbers))
     file = columnar.Columnar(head.schema, None, parts)
     found = columnar.shard(path, file, key, request, kinds, head, names)
     return found if given else replace(found, names=None)

@@ -16,12 +16,9 @@ from gpupca.io.paths import Location, local
 from gpupca.io.readers.hdf5_layout import filters_of, parts_of
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array, listed, pick
 
-MISSING_MARKS = ("_FillValue", "missing_value")  # by which netCDF and its kin store a mask
-NETCDF_FILLS = {  # its marks where none is named, by kind and size. Bytes have none.
-    *(("f", size, 15 * 2.0**119) for size in (4, 8)),
-    *(("i", 2, 1 - 2**15), ("i", 4, 1 - 2**31), ("i", 8, 2 - 2**63)),
-    *(("u", 2, 2**16 - 1), ("u", 4, 2**32 - 1), ("u", 8, 2**64 - 2)),
-}
+# By which netCDF and its kin store a mask.
+MISSING_MARKS = ("_FillValue", "missing_value", "FillValue", "fill_value", "nodata")
+LEAST_FILL = 999  # a data set's own fill value of this size is a mark; a smaller one may be data
 UNPACKING = {"scale_factor": 1, "add_offset": 0}
 
 
@@ -40,7 +37,7 @@ def read(path: Location, key: str | None) -> Shard:
         data = file[name]
         n, d = check_array(path, data.shape, dtype := data.dtype)
         marks = [mark for kind in MISSING_MARKS for mark in np.ravel(data.attrs.get(kind, []))]
-        if (dtype.kind, dtype.itemsize, data.fillvalue) in NETCDF_FILLS:
+        if abs(float(data.fillvalue)) >= LEAST_FILL:
             marks.append(data.fillvalue)
         scale, offset = (np.ravel(data.attrs.get(*pair))[0] for pair in UNPACKING.items())
         if not (data.fillvalue in marks or np.isnan(data.fillvalue)):

@@ -139,6 +139,8 @@ def _has_list_of_floats(value: Any) -> bool:
 def _type(values: list[Any], kind: Kind) -> Any:
     """A feature is a float, since 1 may be followed by 1.5."""
     usual = Counter(map(type, values)).most_common(1)[0][0] if values else str
+    if usual is bool:
+        return pa.bool_()
     if usual is not str and kind in ("number", "vector"):
         return pa.list_(pa.float64()) if usual is list else pa.float64()
     return pa.string() if usual is str else pa.null()

@@ -108,9 +108,9 @@ class Table:
             return np.asarray(numbers.astype(np.float64) if numbers.dtype == object else numbers)
         text = pc.ascii_trim_whitespace(values.cast(pa.large_string()))
         mark = None if self.choice.is_vector else self.request.decimal
-        if mark != "," and (numbers := _parsed(text)) is not None:
+        if mark != "," and (numbers := parsed(text)) is not None:
             return numbers
-        if (numbers := _parsed(text := _respelled(text, mark))) is not None:
+        if (numbers := parsed(text := respelled(text, mark))) is not None:
             return numbers
         is_plain = pc.match_substring_regex(text, _PLAIN_NUMBER, ignore_case=True)
         is_missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING, pa.large_string()))
@@ -124,7 +124,7 @@ class Table:
         if is_missing[at].as_py():
             problem += f"; {_WAYS_OUT}"
         elif cells.is_number(cell.strip()):
-            problem += "; say whether the decimal mark is . or , with --decimal (decimal=)"
+            problem += f"; {cells.SAY_THE_MARK}"
         raise self._fault(first + at // per_row, j, problem)
 
     @property
@@ -150,15 +150,18 @@ def _shown(text: Any, at: int) -> str:
     return cell[:40]
 
 
-def _parsed(text: Any) -> HostArray | None:
+def parsed(text: Any) -> HostArray | None:
     try:
         return np.asarray(text.cast(pa.float64()).to_numpy(zero_copy_only=False))
     except pa.ArrowInvalid:
         return None
 
 
-def _respelled(text: Any, mark: str | None) -> Any:
-    """With a decimal point, a hyphen for minus, and nothing between the thousands."""
+def respelled(text: Any, mark: str | None) -> Any:
+    """With a decimal point, a hyphen for minus, nothing between the thousands, and 1 for true."""
+    if pc.ends_with(text, "e").true_count or pc.ends_with(text, "E").true_count:
+        for word, digit in cells.FLAGS.items():
+            text = pc.if_else(pc.equal(pc.ascii_lower(text), word), digit, text)
     if mark:
         is_grouped = pc.match_substring_regex(text, f"^({cells.GROUPED[mark].pattern})$")
         if pc.any(is_grouped).as_py():

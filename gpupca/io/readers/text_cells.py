@@ -11,13 +11,12 @@ import numpy as np
 
 from gpupca.base.extras import arrow_csv, pa, pc
 from gpupca.io.paths import Location, local
-from gpupca.io.readers import cells, text
+from gpupca.io.readers import cells, text, totals
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import BadFile
 
 MOST_ARROW_COLUMNS = 4096  # its reader takes 10 kB for each
 WIDE_CELLS = 1 << 21  # in a batch of more columns than that
-_TOTAL = re.compile(r"((?i:(grand )?totals?|sum|average|mean)|All):?")  # the last is pandas'
 
 
 class Dialect(NamedTuple):
@@ -27,6 +26,7 @@ class Dialect(NamedTuple):
     is_padded: bool  # with runs of spaces, which Arrow would take for empty cells
     skip: int  # lines above the data
     kinds: list[cells.Kind]
+    names: list[str]  # none without a header
 
     @property
     def fields(self) -> list[str]:
@@ -35,29 +35,30 @@ class Dialect(NamedTuple):
     def batches(self) -> Iterator[Any]:
         """A row of empty cells is a row, as pandas writes one of NaN. Only after all the data is
         it what a spreadsheet leaves."""
-        by_csv = self._by_arrow if len(self.kinds) <= MOST_ARROW_COLUMNS else self._by_python
         texts = [j for j, kind in enumerate(self.kinds) if kind not in ("number", "vector")]
         count, last, labels = 0, 0, []
         held: list[Any] = []
-        for batch in self._by_spaces() if self.is_padded else by_csv():
-            if self.kinds[0] == "number" and pc.starts_with(batch[0], "#").true_count:
-                batch = batch.filter(pc.invert(pc.match_substring_regex(batch[0], "^#( |$)")))
+        suspects: list[int] = []
+        for batch in self._rows():
+            self._check_no_header(batch, count)
             for j in texts:
                 spans_lines = pc.match_substring_regex(batch[j], r"[\r\n]")
                 for row in pc.indices_nonzero(spans_lines).to_pylist():
                     if self.holds_rows(batch[j][row].as_py()):
                         raise self.stray_quote(f"row {count + row:,}")
+                if "vector" not in self.kinds:
+                    suspects += (count + at for at in totals.labelled(batch[j]))
             if end := _filled_length(batch):
                 yield from (*held, batch[:end])
                 held, last = [], count + end - 1
                 labels = [batch[j][end - 1].as_py().strip() for j in (0, -1, *texts)]
             held.append(batch[end:])
             count += len(batch)
-        if "vector" not in self.kinds and any(map(_TOTAL.fullmatch, labels)):
-            raise BadFile(
-                f"row {last:,} of {self.path} is labelled as a total; delete it, or if it is "
-                "data, move it up"
-            )
+        if "vector" not in self.kinds:
+            totals.check_last(self.path, last, labels)
+        if suspects:
+            numbers = [j for j in range(len(self.kinds)) if j not in texts]
+            totals.check_sums(self.path, self._rows(), numbers, suspects, self.request.decimal)
         if any(held) and not (self.request.is_last or self.request.bad_as_nan):
             raise BadFile(
                 f"{self.path} ends in rows of empty cells, which may count among the rows; delete "
@@ -79,6 +80,22 @@ class Dialect(NamedTuple):
             f"{where} of {self.path} has a quote mark that opens a cell over the rows below it; "
             'remove the mark, or write it as """"'
         )
+
+    def _rows(self) -> Iterator[Any]:
+        by_csv = self._by_arrow if len(self.kinds) <= MOST_ARROW_COLUMNS else self._by_python
+        for batch in self._by_spaces() if self.is_padded else by_csv():
+            if self.kinds[0] == "number" and pc.starts_with(batch[0], "#").true_count:
+                batch = batch.filter(pc.invert(pc.match_substring_regex(batch[0], "^#( |$)")))
+            yield batch
+
+    def _check_no_header(self, batch: Any, first: int) -> None:
+        """Files that were joined repeat it, and one of numbers would pass for a row."""
+        if len(self.names) > 1 and cells.is_number(self.names[-1]):
+            for at in pc.indices_nonzero(pc.equal(batch[-1], self.names[-1])).to_pylist():
+                if [column[at].as_py().strip() for column in batch.itercolumns()] == self.names:
+                    raise BadFile(
+                        f"row {first + at:,} of {self.path} repeats its header; delete it"
+                    )
 
     def _check_no_row(self, row: int, count: int, line: str) -> None:
         """Of a line with another number of cells."""

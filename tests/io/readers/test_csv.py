@@ -272,3 +272,59 @@ def test_ordinary_rows_raise_no_doubt_and_lose_nothing(tmp_path, seed):
         .to_csv(index=False, header=bool(seed % 2), sep=rng.choice([*",;\t| "]))
     )
     assert read(tmp_path, content) == X.tolist()
+
+
+def _grouped_sales(rng, total):
+    """Three groups, each with its total where `total` says."""
+    lines = ["name,a,b"]
+    for group, rows in zip("xyz", rng.uniform(1, 9, (3, 20, 2)).round(2), strict=True):
+        own = [f"{group},{a},{b}" for a, b in rows]
+        summed = f"{group} Total,{rows[:, 0].sum():.2f},{rows[:, 1].sum():.2f}"
+        lines += {"below": [*own, summed], "above": [summed, *own]}.get(total, own)
+    return lines
+
+
+@pytest.mark.parametrize("total", ["below", "above", "top"])
+def test_totals_amid_the_rows_are_refused(tmp_path, rng, total):
+    lines = _grouped_sales(rng, total)
+    if total == "top":
+        a, b = np.array([line.split(",")[1:] for line in lines[1:]], float).sum(axis=0)
+        lines.insert(1, f"Total,{a:.1f},{b:.1f}")
+    (path := tmp_path / "sales.csv").write_text("\n".join(lines))
+    with pytest.raises(ValueError, match="is a total of other rows"):
+        list(gpupca.open(path, "a,b"))
+
+
+def test_a_name_that_only_sounds_like_a_total_is_read(tmp_path, rng):
+    lines = _grouped_sales(rng, None)
+    lines.insert(30, "Colgate Total,3.5,4.25")
+    (path := tmp_path / "sales.csv").write_text("\n".join(lines))
+    assert len(np.concatenate(list(gpupca.open(path, "a,b")))) == 61
+
+
+def test_one_hot_columns_read_alike_from_text_and_parquet(tmp_path, rng):
+    import pandas as pd
+
+    frame = pd.get_dummies(pd.DataFrame({"a": rng.random(30), "x": rng.choice(list("pq"), 30)}))
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    frame.to_json(tmp_path / "rows.jsonl", orient="records", lines=True, double_precision=15)
+    frame.to_parquet(tmp_path / "rows.parquet")
+    for path in tmp_path.iterdir():
+        np.testing.assert_allclose(np.concatenate(list(gpupca.open(path))), frame.to_numpy(float))
+
+
+def test_a_repeated_header_of_numbers_is_refused(tmp_path, rng):
+    import pandas as pd
+
+    (path := tmp_path / "joined.csv").write_text(
+        2 * pd.DataFrame(rng.random((300, 3))).to_csv(index=False)
+    )
+    with pytest.raises(ValueError, match=r"row 300 of .* repeats its header"):
+        list(gpupca.open(path))
+
+
+def test_points_between_semicolons_may_part_thousands(tmp_path):
+    (path := tmp_path / "counts.csv").write_text("a;b\n85.994;994\n44.468;1.250\n")
+    with pytest.raises(ValueError, match="fraction or thousands"):
+        gpupca.open(path)
+    assert next(iter(gpupca.open(path, decimal=","))).tolist() == [[85994, 994], [44468, 1250]]

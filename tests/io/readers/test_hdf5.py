@@ -132,3 +132,11 @@ def test_every_layout_reads_as_h5py_does(tmp_path, X, monkeypatch, dtype, layout
             file["x"].attrs["_FillValue"] = 3
         expected = np.where(expected == 3, np.nan, expected)
     np.testing.assert_array_equal(read(tmp_path / "a.h5"), expected)
+
+
+def test_an_hdf5_data_set_s_own_fill_value_is_missing(tmp_path):
+    import h5py
+
+    with h5py.File(path := tmp_path / "rows.h5", "w") as file:
+        file.create_dataset("x", (300, 3), "f4", chunks=(100, 3), fillvalue=-9999)[:290] = 1
+    assert np.isnan(np.concatenate(list(gpupca.open(path)))).any(axis=1).sum() == 10
