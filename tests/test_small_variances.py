@@ -438,3 +438,33 @@ def test_float64_rows_reach_nearly_to_their_rounding(rng, way, least):
     found = WAYS[way](X, np.asarray).explained_variance_
     np.testing.assert_allclose(found[:14], true_variances(X)[:14], rtol=0.01)
     assert not found[14:].any()
+
+
+@pytest.mark.parametrize("kind", ["time", "twins", "spectra"])
+def test_few_wide_rows_of_low_rank_are_given_no_more_variance(backend, rng, kind):
+    X = (rng.normal(size=(60, 10)) * np.geomspace(1, 0.01, 10)) @ rng.normal(size=(10, 4200)) + 5
+    X[:, 0] = 1.7e9 + 86400 * np.arange(60)
+    if kind == "twins":
+        X += 0.01 * rng.normal(size=X.shape)
+        X[-2:] = X[:2]
+    elif kind == "spectra":
+        X = np.exp(-(((np.linspace(0, 1, 4200) - rng.uniform(0.3, 0.7, (60, 1))) / 0.1) ** 2))
+    expected, pca = true_variances(X), PCA(whiten=True).fit(backend.put(X))
+    np.testing.assert_allclose(pca.explained_variance_, expected, 0.01, 1e-24 * expected[0])
+    scores = pca.transform(X).var(axis=0, ddof=1)
+    np.testing.assert_allclose(scores, pca.explained_variance_ > 0, atol=0.01)
+    assert PCA(5).fit(X).noise_variance_ == pytest.approx(expected[5:].mean(), 1e-3)
+
+
+def test_an_export_is_judged_by_each_score_s_own_size(rng):
+    X = rng.normal(size=(2000, 1)) * 100 + 1e5 + [0, 0.05] * rng.normal(size=(2000, 2))
+    PCA(1).fit(X).to_faiss()
+    with pytest.raises(ValueError, match="mean is too large"):
+        PCA().fit(X).to_faiss()
+
+
+@pytest.mark.parametrize(("dtype", "last"), [("f4", 1e-4), ("f8", 1e-7)])
+def test_passes_over_the_rows_leave_the_right_noise_variance(rng, dtype, last):
+    X = (rng.normal(size=(12, 6)) * [1, 0.8, 0.5, last, last, last]) @ rng.normal(size=(6, 1600))
+    expected = true_variances(X := X.astype(dtype))[3:].mean()
+    assert PCA(3).fit(X).noise_variance_ == pytest.approx(expected, 1e-3, 0)

@@ -106,12 +106,8 @@ def load_model(path: Location, device: str = "auto") -> "gpupca.PCA":
     return model
 
 
-def kept_names(keep: str | None) -> list[str]:
-    return names_of(keep) or []
-
-
-def names_of(keep: str | None) -> list[str] | None:
-    return None if keep is None else list(dict.fromkeys(name.strip() for name in keep.split(",")))
+def names_of(text: str | None) -> list[str]:
+    return [] if text is None else list(dict.fromkeys(name.strip() for name in text.split(",")))
 
 
 def say(kind: str, message: str) -> None:

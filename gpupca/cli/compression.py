@@ -19,8 +19,8 @@ from gpupca.cli.common import (
     Output,
     Place,
     SkipBadRows,
-    kept_names,
     load_model,
+    names_of,
     open_inputs,
     readable_size,
     say,
@@ -99,7 +99,7 @@ def compress(
     if codec is None and model is not None:
         codec = gpupca.Codec(load_model(model, device), size, metric)
     request = request._replace(features=features_of(codec) if codec else ())
-    data = open_inputs(inputs, key, request, keep=kept_names(keep), bad_as_nan=skip_bad_rows)
+    data = open_inputs(inputs, key, request, keep=names_of(keep), bad_as_nan=skip_bad_rows)
     check_output(output, [*data.paths, *filter(None, (model, earlier))], is_folder=True)
     store.check_replaceable(output, (), force)
     with reading(data, "compressing") as rows:

@@ -84,7 +84,7 @@ def evaluate(
             recall=target,
             reranked=reranked,
             dims=() if dims is None else whole_numbers(dims, "--dims", "64,128,256"),
-            dtypes=names_of(dtype and dtype.lower()) or (),
+            dtypes=names_of(dtype and dtype.lower()),
             clusters=clusters_of(clusters),
             max_rows=max_rows,
             device=device,

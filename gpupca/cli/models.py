@@ -17,8 +17,8 @@ from gpupca.cli.common import (
     Output,
     Place,
     SkipBadRows,
-    kept_names,
     load_model,
+    names_of,
     open_inputs,
     say,
     share_of,
@@ -132,7 +132,7 @@ def transform(
     from gpupca.model.estimator import projection_of, quantizer_of
 
     pca, is_csv = load_model(model, device), ending(output) == ".csv"
-    request = request._replace(bad_as_nan=skip_bad_rows, keep=kept_names(keep))
+    request = request._replace(bad_as_nan=skip_bad_rows, keep=names_of(keep))
     data = open_inputs(inputs, key, request, **suiting(pca))
     outputs.check(output, "scores", force, [*data.paths, model], inputs)
     if columns and not (is_csv or ending(output) in PARQUET_ENDINGS):

@@ -18,8 +18,8 @@ from gpupca.cli.common import (
     Model,
     Plot,
     aligned,
-    kept_names,
     load_model,
+    names_of,
     open_inputs,
     share_of,
     suiting,
@@ -56,7 +56,7 @@ def outliers(
     if not 0 < (level := share_of(confidence)) < 1:
         raise ValueError(f"--confidence takes a share such as 0.99 or 99%; not {confidence!r}")
     pca = load_model(model, device)
-    data = open_inputs(inputs, key, request, keep=kept_names(keep), **suiting(pca))
+    data = open_inputs(inputs, key, request, keep=names_of(keep), **suiting(pca))
     if kept := as_rows(data).kept:
         check_names(kept.schema, OWN_COLUMNS)
     with reading(data, "measuring") as rows:

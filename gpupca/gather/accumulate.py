@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -40,6 +40,14 @@ LONG_ROWS = 1 << 16  # beside so many, making `Sums` costs nothing
 UNCHECKED_BATCHES = 32  # of files, between one wait for a GPU and the next
 
 
+class Kind(NamedTuple):
+    """Batches may share a pool and triangles if this is the same."""
+
+    stored_dtype: DType = FLOAT64
+    precision: Precision = "auto"
+    others: tuple[object, ...] = ()
+
+
 class Accumulator:
     """The rows so far: as sums on whichever device took the last of them, and on the CPU also as
     the kernel's triangles and as a pool. None of the three ever changes, so a copy costs nothing.
@@ -53,7 +61,7 @@ class Accumulator:
     _kept: float  # what `forget` has left of the sums, which do not show it yet
     _triangles: Triangles | None
     _pool: Pool | None
-    _kind: tuple[Any, ...]  # of the rows in those two
+    _kind: Kind  # of the rows in those two
     _total: Sums | None  # a cache of all three together
 
     def __init__(self, device: str = "auto", precision: Precision = "auto") -> None:
@@ -247,7 +255,7 @@ class Accumulator:
         return trial
 
     def _start_from(self, sums: Sums | None, place: Placement) -> None:
-        self._sums, self._place, self._kept, self._kind = sums, place, 1.0, ()
+        self._sums, self._place, self._kept, self._kind = sums, place, 1.0, Kind()
         self._triangles = self._pool = self._total = None
 
     def _joined(self, columns: Columns, label: str | None) -> Columns:
@@ -255,10 +263,9 @@ class Accumulator:
             raise ValueError("X has no columns")
         return self.columns.join(columns, "Moments", label) if self.columns else columns
 
-    def _kind_of(self, batch: Matrix) -> tuple[Any, ...]:
-        """Batches may share a pool and triangles if these are the same."""
-        rest = self.device, batch.dtype, batch.gpu, batch.shape[1], batch.names
-        return batch.stored_dtype, self.precision, *rest
+    def _kind_of(self, batch: Matrix) -> Kind:
+        others = self.device, batch.dtype, batch.gpu, batch.shape[1], batch.names
+        return Kind(batch.stored_dtype, self.precision, others)
 
     def _take(self, batch: Matrix, job: Extent, defers: bool) -> Array:
         """Gives a flag that the batch was finite. If it `defers`, a GPU's is read later."""
@@ -309,15 +316,15 @@ class Accumulator:
         if pool is None:
             return
         later = job.is_open or job.rows > self.count + pool.used
-        (rows := pool.rows).widened_from = self._kind[0]
+        (rows := pool.rows).widened_from = self._kind.stored_dtype
         if not self._multiply(rows, job, later):
             self._join_triangles()
-            self._add(rows, CPU, job.rows, self._kind[1])
+            self._add(rows, CPU, job.rows, self._kind.precision)
 
     def _multiply(self, rows: Matrix, job: Extent, later: bool = False) -> bool:
         """Into the triangles, unless the rows are not the kernel's, not finite, or due a look."""
-        doubts = self._doubts_for(*self._kind[:2])
-        if doubts.needs_double or not compiled_sums.can_sum(rows, self._kind[1]):
+        doubts = self._doubts_for(self._kind.stored_dtype, self._kind.precision)
+        if doubts.needs_double or not compiled_sums.can_sum(rows, self._kind.precision):
             return False
         old, wide = self._triangles or Triangles(kernels.chosen()), doubts.widened(rows)
         earlier = [self._sums] if self._sums else []
@@ -344,7 +351,7 @@ class Accumulator:
     def _join_triangles(self) -> None:
         if not (triangles := self._triangles):
             return
-        (dtype, precision), self._triangles = self._kind[:2], None
+        (dtype, precision, _), self._triangles = self._kind, None
         with CPU.scope():
             if part := triangles.sums():
                 doubts = self._doubts_for(dtype, precision)

@@ -114,10 +114,10 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
         needs_root = facts[:, 2].any()
         if needs_root or whole.dwarfing > 1 or not is_narrow(whole.input_roundoff):
             probe, mine = Probe.of(whole, place.backend), part.on_host()
-            own = [probe.may_leak, probe.of_sums(mine) if mine else 0] if probe else [0, 0]
-            found = float(gather(own, group, near).max())
-            needs_root = found and gather([bool(probe and probe.is_faint)], group, near).any()
-            whole = replace(whole, dwarfing=max(found, 1))
+            own = max(probe.may_leak, probe.of_sums(mine) if mine else 0) if probe else 0
+            found, is_faint = gather([own, bool(probe and probe.is_faint)], group, near).max(axis=0)
+            needs_root = found and is_faint
+            whole = replace(whole, dwarfing=max(float(found), 1))
         if needs_root:
             root = root_of(mine) if (mine := part.on_host()) else np.empty((0, d))
             roots = gather(np.pad(root, [(0, d - len(root)), (0, 0)]), group, near)

@@ -10,7 +10,7 @@ from gpupca.base.extras import require
 from gpupca.model.fitted import Fitted
 
 ONNX_OPSET, ONNX_IR = 13, 7  # old enough for any runtime
-MOST_ERROR = 0.01  # of the scores' deviation
+MOST_ERROR = 0.01  # of a score's deviation
 
 
 def _refuse_fill(fitted: Fitted, library: str) -> None:
@@ -34,9 +34,10 @@ def _as_linear(fitted: Fitted, library: str) -> tuple[HostArray, HostArray]:
     """W and b of Wx + b, in float32; or a refusal, if that would not give the model's scores."""
     _refuse_fill(fitted, library)
     basis, affine = fitted.basis, _affine(fitted)
-    spread = np.sqrt(basis.score_variances.max(initial=0))
-    cancelled = np.linalg.norm(affine.before[:, None] * affine.matrix, axis=0).max(initial=0)
-    if 4 * roundoff(FLOAT32) * cancelled > MOST_ERROR * spread > 0:
+    spreads = np.sqrt(basis.score_variances * ~basis.is_noise)
+    spreads = spreads.max(initial=0) if basis.whiten == "zca" else spreads  # which mixes them
+    cancelled = np.linalg.norm(affine.before[:, None] * affine.matrix, axis=0)
+    if ((4 * roundoff(FLOAT32) * cancelled > MOST_ERROR * spreads) & (spreads > 0)).any():
         raise ValueError(
             f"{library} multiplies in float32 before it takes the mean off, and this model's mean "
             "is too large for that; use to_onnx, or centre the rows first"

@@ -8,17 +8,18 @@ import numpy as np
 from gpupca.backends import dispatch
 from gpupca.backends.cpu import products, threads
 from gpupca.backends.cpu.backend import CPU
-from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, Floats
+from gpupca.base.dtypes import DOUBLE_NOISE, FLOAT32, Floats, is_narrow
 from gpupca.gather.passes import Passes
 from gpupca.inputs import ALL, Matrix, Rows, as_rows
 from gpupca.solve import krylov
 from gpupca.solve.assemble import Solution, assemble
 from gpupca.solve.operators import scaled_operator, squares_left
 from gpupca.solve.options import Options
-from gpupca.solve.summary import RESOLVED, Summary
+from gpupca.solve.summary import COMPUTED_NOISE, Summary
 from gpupca.sums import divisor
 
 NARROW_RANGE = 1e-3  # below this share of the largest, a variance needs products in float64
+GRADED = 1e-6  # a column with less of the largest one's variance may hold far smaller real ones
 NULL = 1e-21  # of the total variance: what converged pairs may leave of themselves
 
 
@@ -65,17 +66,20 @@ class FromRows:
             if may_narrow and isinstance(rows, Matrix) and rows.dtype == FLOAT32:
                 narrow = np.require(rows.host(ALL), FLOAT32, ["C", "A"])
                 pairs = search(partial(products.in_float32, narrow, sums.mean), krylov.SINGLE)
-                needs_double = pairs is not None and pairs[0][-1] < NARROW_RANGE * pairs[0][0]
+                if needs_double := pairs is not None:  # the noise variance is a difference
+                    least = min(pairs[0][-1], summary.total_variance(options) - pairs[0].sum())
+                    needs_double = least < NARROW_RANGE * pairs[0][0]
             if needs_double:
                 pairs = search(passes.times_scatter(sums), krylov.DOUBLE)
             if pairs is None:
                 return None
             squares, is_lost = np.sort(summary.squares(options)), pairs[0] < 1e-13 * pairs[0][0]
-            if (
-                summary.leaves_little(options, pairs[0])
-                and 0 < squares[-k - 1] < RESOLVED * squares[-1]
+            noise = COMPUTED_NOISE / summary.dwarfing**2 * is_narrow(summary.input_roundoff)
+            if summary.leaves_little(options, pairs[0]) and (
+                0 < squares[-k - 1] < GRADED * squares[-1]
+                or left_by(pairs[1]) > (NULL + noise) ** 2
             ):
-                return None  # some columns dwarf the others
+                return None  # the total hides what is left out, which may be real
             if is_lost.any() and left_by(pairs[1][~is_lost]) > NULL**2:
                 return None  # the lost pairs are faint, and not null
             basis = assemble(summary, options, *pairs)

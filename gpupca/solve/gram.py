@@ -25,10 +25,11 @@ from gpupca.solve.assemble import Solution, assemble
 from gpupca.solve.basis import Basis
 from gpupca.solve.operators import squares_left
 from gpupca.solve.options import Options
-from gpupca.solve.summary import RESOLVED, RESOLVED_AGAIN, Summary
+from gpupca.solve.summary import RESOLVED, Summary
 from gpupca.sums import divisor
 
 BLOCK_VALUES = 1 << 22
+STEP = 1e-4  # of the largest variance left: those above it are exact enough to be taken out
 SQUARES_HELD = 6  # of n × n
 
 
@@ -84,30 +85,38 @@ def _basis(rows: Matrix, options: Options, backend: Backend) -> Basis:
             mean[columns], variance[columns] = map(backend.to_host, (anchor + offset, spread))
             yield columns, block
 
-    def gram_without(large: Floats) -> Array:
-        """With these of its eigenvectors taken out of Y first, where they would swamp the rest."""
+    def gram_without(large: Floats) -> tuple[Array, float]:
+        """With these of its eigenvectors taken out of Y first, where they would swamp the rest;
+        and the variance of the columns that have more than rounding left."""
         gram, on_device = backend.xp.zeros((n, n), np.float64), backend.to_device(large)
+        live = 0.0
         for _, block in prepared_columns():
             if len(large):
                 before = (block * block).sum(axis=0)
                 block -= on_device.T @ (on_device @ block)
-                block *= (block * block).sum(axis=0) > 1e-28 * before  # or only rounding is left
+                block *= (is_live := (block * block).sum(axis=0) > ROOT_NOISE * before)
+                live += float((before * is_live).sum())
             gram += block @ block.T
-        return gram
+        return gram, live
 
     with backend.scope(rows):
-        if not backend.xp.isfinite(gram := gram_without(np.empty((0, n)))).all():
+        gram, live = gram_without(np.empty((0, n)))
+        if not backend.xp.isfinite(gram).all():
             raise inputs.explain_sums(rows)
         u = roundoff(rows.stored_dtype)
         summary = Summary(n, weight, dof, mean, variance, DOUBLE_NOISE, u).beside(rows, options)
         variances, vectors = backend.eigh(gram, k := min(n, summary.pairs_needed(options)))
-        if summary.leaves_little(options, variances) and k < n:
-            variances, vectors = backend.eigh(gram, k := n)
+        is_lost = k and variances[-1] < RESOLVED * variances[0]
+        if (is_lost or summary.leaves_little(options, variances)) and k < n:
+            variances, vectors = backend.eigh(gram, n)
         count, real = 0, variances[: n - options.center]  # centring makes the last one null
-        while len(real) and RESOLVED * real[count] > max(real[-1], RESOLVED_AGAIN * real[0]):
-            count += int(np.sum(real[count:] >= 1e-6 * real[count]))
-            gram = gram_without(vectors[:count].copy())
-            variances[count:], vectors[count:] = backend.eigh(gram, k - count)
+        while len(real) and RESOLVED * real[count] > real[-1] and real[count] > ROOT_NOISE * live:
+            count += int(np.sum(real[count:] >= STEP * real[count]))
+            gram, live = gram_without(vectors[:count].copy())
+            # Within their own span, since those taken out now look null too.
+            rest = backend.to_device(vectors[count:].copy())
+            variances[count:], turn = backend.eigh(rest @ gram @ rest.T, n - count)
+            vectors[count:] = turn @ vectors[count:]
         if again := count > 0:
             summary = replace(summary, arithmetic_noise=ROOT_NOISE)
         unit = summary.total_variance(options) or 1.0
@@ -122,7 +131,10 @@ def _basis(rows: Matrix, options: Options, backend: Backend) -> Basis:
     if len(directions):  # QR normalises them, and replaces null ones with orthogonal ones
         import scipy.linalg
 
-        directions = scipy.linalg.qr(directions.T, overwrite_a=True, mode="economic")[0].T
+        axes, triangle = scipy.linalg.qr(directions.T, overwrite_a=True, mode="economic")
+        # What has only leaked from larger pairs lies along those, and so is not in the triangle.
+        is_null = triangle.diagonal() ** 2 < variances / 2
+        directions, variances = axes.T, variances * ~is_null * (variances > 100 * ROOT_NOISE * live)
     basis = assemble(summary, options, variances, directions, again)
     dropped = variances[len(basis.variances) :] / unit
     return replace(basis, squares_left=left + float(dropped @ dropped))

@@ -20,8 +20,7 @@ GLANCE_ROWS = 32
 # With a mean of r left in a column, its products are 1 + r²/σ² times the scatter that is wanted,
 # and their rounding grows by as much. Allowing r ≤ σ/4 means that 17 r² ≤ σ² + r².
 MEAN_SQUARE_OVER_RESIDUAL = 1 + 4**2
-# Outside these mean squares, a column's float32 products could underflow or overflow.
-SAFE_SQUARES = (1e-24, 1e24)
+SAFE_SIZE = 1e12
 
 
 def row_sums(rows: Matrix, weights: Matrix | None, precision: Precision) -> Sums:
@@ -104,25 +103,15 @@ class _BlockSums:
         """All is settled by cheap passes before the product, so that it is taken only once."""
         buffer, product = self._buffer[: len(block)], self._product
         shift, shifted, residual, sampled_squares = _centred(buffer, block)
-        if buffer.dtype == FLOAT64:
-            self._record(len(block), shift, residual, np.matmul(shifted.T, shifted, out=product))
-            return
-        if not np.isfinite(residual).all():  # even the sums overflow float32
-            self._add_in_float64(block)
-            return
-        shifted, extreme, units = _within_range(buffer, shifted, sampled_squares)
+        is_narrow = buffer.dtype != FLOAT64
+        if is_narrow and not (
+            np.isfinite(residual).all() and _is_in_range(shifted, sampled_squares)
+        ):
+            return self._add_in_float64(block)
         np.matmul(shifted.T, shifted, out=product)
-        if not product.diagonal().max() < 1e37:  # vast values that cancel, none of them sampled
-            self._add_in_float64(block)
-            return
-        if len(extreme):
-            edge = product[extreme] * units[:, None]
-            edge[:, extreme] *= units
-            product[extreme] = product[:, extreme] = 0
-            self._total[extreme] += edge
-            edge[:, extreme] = 0
-            self._total[:, extreme] += edge.T
-        self._record(len(block), shift, residual, product)
+        if is_narrow and not product.diagonal().max() < 1e37:  # vast values, none of them sampled
+            return self._add_in_float64(block)
+        return self._record(len(block), shift, residual, product)
 
     def finish(self) -> Sums:
         counts = np.array(self._counts, np.float64)[:, None]
@@ -186,19 +175,11 @@ def _mean_squares(some_rows: HostArray, count: float) -> Floats:
     return squares
 
 
-def _within_range(
-    buffer: HostArray, shifted: HostArray, squares: Floats
-) -> tuple[HostArray, HostArray, Floats]:
-    """The block with extreme columns divided by powers of two; those columns; and the powers."""
-    suspects = np.flatnonzero((squares < SAFE_SQUARES[0]) | (squares > SAFE_SQUARES[1]))
-    columns = shifted.take(suspects, axis=1)
-    sizes = np.abs(columns).max(axis=0)
-    exponents, varies = np.frexp(sizes[sizes > 0])[1], sizes > 0
-    if varies.any():
-        if shifted is not buffer:
-            shifted = subtract_into(buffer, shifted, None)
-        shifted[:, suspects[varies]] = np.ldexp(columns[:, varies], -exponents)
-    return shifted, suspects[varies], np.ldexp(1.0, exponents)
+def _is_in_range(shifted: HostArray, squares: Floats) -> bool:
+    """Whether no column's float32 products could underflow or overflow."""
+    suspects = np.flatnonzero((squares < SAFE_SIZE**-2) | (squares > SAFE_SIZE**2))
+    sizes = np.abs(shifted.take(suspects, axis=1)).max(axis=0)
+    return bool(((sizes == 0) | ((sizes > 1 / SAFE_SIZE) & (sizes < SAFE_SIZE))).all())
 
 
 def _column_means(block: HostArray) -> Floats:
