@@ -24,13 +24,17 @@ _NO_DATA = re.compile(
     r"|.*\.(md|json|ya?ml|crc|log)",
     re.IGNORECASE,
 )
-_UNREAD = ".bz2", ".gz", ".lz4", ".xz", ".zip", ".zst", ".part", ".crdownload", ".incomplete"
+_UNREAD = re.compile(r"\.(7z|bz2|gz|lz4|xz|zip|zst|.*part(ial)?|.*download|incomplete|gstmp|aria2)")
 _SPLIT = re.compile(
-    r"(?<![a-z])(train|test|val(?:id(?:ation)?)?|dev|eval|holdout|base|learn|corpus|query|queries)"
-    r"(?:ing|set)?(?![a-z])"
+    r"(?<![a-z])[xy]?"
+    r"(train|test|val(?:id(?:ation)?)?|dev|eval|holdout|base|learn|corpus|query|queries)"
+    r"(?:ing)?(?:set|data|[xy])?(?![a-z])"
 )
-_NUMBERED = re.compile(r"(.*?)(\d+)(?:[-_]of[-_](\d+)(?:-[\da-f]{16})?)?(\.[a-z].*)")
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")  # in camelCase
+_SHARD = re.compile(r".*(part|shard|chunk|batch)[-_.]?", re.IGNORECASE)
 _IS_NARROWED = re.compile(r"[\[?]|\d\*")  # a glob that picks some shards on purpose
+# So may partitions and dates, and Spark writes no file for a part without rows.
+_MAY_SKIP = re.compile(rf"{_IS_NARROWED.pattern}|=|(19|20)\d\d[-/_]\d\d?\b|part-\d+-[\da-f]{{8}}-")
 _NAME_ONE = f"expected {FORMATS}. --format (format=) names one of those, whatever the ending"
 _NAME_THEM = "to mean just these, pass their names"
 
@@ -46,7 +50,7 @@ def expand(paths: Sequence[PathLike], format: str | None = None) -> list[Entry]:
         files = [path] if is_named else _of_one_format(path, format)
         # A link to one file on the web gives no way to look around it.
         is_alone = is_named and str(path).startswith(("http://", "https://"))
-        if (format or ending(files[0])) == ".parquet" and not is_alone:
+        if (format or ending(files[0])) in (".parquet", ".pq") and not is_alone:
             logged, files = tables.current(path, files, logs)
             _check_one_split(path, [entry.path for entry in logged])
             entries += logged
@@ -134,8 +138,8 @@ def _format_of(file: Location) -> str:
     """Its ending; or two, for a shard that is packed or half downloaded; or none."""
     if ending(file) in ENDINGS:
         return ending(file).removesuffix(".gz")
-    inner, outer = ending(Path(Path(file.name).stem)), file.suffix.lower()
-    return inner + outer if inner in ENDINGS and outer in _UNREAD else ""
+    inner, outer = ending(Path(Path(file.name).stem.rstrip("_"))), file.suffix.lower()
+    return inner + outer if inner in ENDINGS and _UNREAD.fullmatch(outer) else ""
 
 
 def _as_saved(files: list[Location], is_whole: bool) -> list[Location]:
@@ -154,11 +158,15 @@ def _as_saved(files: list[Location], is_whole: bool) -> list[Location]:
     return [f for f in files if ending(f) != ".arrow" or f.name in saved.get(f.parent, [f.name])]
 
 
+def _common_folders(files: Sequence[Location]) -> int:
+    return len(os.path.commonprefix([file.parts[:-1] for file in files]))  # noqa: RUF071
+
+
 def _check_one_split(given: Location, files: Sequence[Location]) -> None:
-    common = len(os.path.commonprefix([file.parts[:-1] for file in files]))  # noqa: RUF071
+    common = _common_folders(files)
     splits: dict[str, Location] = {}
     for file in files:
-        if found := _SPLIT.findall("/".join(file.parts[common:]).lower()):
+        if found := _SPLIT.findall(_HUMP.sub("_", "/".join(file.parts[common:])).lower()):
             splits.setdefault("/".join(dict.fromkeys(found)), file)
     if len(splits) > 1:
         file = splits[name := "train" if "train" in splits else min(splits)]
@@ -176,12 +184,21 @@ def _check_one_split(given: Location, files: Sequence[Location]) -> None:
 
 
 def _check_no_gap(given: Location, files: Sequence[Location]) -> None:
-    """Among shards that say how many they are, or that count up from 0 or 1."""
-    runs: dict[tuple[Location, str], dict[tuple[int, int], re.Match[str]]] = defaultdict(dict)
-    for file in files:
-        if name := _NUMBERED.fullmatch(file.name):
-            runs[file.parent, name[1]][int(name[3] or 0), int(name[2])] = name
-    for run in runs.values():
+    """Among shards that say how many they are, are called so, or count up from 0 or 1."""
+    common = _common_folders(files)
+    names = ["/".join(file.parts[common:]) for file in files]
+    # The number comes before a count, before the ending, or before what all the names end in.
+    end = os.path.commonprefix([name[::-1] for name in names])[::-1]  # noqa: RUF071
+    end = (
+        ""
+        if _MAY_SKIP.search(f"{given} {next(iter(files), given)}")
+        else re.escape(end.lstrip("0123456789"))
+    )
+    numbered = re.compile(rf"(.*?)(\d+)(?:[-_]of[-_](\d+).*|\.[a-z][^/]*|{end})")
+    runs: dict[str, dict[tuple[int, int], re.Match[str]]] = defaultdict(dict)
+    for name in filter(None, map(numbered.fullmatch, names)):
+        runs[name[1]][int(name[3] or 0), int(name[2])] = name
+    for prefix, run in runs.items():
         (total, first), (most, last) = min(run), max(run)
         if total != most:
             raise ValueError(
@@ -189,7 +206,8 @@ def _check_no_gap(given: Location, files: Sequence[Location]) -> None:
             )
         start = int(last == total) if total else first  # some count from 1
         count = total or last - first + 1
-        if len(run) < count and (total or (first <= 1 and count < 2 * len(run))):
+        are_shards = (first <= 1 or _SHARD.fullmatch(prefix)) and count < 2 * len(run)
+        if len(run) < count and (total or are_shards):
             lost = next(n for n in range(start, start + count) if (total, n) not in run)
             name = run[total, first]
             raise FileNotFoundError(

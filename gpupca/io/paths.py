@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeAlias, TypeVar
+from urllib.parse import unquote
 
 from gpupca.io.remote import Remote
 
@@ -26,9 +27,10 @@ def located(path: PathLike) -> Location:
         if "://" in text and not os.path.lexists(text):  # which would be quoted, secrets and all
             raise ValueError("a URL has to start with its scheme, as in s3://bucket/name")
         return Path(text).expanduser()
+    if (scheme := url[1].lower()) in ("file", "local"):  # which the guards of outputs must see
+        return Path(unquote(text[url.end() - (not url[2]) :])).expanduser()
     from gpupca.io.web import Web  # only now, since its imports slow every start
 
-    scheme = url[1].lower()
     return (Web if scheme in ("http", "https") else Remote)(f"{scheme}://{text[url.end() :]}")
 
 

@@ -141,8 +141,6 @@ class Remote:
 
     def upload(self, path: Path) -> None:
         store, key = self._store
-        if "file" in store.protocol:
-            os.makedirs(os.path.dirname(key), exist_ok=True)
         self._tried(lambda: store.put_file(str(path), key))
         vars(self).pop("_info", None)
         self._copy = None
@@ -178,12 +176,16 @@ class Remote:
 
     def _fetch(self, to: Path) -> None:
         def fetch() -> None:
-            store.get_file(key, str(to))
+            self._get(to)
             if size not in (None, to.stat().st_size):
                 raise OSError("it was cut short, or has changed since it was opened")
 
-        (store, key), size = self._store, self._info.get("size")
+        size = self._info.get("size")
         self._tried(fetch)
+
+    def _get(self, to: Path, **options: Any) -> None:
+        store, key = self._store
+        store.get_file(key, str(to), **options)
 
     @cached_property
     def _store(self) -> tuple[Any, str]:

@@ -82,9 +82,8 @@ def _real(path: Location, resolved: Callable[[Path], Path]) -> Location:
 
 
 def _folders(folder: Location) -> Iterator[Location]:
-    """This one and those above it. A store is not asked about each partition."""
-    if isinstance(folder, Path) or "=" not in folder.name:
-        yield folder
+    """This one and those above it."""
+    yield folder
     if folder.parent != folder:
         yield from _folders(folder.parent)
 
@@ -115,7 +114,8 @@ def _delta(root: Location) -> list[Entry]:
         masks = pa.table(table.deletion_vectors()) if has_deletions else None
     except Exception as error:  # its library has many kinds
         reason = root.reason(error) if isinstance(root, Remote) else error
-        raise ValueError(f"the Delta table {root} cannot be read: {reason}") from None
+        advice = "; from a plain web server, download it first" * str(root).startswith("http")
+        raise ValueError(f"the Delta table {root} cannot be read: {reason}{advice}") from None
     if metadata.configuration.get("delta.columnMapping.mode", "none") != "none":
         raise ValueError(f"the Delta table {root} maps its column names, which is not read")
     top = unquote(table.table_uri).rstrip("/") + "/"

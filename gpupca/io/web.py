@@ -1,10 +1,13 @@
 """HTTP, where a folder is a page of links."""
 
 import email.utils
+import gzip
 import re
+import shutil
 import string
 import time
 from html.parser import HTMLParser
+from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
@@ -13,11 +16,12 @@ from gpupca.io.remote import PASSWORD, Remote
 
 SILENCE = 120  # seconds without a byte. A download may take any time in all.
 DEEPEST = 16  # folders within folders, beyond which they must be a loop of links
-_PAGING = re.compile(r"(^|&)(p|\w*(page|marker|offset|cursor|token|after|start))=", re.IGNORECASE)
+_PAGING = re.compile(r"(?i)(page|marker|cursor|token|after|start)=|=\d+(&|$)")
+_NEXT = re.compile(r"(?i)<a\b[^>]*>\s*(next|more|older)\b[^</.]{0,16}</a>")
 
 
 class Web(Remote):
-    PIECES = re.compile(rf"({PASSWORD}|[^/?#]*@)?(.*?)([?#].*)?", re.DOTALL)
+    PIECES = re.compile(rf"({PASSWORD}|[^/?#]*@)?(.*?)((?i:[?#]|;jsessionid=).*)?", re.DOTALL)
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
@@ -43,7 +47,8 @@ class Web(Remote):
     def reason(self, error: BaseException) -> str:
         """Never the library's words, since a redirect may have led to a signed URL."""
         status = getattr(error, "status", None)
-        return f"HTTP {status}" if status else type(error).__name__
+        kind = "its gzip was cut short" if isinstance(error, EOFError) else type(error).__name__
+        return f"HTTP {status}" if status else kind
 
     def _links(self) -> list[Self]:
         """To what lies within this folder, each once."""
@@ -51,7 +56,9 @@ class Web(Remote):
         parser, base, depth = HTMLParser(), f"{self}".rstrip("/") + "/", len(self.parts)
         vars(parser)["handle_starttag"] = lambda _, attributes: anchors.append(dict(attributes))
         store, key = (self / "")._store  # noqa: SLF001
-        parser.feed(self._tried(lambda: store.cat_file(key)).decode(errors="replace"))
+        parser.feed(page := self._tried(lambda: store.cat_file(key)).decode(errors="replace"))
+        if _NEXT.search(page):
+            raise self._no_listing("has several pages")
         within: dict[tuple[str, ...], Self] = {}
         elsewhere = set()
         for anchor in anchors:
@@ -78,6 +85,21 @@ class Web(Remote):
         user = self._user and quote(unquote(self._user[:-1]), ":") + "@"
         key = f"{self._scheme}://{user}{quote(self._place + self._query, string.punctuation)}"
         return fsspec.filesystem(self._scheme, encoded=True, get_client=_client), key
+
+    def _get(self, to: Path, **options: Any) -> None:
+        """aiohttp would unpack gzip without seeing that it was cut short."""
+
+        async def note(reply: Any) -> None:
+            encodings.add(reply.headers.get("Content-Encoding", "").lower())
+
+        encodings: set[str] = set()
+        super()._get(to, auto_decompress=False, raise_for_status=note)
+        if "gzip" in encodings:
+            with gzip.open(packed := to.replace(f"{to}.packed")) as rows, to.open("wb") as file:
+                shutil.copyfileobj(rows, file)
+            packed.unlink()
+        elif encodings - {"", "identity"}:
+            super()._get(to)
 
     def _look_up(self) -> dict[str, Any]:
         info = super()._look_up()

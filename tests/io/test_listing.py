@@ -65,7 +65,8 @@ def test_an_unreadable_folder_is_refused(monkeypatch, given):
 def test_candidates_in_two_formats_are_refused(given):
     Path("data/1/README.txt").write_text("1\n2\n")
     np.testing.assert_array_equal(read(given), X[:20])
-    for suffix in (".jsonl", ".csv.gz", ".arrow", ".txt", ".h5ad", ".npy.bz2", ".npy.part"):
+    unread = ".npy.bz2", ".npy.part", ".npy.gstmp"
+    for suffix in (".jsonl", ".csv.gz", ".arrow", ".txt", ".h5ad", *unread):
         path = write(Path(f"data/1/meta{suffix}"), X)
         with pytest.raises(ValueError, match=rf"\{suffix.removesuffix('.gz')}'.* files; choose"):
             read(given)

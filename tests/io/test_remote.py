@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import traceback
+import zlib
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -270,6 +271,30 @@ def test_content_encoding_is_undone(http, name):
     np.testing.assert_array_equal(everything(f"{http.url}/{name}"), X[:50])
 
 
+def test_other_encodings_are_undone_and_a_cut_one_is_refused(http, monkeypatch):
+    monkeypatch.setattr(remote, "PAUSES", ())
+    plain, packer = write(Path("a.csv"), X[:50]).read_bytes(), zlib.compressobj(wbits=31)
+    http.answer = lambda _: (200, {"Content-Encoding": "deflate"}, zlib.compress(plain))
+    np.testing.assert_array_equal(everything(f"{http.url}/a.csv"), X[:50])
+    cut = packer.compress(plain) + packer.flush(zlib.Z_SYNC_FLUSH)
+    http.answer = lambda _: (200, {"Content-Encoding": "gzip"}, cut)
+    with pytest.raises(ConnectionError, match="cut short"):
+        everything(f"{http.url}/a.csv")
+
+
+def test_a_session_in_the_path_is_not_shown(http):
+    with pytest.raises(FileNotFoundError, match=r"/lost\.npy$"):
+        gpupca.open(f"{http.url}/lost.npy;jsessionid=hush")
+
+
+def test_a_file_url_does_not_replace_its_input(capsys):
+    gpupca.PCA(2).fit(X).save("m.safetensors")
+    before = (path := write(Path("a.npy"), X).absolute()).read_bytes()
+    run(f"transform m.safetensors a.npy -o {path.as_uri()} --force", 1)
+    assert "would replace the input" in capsys.readouterr().err
+    assert path.read_bytes() == before
+
+
 def test_only_silence_times_out(http, monkeypatch):
     def trickle(request):
         request.reply(200, len(body))
@@ -303,6 +328,8 @@ def test_only_silence_times_out(http, monkeypatch):
             None,
         ),
         (["0.parquet", "?page=2"], "has several pages"),
+        (["0.parquet", "?skip=100"], "has several pages"),
+        (["0.parquet", "index2.html'>Next &gt;</a><a href='."], "has several pages"),
         (["0.parquet", "/mirror/1.parquet"], "elsewhere too"),
     ],
 )

@@ -136,6 +136,16 @@ def test_hives_partitions_can_be_kept():
         (["a-00002-of-00002"], "a-00001-of-00002"),
         (["a-00000-of-00001", "a-00000-of-00002", "a-00001-of-00002"], "mixes shards"),
         (["emb_00", "emb_01", "emb_03"], "lacks 1 of 4 .*emb_02"),
+        ([f"shard_{n}_emb" for n in (0, 1, 3)], "lacks 1 of 4 .*shard_2_emb"),
+        ([f"{n}/emb" for n in (0, 1, 3)], "lacks 1 of 4 .*2/emb"),
+        ([f"a-0{n}-of-03_emb" for n in (0, 1)], "a-02-of-03_emb"),
+        ([f"part.{n}" for n in (2, 3, 5)], r"part\.4"),
+        ([f"month={n}/a" for n in (1, 2, 4)], None),
+        ([f"2024/01/0{n}/a" for n in (1, 2, 4)], None),
+        ([f"part-0000{n}-3fa85f64-5717-c000" for n in (0, 1, 3)], None),
+        (["s_0_0", "s_0_1", "s_1_0", "s_2_0", "s_2_1"], None),
+        (["Xtrain", "Xtest"], "mixes the splits"),
+        (["myTrainData", "myTestData"], "mixes the splits"),
         (["sift_base", "sift_query"], "mixes the splits"),
         (["0", "_old/0"], "_old/0.npy, which its leading _"),
         (["a-00001-of-00002", "a-00002-of-00002", "latest", "train"], None),
@@ -270,3 +280,10 @@ def test_polars_categories_beside_the_vectors():
     kinds = pl.Series(["a", None] * 30, dtype=pl.Categorical)
     pl.DataFrame({"id": range(60), "kind": kinds, "v": X}).write_ipc("a.arrow")
     np.testing.assert_array_equal(everything("a.arrow"), X)
+
+
+def test_a_delta_table_is_known_under_any_name_or_ending():
+    for rows in (TABLE, TABLE[:20]):
+        deltalake.write_deltalake("env=prod", rows, mode="overwrite")
+    assert len(everything("env=prod", format="pq")) == 20
+    assert len(everything(Path("env=prod").absolute().as_uri())) == 20

@@ -19,6 +19,8 @@ _VALUE, _FINE = r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?", r"[-+]?\d\d?\.\d{3,}(e[-+]?\d+)
 _DECORATED = re.compile(
     r"(?!\d+\.\d\d?\.\d+$)[-+−(\[$€£'<>≤≥\s]*\d[\d\s,.'’]*(e[-+]?\d+)?[\s%$€£)\]-]*"  # no date
     r"|[-+]?\d+[.,]\d+ ?[^\d\s]{1,6}"  # with a unit
+    r"|-?([a-z]{0,3}[$¥￥₹₩₽]|usd|eur|gbp|chf) ?-?\d[\d,.']*"
+    r'|="-?\d+[.,]\d+"|[-+]?\d*\.\d+d[-+]\d+'  # as Excel's formula, or Fortran's double
     rf"|.*[\t(\[{{] *{_VALUE}\)?\]?|.*[ ;|,=\"]{_FINE}"  # an end of a vector, stuck to a label
     rf"|{_VALUE} *[\t)\]}}].*|{_FINE}[ ;|].*",
     re.IGNORECASE,
@@ -34,8 +36,11 @@ GROUPED = {
     )
     for mark, gaps in THOUSANDS.items()
 }
+HUNDREDS = re.compile(r"[-+−]?[1-9]\d\d")
 SAY_THE_MARK = "say whether the decimal mark is . or , with --decimal (decimal=)"
-UNNAMED = re.compile(r"|unnamed: \d+(\.\d+)?", re.IGNORECASE)  # as pandas calls a blank name
+UNNAMED = re.compile(
+    r"|unnamed: \d+(\.\d+)?|\.\.\.1", re.IGNORECASE
+)  # a blank name, to pandas or R
 
 
 def kind_of(cell: str) -> Kind:

@@ -12,10 +12,14 @@ from gpupca.io.paths import Location
 from gpupca.io.readers.cells import Kind
 from gpupca.io.readers.shard import BadFile, listed, pick
 
-ID_NAME = re.compile(r"(?i:(.*[-_ .])?(u?u?id|idx)|index|row|rowid|day)|.*[a-z]I[dD]")
+ID_NAME = re.compile(
+    r"(?i:(.*[-_ .])?(u?u?id|idx)|id[-_ .].*|index|level_0|row|rowid|day)|.*[a-z]I[dD]"
+)
+LIKE_ID_NAME = re.compile(r".*(id|index|number|key|code)", re.IGNORECASE)  # but so is "lipid"
 ASIDE_NAME = re.compile(r"(.*[-_ .])?(date|timestamp)|label|target", re.IGNORECASE)
 VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?|feats?|features)", re.IGNORECASE)
 COUNTED_ROWS, SORTED_ROWS = 8, 12  # too many to count up, or to be in order, by chance
+REPEATS = 12  # where chance would repeat so many values, having none is a sign
 EVERY = "--key '*' (key=) takes all the columns of numbers, and '*,-name' all but one"
 
 
@@ -146,9 +150,13 @@ class Choice:
         from_one = np.isin(sample[0], (0, 1))
         is_sorted = (steps > 0).all(axis=0) | (steps < 0).all(axis=0)
         groups = from_one & np.isin(steps, (0, 1)).all(axis=0) & (steps.sum(axis=0) > 3)
-        dwarfs = spread > 100 * (np.nanmax(spread[~is_whole], initial=0) or np.inf)
-        dwarfs &= np.diff(np.sort(sample, axis=0), axis=0).all(axis=0)
-        like_ids = counts | (is_whole & (is_sorted | groups | dwarfs) & (n >= SORTED_ROWS))
+        differs = np.diff(np.sort(sample, axis=0), axis=0).all(axis=0)
+        others = spread[~differs if is_whole.all() else ~is_whole]
+        dwarfs = spread > 100 * (np.nanmax(others, initial=0) or np.inf)
+        is_crowded = n * (n - 1) / 2 > REPEATS * np.ptp(sample, axis=0)
+        is_named = np.array([bool(LIKE_ID_NAME.fullmatch(name)) for name in self.used_names])
+        is_odd = is_sorted | groups | (differs & (dwarfs | is_crowded | is_named))
+        like_ids = counts | (is_whole & is_odd & (n >= SORTED_ROWS))
         like_ids &= 2 * like_ids.sum() <= len(like_ids)  # or else the data is like that
         flags = is_whole, like_ids, like_ids & counts & from_one
         whole, suspects, numbering = (set(np.flatnonzero(flag)) for flag in flags)

@@ -10,6 +10,7 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from gpupca.base.extras import pa
@@ -50,12 +51,15 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
     if not sample:
         raise BadFile(f"{path} has no rows of numbers below its header; see {header.OPTION}")
     kinds = cells.with_index(given, _kinds(sample)) if given else _kinds(sample)
-    numbers = [row[j] for row in sample for j, kind in enumerate(kinds) if kind == "number"]
-    request = request._replace(decimal=request.decimal or cells.decimal_mark(numbers))
-    # Spreadsheets part cells so where the comma is the decimal mark, and a point parts thousands.
-    if separator == ";" and not request.decimal and any(map(cells.EITHER.fullmatch, numbers)):
-        either = next(filter(cells.EITHER.fullmatch, numbers))
-        raise BadFile(f"{either!r} in {path} may be a fraction or thousands; {cells.SAY_THE_MARK}")
+    numbers = [[row[j] for row in sample] for j, kind in enumerate(kinds) if kind == "number"]
+    request = request._replace(decimal=request.decimal or cells.decimal_mark(chain(*numbers)))
+    for column in () if request.decimal else numbers:
+        # Semicolons go with decimal commas; and 513 beside 1.234 would else have decimals too.
+        either = next(filter(cells.EITHER.fullmatch, column), None)
+        if either and (separator == ";" or any(map(cells.HUNDREDS.fullmatch, column))):
+            raise BadFile(
+                f"{either!r} in {path} may be a fraction or thousands; {cells.SAY_THE_MARK}"
+            )
     is_padded = separator == " " and any(map(_PADDED.fullmatch, lines[skip:]))
     dialect = text_cells.Dialect(path, request, separator, is_padded, skip, kinds, given)
     for record in records:

@@ -77,6 +77,14 @@ def find(
     return [], starts[at] if at else 0
 
 
+def may_name_columns(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether the first of these rows of numbers is unlike the rest."""
+    is_run = (np.diff(values := _values(rows, None)) == 1).all(axis=1)
+    return len(rows) > 3 and bool(
+        is_run[0] > is_run[1:].any() or _is_whole_alone(values, False) or _is_apart(values)
+    )
+
+
 def _aligned(row: list[str], below: list[Record], kinds: list[cells.Kind]) -> list[str]:
     """A header may lack the rows' last separator, or, as R's does, a name for their index."""
     if not len(row) == len(kinds) - 1 > 1 or any(map(cells.NUMBER.fullmatch, row)):

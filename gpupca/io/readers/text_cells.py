@@ -36,8 +36,9 @@ class Dialect(NamedTuple):
         """A row of empty cells is a row, as pandas writes one of NaN. Only after all the data is
         it what a spreadsheet leaves."""
         texts = [j for j, kind in enumerate(self.kinds) if kind not in ("number", "vector")]
-        count, last, labels = 0, 0, []
+        count, last, labels, mark = 0, 0, [], self.request.decimal
         held: list[Any] = []
+        ends: list[Any] = []
         suspects: list[int] = []
         for batch in self._rows():
             self._check_no_header(batch, count)
@@ -51,14 +52,15 @@ class Dialect(NamedTuple):
             if end := _filled_length(batch):
                 yield from (*held, batch[:end])
                 held, last = [], count + end - 1
+                ends = [*ends[-1:], batch[max(0, end - totals.LAST_ROWS) : end]]
                 labels = [batch[j][end - 1].as_py().strip() for j in (0, -1, *texts)]
             held.append(batch[end:])
             count += len(batch)
-        if "vector" not in self.kinds:
+        if ends and "vector" not in self.kinds and "number" in self.kinds:
             totals.check_last(self.path, last, labels)
-        if suspects:
-            numbers = [j for j in range(len(self.kinds)) if j not in texts]
-            totals.check_sums(self.path, self._rows(), numbers, suspects, self.request.decimal)
+            numbers = [j for j, kind in enumerate(self.kinds) if kind == "number"]
+            if suspects := suspects + [last] * totals.ends_large(ends, numbers, mark):
+                totals.check_sums(self.path, self._rows(), numbers, suspects, mark)
         if any(held) and not (self.request.is_last or self.request.bad_as_nan):
             raise BadFile(
                 f"{self.path} ends in rows of empty cells, which may count among the rows; delete "

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpupca.base.extras import pa, pc
 from gpupca.io.paths import Location
-from gpupca.io.readers import columnar, delimited, text
+from gpupca.io.readers import columnar, delimited, header, text
 from gpupca.io.readers.choice import Request
 from gpupca.io.readers.shard import EMPTY, BadFile, Shard
 
@@ -22,7 +22,9 @@ _ENDS_IN_A_VALUE = r"\S\s+[-+]?\d*\.\d+([eE][-+]?\d+)?$"
 def read_any_text(path: Location, key: str | None, request: Request) -> Shard:
     """Word vectors if the first lines are, and else a table as a spreadsheet or NumPy saves it."""
     is_described = request.delimiter or request.decimal == "," or request.header_lines is not None
-    is_words = not is_described and _shape(next(text.blocks(path, request.encoding), []), True)[1]
+    lines = [] if is_described else next(text.blocks(path, request.encoding), [])
+    n, d = _shape(lines, True)
+    is_words = d and (n is not None or not header.may_name_columns([x.split()[-d:] for x in lines]))
     return (read if is_words else delimited.read)(path, key, request)
 
 

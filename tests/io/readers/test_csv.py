@@ -102,6 +102,11 @@ REFUSED = {
     "long row": ("Title\n\n" + CLEAN + "\n1,2,3,4\n", "row 3 of .* has 4 cells, not 3"),
     "cut off": (CLEAN[:-5], "row 2 of .* has 2 cells, not 3"),
     "thousands or decimals": ('a,b\n"1,234",1\n"2,500",2\n', "column 'a', holds '1,234'"),
+    "thousands among hundreds": ("a\tb\n2.311\t4\n513\t5\n", "'2.311' in .* or thousands"),
+    **{
+        f"a number as {cell}": (f"a;b\n0.5;{cell}\n1.5;{cell}\n", "column 'b', holds")
+        for cell in ("US$10.3", "￥1030", "EUR 10.30", '="10.3"', "10.3D+00")
+    },
     "both marks": ("a;b\n1,5;2.5\n2,5;3.5\n", "column 'a', holds '1,5'"),
     "a point among commas": (EUROPEAN + "1,5;2;3\n" * 300 + "1.25;2;3\n", "holds '1.25'"),
     "units": ("a,b\n1,12%\n2,15%\n", "column 'b', holds '12%'"),
@@ -328,3 +333,23 @@ def test_points_between_semicolons_may_part_thousands(tmp_path):
     with pytest.raises(ValueError, match="fraction or thousands"):
         gpupca.open(path)
     assert next(iter(gpupca.open(path, decimal=","))).tolist() == [[85994, 994], [44468, 1250]]
+
+
+@pytest.mark.parametrize("label", ["Gesamt (alle)", "", None])
+def test_a_last_row_that_sums_the_rest_is_refused_whatever_its_label(tmp_path, rng, label):
+    frame = pd.DataFrame(rng.normal(10, 3, (60, 4)).round(2), [f"s{i}" for i in range(60)])
+    frame.loc[label or ""] = frame.sum()
+    with pytest.raises(ValueError, match=r"row 60 of .* is a total of other rows"):
+        read(tmp_path, frame.to_csv(index=label is not None))
+    frame.iloc[-1] *= 1.1
+    assert len(read(tmp_path, frame.to_csv(index=label is not None))) == 61
+
+
+@pytest.mark.filterwarnings("ignore:.*columns left out")
+def test_a_header_of_numbers_is_no_word_vector(tmp_path, rng):
+    frame = pd.DataFrame(X := rng.random((30, 4)), [f"s{i}" for i in range(30)], range(2001, 2005))
+    frame.to_csv(path := tmp_path / "a.txt", sep=" ", index_label="name")
+    np.testing.assert_array_equal(np.vstack(list(gpupca.open(path))), X)
+    (frame * 3000).astype(int).to_csv(path, sep=" ", index_label="name")
+    with pytest.raises(ValueError, match="header_lines="):
+        gpupca.open(path)

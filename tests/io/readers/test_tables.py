@@ -114,6 +114,9 @@ def test_a_key_of_another_type_is_named(save, X):
         ("n", np.arange(30) + 500, "refused"),
         ("n", np.arange(30) // 4, "refused"),
         ("n", np.arange(30) * 7919 % 1000 * 1.0, "refused"),
+        ("n", np.arange(30) * 7 % 30, "refused"),
+        ("id_patient", np.arange(30) % 7, "left out"),
+        ("lipid", np.arange(30) % 7, "used"),
         ("Id", np.arange(30) / 7, "used"),
         ("heat_index", np.arange(30) % 7, "used"),
     ],
@@ -132,6 +135,14 @@ def test_an_id_is_no_feature(tmp_path, X, suffix, name, values, outcome):
     else:
         np.testing.assert_allclose(read(path), frame.iloc[:, : 5 + (outcome == "used")], atol=1e-9)
     np.testing.assert_allclose(read(path, f"*,-{name}"), frame.iloc[:, :5], atol=1e-9)
+
+
+@pytest.mark.parametrize(("name", "step"), [("SEQN", 9001), ("USERID", 5)])
+def test_an_id_beside_whole_numbers_is_refused(tmp_path, rng, name, step):
+    frame = pd.DataFrame(rng.integers(1, 6, (200, 5))).add_prefix("answer")
+    frame.assign(**{name: rng.permutation(200) * step}).to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(ValueError, match=f"column '{name}' of .* may be an id"):
+        gpupca.open(tmp_path / "a.csv")
 
 
 def test_among_many_counts_only_a_true_id_is_left_out(tmp_path, rng):
