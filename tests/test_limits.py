@@ -85,3 +85,31 @@ def test_a_column_that_dwarfs_the_rest_and_weights_that_are_shares(rng):
     assert hotelling_t2(shares, X[:9]).limit == pytest.approx(
         hotelling_t2(PCA(3, ddof=0).fit(X), X[:9]).limit
     )
+
+
+@pytest.mark.parametrize("moments", [True, False])
+@pytest.mark.parametrize("offset", [[0, 0, 0, 20240101], [5e5, 5.4e6, 100, 0]])
+def test_a_large_mean_does_not_blind_the_limit(rng, moments, offset):
+    X = rng.normal(size=(3000, 4)) * [50, 0.1, 20, 0] + offset
+    pca = PCA(2, moments=moments).fit(X)
+    assert 0.005 < flagged(pca, X).mean() < 0.04
+    assert flagged(pca, X + np.array([0, 2, 0, 0])).all()
+
+
+@pytest.mark.parametrize("moments", [True, False])
+@pytest.mark.parametrize("k", [2, None])
+@pytest.mark.parametrize(("fitted", "judged"), [("f4", "f8"), ("f8", "f4"), ("f4", "f2")])
+def test_a_constant_holds_in_another_dtype(backend, rng, moments, k, fitted, judged):
+    X = np.c_[rng.normal(size=(1000, 6)), np.full(1000, 0.1)]
+    X[:, 0] = X[:, 1] + X[:, 2] + 1000 * (judged == "f4")
+    pca = PCA(k, moments=moments).fit(backend.put(X.astype(fitted)))
+    assert flagged(pca, X.astype(judged)).mean() < 0.04
+
+
+@pytest.mark.parametrize(("dtype", "center"), [("f2", True), ("f8", False)])
+def test_a_changed_year_is_an_outlier(rng, dtype, center):
+    X = np.c_[rng.normal(100, 20, (500, 5)), np.full(500, 2024)].astype(dtype)
+    pca = PCA(2, center=center).fit(X)
+    assert flagged(pca, X).mean() < 0.04
+    X[:, 5] = 2030
+    assert flagged(pca, X).all()

@@ -13,6 +13,7 @@ from gpupca import PCA, Moments
 from gpupca.gather import pool
 from gpupca.gather.doubts import Doubts
 from gpupca.gather.moments import accumulator_of
+from gpupca.model.estimator import fitted_of
 from tests.support import reference
 
 
@@ -468,3 +469,17 @@ def test_passes_over_the_rows_leave_the_right_noise_variance(rng, dtype, last):
     X = (rng.normal(size=(12, 6)) * [1, 0.8, 0.5, last, last, last]) @ rng.normal(size=(6, 1600))
     expected = true_variances(X := X.astype(dtype))[3:].mean()
     assert PCA(3).fit(X).noise_variance_ == pytest.approx(expected, 1e-3, 0)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("size", [12, 18])
+def test_a_float32_total_leaves_far_smaller_columns_their_variances(backend, rng, way, size):
+    parts, small = (
+        rng.lognormal(size, 1, (6000, 2)),
+        rng.normal(size=(6000, 3)) * [3e-3, 1e-3, 1e-4],
+    )
+    X = np.c_[parts, parts.sum(axis=1), small].astype("f4")
+    pca = WAYS[way](X, backend.put)
+    found = pca.explained_variance_[~fitted_of(pca).basis.is_noise][2:]
+    assert len(found) >= pca.n_components_ - 3  # the total's rounding may take one place
+    np.testing.assert_allclose(found, true_variances(small)[: len(found)], 0.01)

@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 
 from gpupca.backends.protocol import Backend
-from gpupca.base.dtypes import DOUBLE_NOISE, EPSILON, Floats
+from gpupca.base.dtypes import DOUBLE_NOISE, EPSILON, Floats, is_narrow
 from gpupca.base.ranges import slices
 from gpupca.gather.probe import Probe
 from gpupca.inputs import Matrix
@@ -70,4 +70,22 @@ def root_of(sums: Sums) -> Floats:
     divisors = spread + (spread == 0)
     values, vectors = np.linalg.eigh(sums.scatter / divisors / divisors[:, None])
     is_shown = values > max(DOUBLE_NOISE, 4 * EPSILON * values[-1])
-    return np.asarray(np.sqrt(values[is_shown, None]) * vectors.T[is_shown] * spread)
+    root = np.sqrt(values[is_shown, None]) * vectors.T[is_shown]
+    if is_narrow(sums.input_roundoff) and len(root) < np.count_nonzero(spread):
+        root = _without_chance(root)
+    return np.asarray(root * spread)
+
+
+def _without_chance(root: Floats) -> Floats:
+    """Of a correlation. A total's rounding has been dropped, but for the part that other columns
+    explain by chance. That would pass for their own variance, if they are far smaller."""
+    from scipy.linalg import qr, solve_triangular
+
+    triangle, order = qr(root, mode="r", pivoting=True)
+    own, redundant = np.split(triangle, [len(root)], axis=1)
+    inverse = solve_triangular(own, np.eye(len(root)))
+    explained, errors = inverse @ redundant, np.linalg.norm(inverse, axis=1, keepdims=True)
+    chance = own @ (explained * (explained**2 < DOUBLE_NOISE * errors**2))
+    # Like columns may matter together, though neither does alone.
+    redundant -= chance * (np.sum(chance**2, axis=0) < 10 * DOUBLE_NOISE)
+    return np.asarray(triangle[:, np.argsort(order)])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.backends.protocol import Affine
-from gpupca.base.dtypes import FLOAT32, HostArray, roundoff
+from gpupca.base.dtypes import FLOAT32, Floats, HostArray, roundoff
 from gpupca.base.extras import require
 from gpupca.model.fitted import Fitted
 
@@ -30,18 +30,23 @@ def _affine(fitted: Fitted) -> Affine:
     return affine
 
 
+def check_folding(library: str, mean: Floats, matrix: Floats, spreads: Floats) -> None:
+    """Refuse to leave the mean to a bias, if that would spoil scores of these deviations."""
+    cancelled = np.linalg.norm(mean[:, None] * matrix, axis=0)
+    if ((4 * roundoff(FLOAT32) * cancelled > MOST_ERROR * spreads) & (spreads > 0)).any():
+        raise ValueError(
+            f"{library} multiplies in float32 before it takes the mean off, and this model's mean "
+            "is too large for that; use PCA.to_onnx, or centre the rows first"
+        )
+
+
 def _as_linear(fitted: Fitted, library: str) -> tuple[HostArray, HostArray]:
     """W and b of Wx + b, in float32; or a refusal, if that would not give the model's scores."""
     _refuse_fill(fitted, library)
     basis, affine = fitted.basis, _affine(fitted)
     spreads = np.sqrt(basis.score_variances * ~basis.is_noise)
     spreads = spreads.max(initial=0) if basis.whiten == "zca" else spreads  # which mixes them
-    cancelled = np.linalg.norm(affine.before[:, None] * affine.matrix, axis=0)
-    if ((4 * roundoff(FLOAT32) * cancelled > MOST_ERROR * spreads) & (spreads > 0)).any():
-        raise ValueError(
-            f"{library} multiplies in float32 before it takes the mean off, and this model's mean "
-            "is too large for that; use to_onnx, or centre the rows first"
-        )
+    check_folding(library, affine.before, affine.matrix, spreads)
     return _float32(affine.matrix.T), _float32(affine.folded_bias())
 
 

@@ -25,6 +25,7 @@ from gpupca.gather.moments import moments_of
 from gpupca.inputs import ALL, Matrix
 from gpupca.model.fitted import Fitted
 from gpupca.solve.basis import Basis
+from gpupca.solve.summary import Summary
 
 # With less of the variance left out than this, ‖x‖² − ‖scores‖² would cancel too many digits.
 LEAST_SHARE = 0.02
@@ -37,8 +38,11 @@ class DistanceMap(RowMap):
     def __init__(self, fitted: Fitted, device: str, has_error: bool) -> None:
         super().__init__(fitted.columns, 1 + has_error, "PCA", device)
         self._basis = basis = _without_noise(fitted.basis)
-        sums = fitted.gathered and basis.is_constant is not None and fitted.gathered.total()
-        self._roundoff = sums.input_roundoff if sums else 0.0
+        self._is_constant, self._constants, self._roundoff = basis.is_constant, basis.mean, 0.0
+        if fitted.gathered and (basis.is_constant is not None or not fitted.options.center):
+            summary = Summary.of(fitted.gathered, fitted.options)
+            self._is_constant, self._constants = summary.variance == 0, summary.mean
+            self._roundoff = summary.input_roundoff
         self._is_delicate = has_error and basis.shares.sum() > 1 - LEAST_SHARE
         self._is_delicate |= not 1e-20 < basis.total_variance < 1e20
 
@@ -64,11 +68,8 @@ class DistanceMap(RowMap):
             backend.to_device(table.astype(dtype))
             for table in (shift, remainder, 1 / basis.scale, basis.components, units)
         )
-        breaks = None
-        if basis.is_constant is not None:  # their only variance is that of rounding
-            least = 1e-12 * np.sqrt(basis.total_variance / d or 1)
-            rounding = 10 * max(roundoff(source), self._roundoff) * np.abs(basis.mean) + least
-            breaks = backend.to_device((basis.is_constant / rounding).astype(dtype))
+        constants = [backend.to_device(own.astype(dtype)) for own in self._of_constants(source)]
+        rounding = _outside(basis, 4 * (u := roundoff(source)) ** 2, 36 * u**2)  # of these rows
 
         def step(block: Array, into: Array) -> Array:
             centred = (block if block.dtype == shift.dtype else backend.widen(block, dtype)) - shift
@@ -76,17 +77,35 @@ class DistanceMap(RowMap):
                 centred -= remainder
             if is_scaled:
                 centred *= shrink
+            if constants:
+                offset, slack, steepness = constants
+                gaps = centred - offset
+                centred -= (forgiven := backend.xp.clip(gaps, -slack, slack))
+                breaks = backend.xp.clip((gaps - forgiven) * steepness, -1e12, 1e12)
             scores = backend.inner(centred, components) if k else centred[:, :0]
             into[:, 0] = backend.squared_lengths(scores * units) if k else 0
-            if breaks is not None:
-                into[:, 0] += backend.squared_lengths((centred * breaks).clip(-1e12, 1e12))
+            if constants:
+                into[:, 0] += backend.squared_lengths(breaks)
             if self.width > 1 and (self._is_delicate or not k):
                 into[:, 1] = backend.squared_lengths(centred - scores @ components) * (k < d)
             elif self.width > 1:
                 into[:, 1] = abs(backend.squared_lengths(centred) - backend.squared_lengths(scores))
+            if self.width > 1:
+                into[:, 1] *= into[:, 1] > rounding
             return into
 
         return step
+
+    def _of_constants(self, source: DType) -> list[Floats]:
+        """Where they lie in centred rows; the gap that rounding may leave; what makes more vast."""
+        if (is_constant := self._is_constant) is None or not is_constant.any():
+            return []
+        basis, values = self._basis, self._constants * is_constant
+        with np.errstate(over="ignore"):  # without moments, only the value hints at its dtype
+            is_float32 = (values.astype(FLOAT32) == values) & (values % 1 > 0)
+        own = np.maximum(is_float32 * roundoff(FLOAT32), max(roundoff(source), self._roundoff))
+        slack = 4 * own * np.abs(values) + 1e-12 * np.sqrt(basis.total_variance / len(values) or 1)
+        return [(values - basis.mean) * is_constant, slack * is_constant, 1e3 * is_constant / slack]
 
 
 def t2_limit(fitted: Fitted, confidence: float, values: Any) -> float:
@@ -180,15 +199,22 @@ def _powers_left(fitted: Fitted, basis: Basis) -> tuple[float, float, float]:
 
 
 def _rounding_error(fitted: Fitted, basis: Basis) -> float:
-    """What a row that lies within the components can show, by its own rounding or the model's."""
+    """What a row that lies within the components can show, by the model's rounding."""
     sums = fitted.gathered and fitted.gathered.total()
     known = DOUBLE_NOISE if basis.squares_left is not None else NARROW_NOISE
-    squares, rounding = basis.components**2, (10 * roundoff(FLOAT32)) ** 2
+    noise = (sums.noise_for(fitted.options.kept) if sums else known) + (10 * roundoff(FLOAT32)) ** 2
+    least = 1e-28 * basis.total_variance + float(np.finfo(np.float32).tiny)
+    return _outside(basis, 0, noise) + least
+
+
+def _outside(basis: Basis, of_mean: float, of_variance: float) -> float:
+    """What the components leave of noise that has these shares of each column's squares."""
+    squares = basis.components**2
     outside, variance = (1 - squares.sum(axis=0)).clip(0), basis.variances @ squares
-    noise = (sums.noise_for(fitted.options.kept) if sums else known) + rounding
+    mean = np.where(False if basis.is_constant is None else basis.is_constant, 0, basis.mean)
     with np.errstate(over="ignore"):
-        columns = np.minimum(noise * variance + rounding * (basis.mean / basis.scale) ** 2, 1e300)
-    return float(outside @ columns + 1e-28 * basis.total_variance + np.finfo(np.float32).tiny)
+        columns = of_variance * variance + (of_mean**0.5 * mean / basis.scale) ** 2
+    return float(outside @ np.minimum(columns, 1e300))
 
 
 def _without_noise(basis: Basis) -> Basis:

@@ -42,7 +42,7 @@ def assemble(
     scale, total = summary.scale(options), summary.total_variance(options)
     variances = np.maximum(variances, 0)
     # The noise floor of docs/precision.md: from the products, the stored rows, and the solver.
-    products, stored = summary.noise_along(components, options)
+    products, stored = summary.noise_along(variances, components, options)
     # A sample's largest variance of pure noise is this many times the true one.
     margin = ROUNDING_MARGIN * (1 + (len(scale) / summary.count) ** 0.5) ** 2
     is_constant = (summary.variance == 0) & (options.center | (summary.mean == 0))
@@ -97,7 +97,8 @@ def check_resolved(gathered: Accumulator, options: Options, basis: Basis) -> Non
         return
     if sums.noise_for(options.kept) <= DOUBLE_NOISE:
         return
-    products, stored = Summary.of(gathered, options).noise_along(basis.components, options)
+    summary = Summary.of(gathered, options)
+    products, stored = summary.noise_along(basis.variances, basis.components, options)
     products *= min(1, NARROW_NOISE / sums.arithmetic_noise)  # "fast" was asked for
     # The true errors are some tenths of the bound. Directions past the rows' count are null.
     # Half-precision rows may be as rough themselves, unless a variance far under that belies it.

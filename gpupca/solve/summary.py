@@ -18,6 +18,7 @@ from gpupca.solve.options import Options
 # again, where columns differ in scale, the second.
 RESOLVED, RESOLVED_AGAIN = 1e-11, 1e-280
 COMPUTED_NOISE = 1e-12  # of float32 rows' variance, from the sums that made them, as in a network
+LIKE = 1e4  # times a direction's variance
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +91,9 @@ class Summary:
         # The solver's rounding goes by the largest variance, which many columns may add up to.
         return bool(has_root or is_graded or variances.max(initial=0) > 100 * squares.max())
 
-    def noise_along(self, components: Floats, options: Options) -> tuple[Floats, Floats]:
+    def noise_along(
+        self, variances: Floats, components: Floats, options: Options
+    ) -> tuple[Floats, Floats]:
         """The variance that rounding may have added: of the products, and of the stored rows."""
         scale, spread = self.scale(options), np.sqrt(self.variance)
         u = self.input_roundoff / self.dwarfing
@@ -103,6 +106,11 @@ class Summary:
         tau = max(self.arithmetic_noise, COMPUTED_NOISE * narrow_share)
         columns = tau * (spread / scale) ** 2, stored
         products, stored = (np.einsum("kj,kj,j->k", components, components, own) for own in columns)
+        # One that lies mostly along columns of about its own size was not left by cancelling.
+        small = np.flatnonzero((products > variances / 10) & (variances > 0))
+        is_like = self.squares(options) / LIKE < variances[small, None]
+        is_plain = np.sum(components[small] ** 2 * is_like, axis=1) > 0.5
+        products[small[is_plain]] *= self.arithmetic_noise / tau
         return products, stored
 
     def pairs_needed(self, options: Options) -> int:

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 from gpupca.backends.cpu.backend import CPU
-from gpupca.base.dtypes import FLOAT32, Precision, check_precision, roundoff
+from gpupca.base.dtypes import Precision, check_precision
 from gpupca.base.locks import locked
 from gpupca.base.memo import remembered
 from gpupca.gather import ranks
@@ -24,6 +24,7 @@ from gpupca.gather.moments import moments_of
 from gpupca.gather.preparation import Preparation
 from gpupca.inputs import adapt
 from gpupca.model.estimator import PCA, fitted_of
+from gpupca.model.export import check_folding
 from gpupca.model.fitted import Fitted
 from gpupca.solve.assemble import check_resolved
 from gpupca.solve.options import Options, Whiten, gathering_precision, is_count
@@ -36,8 +37,6 @@ from gpupca.torch.projection import Map, is_traced, on_host
 from gpupca.torch.reruns import History, is_rerun
 
 Selector: TypeAlias = Callable[[Any], Tensor] | int | str | None
-
-MOST_FLOAT32_DWARFING = 1e4
 
 
 class PCALayer(Checkpointed):
@@ -277,6 +276,20 @@ class PCALayer(Checkpointed):
                 )
         return pca
 
+    @locked
+    def to_linear(self) -> torch.nn.Linear:
+        """The same map on the last axis; or a refusal, if the mean is too large for its bias."""
+        self._check_solved()
+        if self._prepares:
+            raise ValueError("this layer normalizes or fills its rows, which nn.Linear cannot")
+        if not self._folded and self.weight.itemsize < 8:
+            weight, sums = on_host(self.weight), self._ledger.total().on_host()
+            spreads = weights.spreads(weight, sums) if sums else bool(self._options.whiten)
+            check_folding("nn.Linear", on_host(self._centre()), weight.T, np.asarray(spreads))
+        linear = torch.nn.Linear(self.n_features, len(self.weight), device="meta")
+        linear.weight, linear.bias = map(torch.nn.Parameter, (self.weight * 1, self.bias * 1))
+        return linear
+
     def extra_repr(self) -> str:
         axis = "" if self.dim == -1 else f", dim={self.dim}"
         every = f", solve_every={self.solve_every}" if self.solve_every else ""
@@ -344,16 +357,9 @@ class PCALayer(Checkpointed):
             self._ledger.shared.look()
             total = self._ledger.total()
         options = self._options_for(total)
-        near = total.near(adapt(self.weight))
-        if self._precision != "double" and (sums := near.total()):  # as `forward` rounds its rows
-            if options.whiten and sums.dwarfing > MOST_FLOAT32_DWARFING:
-                raise ValueError(
-                    f"a few rows are over {sums.dwarfing:.0e} times the rest, and float32 cannot "
-                    "whiten the others beside them; mask those rows, or pass precision='double'"
-                )
-            roughest = max(sums.input_roundoff, roundoff(FLOAT32))
-            near.adopt(replace(sums, input_roundoff=roughest), None, near.place)
-        basis = solve_sums(near, options).basis
+        basis = solve_sums(total.near(adapt(self.weight)), options).basis
+        if options.whiten and self.weight.itemsize < 8:
+            weights.check_float32(total, options, basis)
         check_resolved(total, options, basis)
         last = on_host(self.weight) if align and self._is_solved() else None
         values = self._buffer_values(

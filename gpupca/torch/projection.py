@@ -50,15 +50,6 @@ class Projection(nn.Module):
         self.register_buffer("normalize", None)
         self._exact = self._views()
 
-    def to_linear(self) -> nn.Linear:
-        """The same map on the last axis. The mean is in its bias, which costs digits if large."""
-        self._check_solved()
-        if self._prepares:
-            raise ValueError("this layer normalizes or fills its rows, which nn.Linear cannot")
-        linear = nn.Linear(self.weight.shape[1], len(self.weight), device="meta")
-        linear.weight, linear.bias = (nn.Parameter(t.clone()) for t in (self.weight, self.bias))
-        return linear
-
     def _map(self, is_kept: bool) -> Map:
         """If it `is_kept`, as by autograd, a copy: `solve` may write over the buffers meanwhile."""
         is_folded = self._folded and not self._is_recorded()  # a graph outlives the choice

@@ -1,12 +1,19 @@
-"""A layer's matrix: turning its outputs, and going back from them. All is float64, on the host."""
+"""A layer's matrix: what float32 can hold of it, turning it, and inverting it. All is float64."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from gpupca.backends.protocol import Affine
-from gpupca.base.dtypes import Floats
+from gpupca.base.dtypes import FLOAT32, Floats, roundoff
+from gpupca.base.ranges import first_true
+from gpupca.gather.accumulate import Accumulator
 from gpupca.solve.basis import Basis
+from gpupca.solve.options import Options
+from gpupca.solve.summary import COMPUTED_NOISE, Summary
+from gpupca.sums import Sums
+
+MOST_FLOAT32_DWARFING = 1e4
 
 
 def aligned(basis: Basis, last: Floats) -> Affine:
@@ -40,3 +47,29 @@ def inverse_of(weight: Floats, scale: Floats, rank: int) -> Floats:
         inverse = (right[:live].T / sizes[:live]) @ left[:, :live].T
     unscaled: Floats = scale[:, None] * inverse
     return unscaled
+
+
+def check_float32(gathered: Accumulator, options: Options, basis: Basis) -> None:
+    """Refuse to whiten, by float32 weights, what those cannot resolve."""
+    summary = Summary.of(gathered, options)
+    if summary.dwarfing > MOST_FLOAT32_DWARFING:
+        raise ValueError(
+            f"a few rows are over {summary.dwarfing:.0e} times the rest, and float32 cannot "
+            "whiten the others beside them; mask those rows, or pass precision='double'"
+        )
+    if summary.input_roundoff < (u := roundoff(FLOAT32)):
+        rough = replace(summary, input_roundoff=u)
+        noise = np.add(*rough.noise_along(basis.variances, basis.components, options))
+        if (first := first_true((basis.variances <= noise) & ~basis.is_noise)) is not None:
+            raise ValueError(
+                f"component {first + 1:,} is too small for float32 to whiten; pass "
+                "precision='double', or if it is only noise, give the rows as float32"
+            )
+
+
+def spreads(weight: Floats, sums: Sums) -> Floats:
+    """The deviation of each output on the gathered rows, or 0 if that is only rounding."""
+    variances = np.vecdot(weight @ sums.scatter, weight)
+    noise = max(sums.arithmetic_noise, COMPUTED_NOISE) * (squares := sums.scatter.diagonal())
+    noise += sums.weight * (sums.input_roundoff * sums.mean) ** 2 * (squares > 0)
+    return np.asarray(np.sqrt(variances * (variances > weight**2 @ noise) / (sums.weight or 1)))

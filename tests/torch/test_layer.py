@@ -247,3 +247,22 @@ def test_checkpoint_keeps_the_options_that_a_constructor_cannot_give(X):
     assert_projects_as(layer.solve(), pca, X)
     with pytest.warns(UserWarning, match="checkpoint has whiten=True, but .* whiten=False"):
         PCALayer(8, 3).load_state_dict(layer.state_dict())
+
+
+def test_float32_weights_refuse_to_whiten_what_only_float64_rows_hold(rng):
+    start = 1.7e12 + 6e7 * np.arange(1000)
+    x = torch.tensor(np.c_[start, start + rng.integers(100, 9000, 1000), rng.random(1000)])
+    with pytest.raises(ValueError, match="component 2 is too small for float32"):
+        PCALayer(3, whiten=True).fit(x)
+    for layer in (PCALayer(3, whiten=True, precision="double"), PCALayer(3, whiten=True).double()):
+        np.testing.assert_allclose(layer.fit(x)(x).var(0), 1, 1e-3)
+
+
+@pytest.mark.parametrize("whiten", [False, True])
+def test_to_linear_refuses_a_mean_that_would_spoil_its_outputs(rng, whiten):
+    X = rng.normal(size=(900, 3))
+    x = torch.tensor(np.c_[X, X.sum(axis=1)] + 100, dtype=torch.float32)
+    layer = PCALayer(4, whiten=whiten).fit(x)
+    torch.testing.assert_close(layer.to_linear()(x), layer(x), atol=1e-3, rtol=0)
+    with pytest.raises(ValueError, match="mean is too large"):
+        layer.fit(x + 1e6).to_linear()

@@ -18,6 +18,7 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 class Arrays:
     """None of these waits for the device, or depends on PyTorch's default dtype and device."""
 
+    clip = staticmethod(torch.clip)
     concatenate = staticmethod(torch.concatenate)
     copy = staticmethod(torch.clone)
     isfinite = staticmethod(torch.isfinite)

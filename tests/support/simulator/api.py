@@ -10,7 +10,7 @@ from tests.support.simulator.arrays import allocate, compute, ndarray, store
 from tests.support.simulator.kernels import RawModule
 from tests.support.simulator.machine import Allocation, UnownedMemory, state
 
-UFUNCS = ("sqrt", "isfinite", "minimum", "maximum", "fmax", "fmin", "multiply", "where")
+UFUNCS = ("clip", "sqrt", "isfinite", "minimum", "maximum", "fmax", "fmin", "multiply", "where")
 
 
 def empty(shape, dtype=float):
