@@ -483,3 +483,11 @@ def test_a_float32_total_leaves_far_smaller_columns_their_variances(backend, rng
     found = pca.explained_variance_[~fitted_of(pca).basis.is_noise][2:]
     assert len(found) >= pca.n_components_ - 3  # the total's rounding may take one place
     np.testing.assert_allclose(found, true_variances(small)[: len(found)], 0.01)
+
+
+def test_wide_rows_are_whitened_beside_one_float32_total(rng):
+    X = rng.normal(size=(60, 1800))
+    X[:, :2] = rng.lognormal(21, 1, (60, 2))
+    X[:, 2] = X[:, 0] + X[:, 1]
+    scores = PCA(30, whiten=True).fit_transform(X.astype("f4"))
+    assert np.isclose(scores.var(axis=0, ddof=1), 1, 0.02).sum() >= 29  # one is its rounding

@@ -42,9 +42,7 @@ def assemble(
     scale, total = summary.scale(options), summary.total_variance(options)
     variances = np.maximum(variances, 0)
     # The noise floor of docs/precision.md: from the products, the stored rows, and the solver.
-    products, stored = summary.noise_along(variances, components, options)
-    # A sample's largest variance of pure noise is this many times the true one.
-    margin = ROUNDING_MARGIN * (1 + (len(scale) / summary.count) ** 0.5) ** 2
+    products, _, sampled = summary.noise_along(variances, components, options)
     is_constant = (summary.variance == 0) & (options.center | (summary.mean == 0))
     largest = variances.max(initial=0)
     solver = 16 * EPSILON * largest
@@ -54,7 +52,7 @@ def assemble(
         solver = np.minimum(solver, share * own + RESOLVED_AGAIN * largest)
     if is_constant.any():  # along which any variance has leaked from the other columns
         variances[(components[:, is_constant] ** 2).sum(axis=1) > 0.5] = 0
-    is_noise = variances <= products + margin * stored + solver
+    is_noise = variances <= products + ROUNDING_MARGIN * sampled + solver
     if not is_narrow(summary.input_roundoff) and summary.arithmetic_noise <= DOUBLE_NOISE:
         variances[variances <= products + solver] = 0  # the rows showed nothing there
 
@@ -98,7 +96,7 @@ def check_resolved(gathered: Accumulator, options: Options, basis: Basis) -> Non
     if sums.noise_for(options.kept) <= DOUBLE_NOISE:
         return
     summary = Summary.of(gathered, options)
-    products, stored = summary.noise_along(basis.variances, basis.components, options)
+    products, stored, _ = summary.noise_along(basis.variances, basis.components, options)
     products *= min(1, NARROW_NOISE / sums.arithmetic_noise)  # "fast" was asked for
     # The true errors are some tenths of the bound. Directions past the rows' count are null.
     # Half-precision rows may be as rough themselves, unless a variance far under that belies it.

@@ -1,8 +1,10 @@
 """What a solve needs to know about the rows, besides their scatter."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpupca.base.dtypes import (
     FLOAT32,
@@ -18,7 +20,15 @@ from gpupca.solve.options import Options
 # again, where columns differ in scale, the second.
 RESOLVED, RESOLVED_AGAIN = 1e-11, 1e-280
 COMPUTED_NOISE = 1e-12  # of float32 rows' variance, from the sums that made them, as in a network
-LIKE = 1e4  # times a direction's variance
+LIKE = 1e4  # a column with under so many times a direction's variance has hardly cancelled in it
+
+
+class Noise(NamedTuple):
+    """The variance that rounding may have added along some directions."""
+
+    products: Floats
+    stored: Floats  # of the rows
+    sampled: Floats  # the most that a sample shows of that
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,10 +101,7 @@ class Summary:
         # The solver's rounding goes by the largest variance, which many columns may add up to.
         return bool(has_root or is_graded or variances.max(initial=0) > 100 * squares.max())
 
-    def noise_along(
-        self, variances: Floats, components: Floats, options: Options
-    ) -> tuple[Floats, Floats]:
-        """The variance that rounding may have added: of the products, and of the stored rows."""
+    def noise_along(self, variances: Floats, components: Floats, options: Options) -> Noise:
         scale, spread = self.scale(options), np.sqrt(self.variance)
         u = self.input_roundoff / self.dwarfing
         with np.errstate(over="ignore", divide="ignore"):
@@ -105,13 +112,21 @@ class Summary:
         narrow_share = (min(self.input_roundoff / roundoff(FLOAT32), 1) / self.dwarfing) ** 2
         tau = max(self.arithmetic_noise, COMPUTED_NOISE * narrow_share)
         columns = tau * (spread / scale) ** 2, stored
-        products, stored = (np.einsum("kj,kj,j->k", components, components, own) for own in columns)
-        # One that lies mostly along columns of about its own size was not left by cancelling.
-        small = np.flatnonzero((products > variances / 10) & (variances > 0))
-        is_like = self.squares(options) / LIKE < variances[small, None]
-        is_plain = np.sum(components[small] ** 2 * is_like, axis=1) > 0.5
-        products[small[is_plain]] *= self.arithmetic_noise / tau
-        return products, stored
+        products, along = (np.einsum("kj,kj,j->k", components, components, own) for own in columns)
+        # A sample's largest variance of pure noise is this many times the true one.
+        chance = (1 + (len(scale) / self.count) ** 0.5) ** 2
+        near = np.flatnonzero((variances < 10 * (products + chance * along)) & (variances > 0))
+
+        def lie_along(limits: Floats) -> NDArray[np.intp]:
+            """Those that are mostly along columns whose limits their variances pass."""
+            shares = components[near] ** 2 * (limits < variances[near, None])
+            return near.compress(shares.sum(axis=1) > 0.5)
+
+        # Such a one has only a little of a far larger column's noise mixed in.
+        products[lie_along(self.squares(options) / LIKE)] *= self.arithmetic_noise / tau
+        largest = chance * along
+        largest[lie_along(10 * chance * stored)] /= chance
+        return Noise(products, along, largest)
 
     def pairs_needed(self, options: Options) -> int:
         options.check_rank(self.max_rank, f"min(n_samples, n_features)={self.max_rank}")

@@ -59,7 +59,8 @@ def check_float32(gathered: Accumulator, options: Options, basis: Basis) -> None
         )
     if summary.input_roundoff < (u := roundoff(FLOAT32)):
         rough = replace(summary, input_roundoff=u)
-        noise = np.add(*rough.noise_along(basis.variances, basis.components, options))
+        products, stored, _ = rough.noise_along(basis.variances, basis.components, options)
+        noise = products + stored
         if (first := first_true((basis.variances <= noise) & ~basis.is_noise)) is not None:
             raise ValueError(
                 f"component {first + 1:,} is too small for float32 to whiten; pass "
