@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from gpupca.io import marks, tables
@@ -27,14 +28,19 @@ _NO_DATA = re.compile(
 _UNREAD = re.compile(r"\.(7z|bz2|gz|lz4|xz|zip|zst|.*part(ial)?|.*download|incomplete|gstmp|aria2)")
 _SPLIT = re.compile(
     r"(?<![a-z])[xy]?"
-    r"(train|test|val(?:id(?:ation)?)?|dev|eval|holdout|base|learn|corpus|query|queries)"
+    r"(train|test|val(?:id(?:ation)?)?|dev|eval|holdout|base|learn|corpus|query|queries"
+    r"|img_emb|text_emb)"
     r"(?:ing)?(?:set|data|[xy])?(?![a-z])"
 )
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")  # in camelCase
-_SHARD = re.compile(r".*(part|shard|chunk|batch)[-_.]?", re.IGNORECASE)
+_NUMBER = re.compile(r"(\d+)(?:[-_]of[-_](\d+))?")
+_SHARD = re.compile(r".*(part|shard|chunk|batch|rank|worker)[-_.]?", re.IGNORECASE)
+_COUNTS = re.compile(
+    r".*\0\.[a-z][^/]*|.*/\0/.*"
+)  # with \0 for a number: last, or a whole folder's name
+# Dates have gaps, and Spark writes no file for a part without rows.
+_MAY_SKIP = re.compile(r"(19|20)\d\d[-/_](\d\d?[-/_])?\0|\0-[\da-f]{8}-")
 _IS_NARROWED = re.compile(r"[\[?]|\d\*")  # a glob that picks some shards on purpose
-# So may partitions and dates, and Spark writes no file for a part without rows.
-_MAY_SKIP = re.compile(rf"{_IS_NARROWED.pattern}|=|(19|20)\d\d[-/_]\d\d?\b|part-\d+-[\da-f]{{8}}-")
 _NAME_ONE = f"expected {FORMATS}. --format (format=) names one of those, whatever the ending"
 _NAME_THEM = "to mean just these, pass their names"
 
@@ -185,34 +191,32 @@ def _check_one_split(given: Location, files: Sequence[Location]) -> None:
 
 def _check_no_gap(given: Location, files: Sequence[Location]) -> None:
     """Among shards that say how many they are, are called so, or count up from 0 or 1."""
-    common = _common_folders(files)
-    names = ["/".join(file.parts[common:]) for file in files]
-    # The number comes before a count, before the ending, or before what all the names end in.
-    end = os.path.commonprefix([name[::-1] for name in names])[::-1]  # noqa: RUF071
-    end = (
-        ""
-        if _MAY_SKIP.search(f"{given} {next(iter(files), given)}")
-        else re.escape(end.lstrip("0123456789"))
-    )
-    numbered = re.compile(rf"(.*?)(\d+)(?:[-_]of[-_](\d+).*|\.[a-z][^/]*|{end})")
+    common, is_narrowed = _common_folders(files), _IS_NARROWED.search(str(given.parent))
     runs: dict[str, dict[tuple[int, int], re.Match[str]]] = defaultdict(dict)
-    for name in filter(None, map(numbered.fullmatch, names)):
-        runs[name[1]][int(name[3] or 0), int(name[2])] = name
+    for file in files:
+        name = "/".join(file.parts)
+        own = "/".join(file.parts[-1 if is_narrowed else common :])
+        for number in _NUMBER.finditer(name, len(name) - len(own)):
+            marked = f"{(prefix := name[: number.start()])}\0{name[number.end() :]}"
+            counts = _COUNTS.fullmatch(f"/{marked}") or _SHARD.fullmatch(prefix)
+            if number[2] or (counts and not (number[1][1:] and _MAY_SKIP.search(marked))):
+                runs[prefix][int(number[2] or 0), int(number[1])] = number
     for prefix, run in runs.items():
         (total, first), (most, last) = min(run), max(run)
+        one, other = run[total, first], run[most, last]
         if total != most:
-            raise ValueError(
-                f"{given} mixes shards such as {run[min(run)][0]} and {run[max(run)][0]}"
-            )
+            shown = (number.string[number.pos :] for number in (one, other))
+            raise ValueError(f"{given} mixes shards such as {' and '.join(shown)}")
         start = int(last == total) if total else first  # some count from 1
         count = total or last - first + 1
+        is_even = len(run) > 2 and len({b[1] - a[1] for a, b in pairwise(sorted(run))}) == 1
         are_shards = (first <= 1 or _SHARD.fullmatch(prefix)) and count < 2 * len(run)
-        if len(run) < count and (total or are_shards):
+        if len(run) < count and (total or (are_shards and not is_even)):
             lost = next(n for n in range(start, start + count) if (total, n) not in run)
-            name = run[total, first]
             raise FileNotFoundError(
-                f"{given} lacks {count - len(run):,} of {count:,} shards, such as {name[1]}"
-                f"{lost:0{len(name[2])}}{name[0][name.end(2) :]}; fetch them, or {_NAME_THEM}"
+                f"{given} lacks {count - len(run):,} of {count:,} shards, such as "
+                f"{prefix[one.pos :]}{lost:0{len(one[1])}}{one.string[one.end(1) :]}; fetch them, "
+                f"or {_NAME_THEM}"
             )
 
 

@@ -12,11 +12,17 @@ from gpupca.io.paths import Location
 from gpupca.io.readers.cells import Kind
 from gpupca.io.readers.shard import BadFile, listed, pick
 
+# Of whole numbers: names that are no features, that may be none, and that are measurements.
 ID_NAME = re.compile(
-    r"(?i:(.*[-_ .])?(u?u?id|idx)|id[-_ .].*|index|level_0|row|rowid|day)|.*[a-z]I[dD]"
+    r"(?i:(.*[-_ .])?(u?u?id|idx)|id[-_ .].*|index|level_0|row|rowid|day|(cre|upd)ated_?at)"
+    r"|.*[a-z]I[dD]"
 )
-LIKE_ID_NAME = re.compile(r".*(id|index|number|key|code)", re.IGNORECASE)  # but so is "lipid"
-ASIDE_NAME = re.compile(r"(.*[-_ .])?(date|timestamp)|label|target", re.IGNORECASE)
+LIKE_ID_NAME = re.compile(r"(?i)(.{4,}|doc|img|obj)id|(zip|post)_?code|zip|fips|sku")
+MEASURE_NAME = re.compile(
+    r"(?i)(.*[-_ .])?(age|amount|area|bytes|cases|cost|count|duration|gdp|income|length|population"
+    r"|price|revenue|salary|sales|size|total|value|views|volume|weight)([-_ .(].*)?"
+)
+ASIDE_NAME = re.compile(r"(?i)(.*[-_ .])?(?<!to[-_ ])(date|timestamp)|label|target")
 VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?|feats?|features)", re.IGNORECASE)
 COUNTED_ROWS, SORTED_ROWS = 8, 12  # too many to count up, or to be in order, by chance
 REPEATS = 12  # where chance would repeat so many values, having none is a sign
@@ -149,13 +155,13 @@ class Choice:
         counts = is_whole & (steps == 1).all(axis=0) & (n >= COUNTED_ROWS)
         from_one = np.isin(sample[0], (0, 1))
         is_sorted = (steps > 0).all(axis=0) | (steps < 0).all(axis=0)
-        groups = from_one & np.isin(steps, (0, 1)).all(axis=0) & (steps.sum(axis=0) > 3)
+        groups = np.isin(steps, (0, 1)).all(axis=0) & (steps.sum(axis=0) > 3)
         differs = np.diff(np.sort(sample, axis=0), axis=0).all(axis=0)
         others = spread[~differs if is_whole.all() else ~is_whole]
         dwarfs = spread > 100 * (np.nanmax(others, initial=0) or np.inf)
         is_crowded = n * (n - 1) / 2 > REPEATS * np.ptp(sample, axis=0)
-        is_named = np.array([bool(LIKE_ID_NAME.fullmatch(name)) for name in self.used_names])
-        is_odd = is_sorted | groups | (differs & (dwarfs | is_crowded | is_named))
+        is_odd = is_sorted | groups | (differs & (dwarfs | is_crowded))
+        is_odd &= [not MEASURE_NAME.fullmatch(name) for name in self.used_names]
         like_ids = counts | (is_whole & is_odd & (n >= SORTED_ROWS))
         like_ids &= 2 * like_ids.sum() <= len(like_ids)  # or else the data is like that
         flags = is_whole, like_ids, like_ids & counts & from_one
@@ -166,7 +172,8 @@ class Choice:
             is_partition = name in partitions and not steps[:, at].any()
             if not (is_id or is_partition or j in empty or at in numbering):
                 used.append(j)
-                doubtful += [name] if at in suspects else []
+                is_like_id = at in suspects or (at in whole and LIKE_ID_NAME.fullmatch(name))
+                doubtful += [name] if is_like_id else []
         if doubtful:
             raise BadFile(
                 f"column {listed(doubtful)} of {self.path} may be an id or a feature; {EVERY}"

@@ -73,6 +73,7 @@ def find(
         if (is_run and (is_whole or len(first) >= MANY)) or (has_words and (is_run or is_whole)):
             return rows[at], records[at].lines.stop
         is_odd = values[1:].size >= MANY and len(values) > 3 and (is_whole or _is_apart(values))
+        is_odd |= _is_a_scale(values, len(wanted) < len(kinds))
         check(is_odd or (is_run and max(values[1:].shape) > 2), at)
     return [], starts[at] if at else 0
 
@@ -124,3 +125,12 @@ def _is_apart(rows: Floats) -> bool:
     is_far = ((rows[0] < 2 * low - high) | (rows[0] > 2 * high - low)).mean() > 0.5
     is_sorted = abs(np.sign(np.diff(rows)).sum(axis=1)) == max(rows.shape[1], MANY) - 1
     return bool(is_far or is_sorted[0] > is_sorted[1:].any())
+
+
+def _is_a_scale(rows: Floats, has_labels: bool) -> bool:
+    """Whether the first rises as few others do: by even steps, or beside labels, which most often
+    come with a header."""
+    rises = ((steps := np.diff(rows)) > 0).all(axis=1)
+    is_even = rises & (steps == steps[:, :1]).all(axis=1)
+    signs = np.array([is_even, rises & has_labels])
+    return min(rows.shape) > 3 and any(own[0] and own[1:].mean() < 0.25 for own in signs)

@@ -14,7 +14,9 @@ from gpupca.io.readers.cells import NUMBER
 from gpupca.io.readers.shard import BadFile
 from gpupca.io.readers.table import parsed, respelled
 
-_LAST = re.compile(r"((?i:(grand )?totals?|sum|average|mean)|All):?")  # the last is pandas'
+_LAST = re.compile(
+    r"((?i:(grand )?totals?|sum|average|mean|median|std|stdev)|All):?"
+)  # the last is pandas'
 _ANYWHERE = (
     r"(?i)^\s*((grand |sub-?)?totals?\b|sum:?\s*$)|\b(sub-?)?totals?:?\s*$"
     r"|(summe|gesamt|ergebnis|totale|totaal|somme|suma|razem|[合小総总][計计]|итого?|всего):?\s*$"

@@ -87,6 +87,13 @@ REFUSED = {
             "Left,,\n1,2,1\n": 2,
         }.items()
     },
+    **{
+        f"a scale as a header: {top}": (
+            top + "\nx,9,40,7,3\ny,3,80,1,20" * 3,
+            "line 1 of .*header_l",
+        )
+        for top in ("gene,0,6,12,24", ",1,2,3,4", "drug,0.1,0.5,1,5")
+    },
     "a header of counts in doubt": ("0,1,2\n9,4,7\n3,8,1\n", "line 1 of .*header_lines="),
     "a row of empty cells": (CLEAN + ",,\n" + BODY, "row 3 of .* is empty; .*--skip-bad-rows"),
     "mostly below the limit": ("a,b\n" + "1,<LOD\n" * 90 + "1,0.3\n", "column 'b', holds '<LOD'"),
