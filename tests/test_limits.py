@@ -113,3 +113,19 @@ def test_a_changed_year_is_an_outlier(rng, dtype, center):
     assert flagged(pca, X).mean() < 0.04
     X[:, 5] = 2030
     assert flagged(pca, X).all()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_rest_that_is_only_rounding_still_has_a_limit(seed):
+    rng = np.random.default_rng(seed)
+    X = np.c_[1.7e9 + rng.uniform(0, 3e7, 500), rng.dirichlet([4, 3, 5], 500)].astype("f4")
+    pca, faulty = PCA().fit(X), np.c_[X[:1, :1], [[0.9] * 3]].astype("f4")
+    assert flagged(pca, X).mean() < 0.05
+    assert reconstruction_error(pca, faulty).values > reconstruction_error(pca, X).limit
+
+
+def test_times_that_add_up_do_not_blind_the_limit(rng):
+    start, took = 1.7e9 + rng.uniform(0, 3e7, 3000), rng.normal(3600, 600, 3000)
+    X = np.c_[start, start + took, took, rng.normal(size=(3000, 2)) * [3, 0.05]]
+    assert flagged(pca := PCA(3).fit(X), X).mean() < 0.04
+    assert flagged(pca, X + np.array([0, 0, 0, 0, 0.5])).all()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from gpupca.base.dtypes import (
     DType,
     Floats,
     HostArray,
+    is_narrow,
     result_dtype,
     roundoff,
 )
@@ -25,11 +26,14 @@ from gpupca.gather.moments import moments_of
 from gpupca.inputs import ALL, Matrix
 from gpupca.model.fitted import Fitted
 from gpupca.solve.basis import Basis
-from gpupca.solve.summary import Summary
+from gpupca.solve.summary import RESOLVED, Summary
 
 # With less of the variance left out than this, ‖x‖² − ‖scores‖² would cancel too many digits.
 LEAST_SHARE = 0.02
+LEAST_VARIANCE = 1e-20  # of float64 columns', outside the components, that is surely no rounding
 MOST_TOLD_APART = 1 << 20  # with more rows, the limits of fitted and of new ones are alike
+
+Powers: TypeAlias = tuple[float, float, float]  # θ₁, θ₂ / θ₁² and θ₃ / θ₁³
 
 
 class DistanceMap(RowMap):
@@ -170,32 +174,43 @@ def _excess_of_new_rows(basis: Basis, rank: int, first: float, second: float) ->
     return float(np.sum(left / np.abs(1 + (pulls - d) / rank) ** 2) * (1 + 1 / rank))
 
 
-def _powers_left(fitted: Fitted, basis: Basis) -> tuple[float, float, float]:
-    """θ₁, θ₂ / θ₁² and θ₃ / θ₁³."""
-    components, left_out = basis.components, max(basis.max_rank - len(basis.variances), 1)
+def _powers_of_basis(basis: Basis) -> Powers:
+    first, left_out = basis.remaining, max(basis.max_rank - len(basis.variances), 1)
+    if first < 1e-12 * basis.total_variance and basis.squares_left and not basis.variance_left:
+        first = (
+            basis.total_variance * (left_out * basis.squares_left) ** 0.5
+        )  # a difference cancels
+        return first, 1 / left_out, left_out**-2
+    # The variances left out are at best equal, and at worst as large as the last one kept.
+    most = min(basis.variances.min(initial=np.inf) / first, 1) if first else 1
+    if first and basis.squares_left is not None:
+        most = min(most, basis.squares_left * (basis.total_variance / first) ** 2)
+    return first, (second := max(most, 1 / left_out)), second**2
+
+
+def _powers_left(fitted: Fitted, basis: Basis) -> Powers:
     if fitted.gathered is None:
-        first = basis.remaining
-        if first < 1e-12 * basis.total_variance and basis.squares_left:  # a difference cancels
-            return (
-                basis.total_variance * (left_out * basis.squares_left) ** 0.5,
-                1 / left_out,
-                left_out**-2,
-            )
-        # The variances left out are at best equal, and at worst as large as the last one kept.
-        most = min(basis.variances.min(initial=np.inf) / first, 1) if first else 1
-        if first and basis.squares_left is not None:
-            most = min(most, basis.squares_left * (basis.total_variance / first) ** 2)
-        return first, (second := max(most, 1 / left_out)), second**2
+        return _powers_of_basis(basis)
+    components = basis.components
     moments = moments_of(fitted.gathered)
     gap, weight = moments.mean - basis.mean, moments.weight
     rest = moments.covariance(fitted.options.ddof) + np.outer(gap, gap) * weight / basis.divisor
     rest /= np.outer(basis.scale, basis.scale)
     rest -= components.T @ (components @ rest)
     rest -= (rest @ components.T) @ components
-    if not (first := rest.trace()) > 0:
+    first = rest.trace()
+    if _is_below_scatter(basis) and abs(first / basis.remaining - 1) > 0.01:
+        return _powers_of_basis(basis)
+    if not first > 0:
         return 0, 1, 1
     rest /= first
-    return first, min(np.vdot(rest, rest.T), 1), np.vdot(rest @ rest, rest.T)
+    second = np.clip(np.vdot(rest, rest.T), 1 / len(rest), 1)  # as rounding may leave any sign
+    return first, second, np.clip(np.vdot(rest @ rest, rest.T), second**2, second**1.5)
+
+
+def _is_below_scatter(basis: Basis) -> bool:
+    """Whether the solve found what is left out, and the covariance's rounding may hide that."""
+    return bool(basis.variance_left) and basis.remaining < RESOLVED * basis.total_variance
 
 
 def _rounding_error(fitted: Fitted, basis: Basis) -> float:
@@ -203,6 +218,8 @@ def _rounding_error(fitted: Fitted, basis: Basis) -> float:
     sums = fitted.gathered and fitted.gathered.total()
     known = DOUBLE_NOISE if basis.squares_left is not None else NARROW_NOISE
     noise = (sums.noise_for(fitted.options.kept) if sums else known) + (10 * roundoff(FLOAT32)) ** 2
+    if sums and not is_narrow(sums.input_roundoff) and _is_below_scatter(basis):
+        noise = LEAST_VARIANCE
     least = 1e-28 * basis.total_variance + float(np.finfo(np.float32).tiny)
     return _outside(basis, 0, noise) + least
 

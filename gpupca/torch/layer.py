@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 from gpupca.backends.cpu.backend import CPU
-from gpupca.base.dtypes import Precision, check_precision
+from gpupca.base.dtypes import Floats, Precision, check_precision
 from gpupca.base.locks import locked
 from gpupca.base.memo import remembered
 from gpupca.gather import ranks
@@ -85,6 +85,7 @@ class PCALayer(Checkpointed):
     """
 
     __module__ = "gpupca.torch"
+    _spreads: Floats | None = None  # of the scores of the model that it was made from
 
     def __init__(
         self,
@@ -284,8 +285,13 @@ class PCALayer(Checkpointed):
             raise ValueError("this layer normalizes or fills its rows, which nn.Linear cannot")
         if not self._folded and self.weight.itemsize < 8:
             weight, sums = on_host(self.weight), self._ledger.total().on_host()
-            spreads = weights.spreads(weight, sums) if sums else bool(self._options.whiten)
-            check_folding("nn.Linear", on_host(self._centre()), weight.T, np.asarray(spreads))
+            spreads = np.ones(1) if self._options.whiten else self._spreads
+            if (spreads := weights.spreads(weight, sums) if sums else spreads) is None:
+                raise ValueError(
+                    "this layer holds no rows to tell whether its mean would spoil an nn.Linear; "
+                    "update() it with a batch first"
+                )
+            check_folding("nn.Linear", on_host(self._centre()), weight.T, spreads)
         linear = torch.nn.Linear(self.n_features, len(self.weight), device="meta")
         linear.weight, linear.bias = map(torch.nn.Parameter, (self.weight * 1, self.bias * 1))
         return linear
@@ -357,9 +363,11 @@ class PCALayer(Checkpointed):
             self._ledger.shared.look()
             total = self._ledger.total()
         options = self._options_for(total)
-        basis = solve_sums(total.near(adapt(self.weight)), options).basis
+        near = total.near(adapt(self.weight))
+        near = weights.for_training(near) if self.solve_every else near
+        basis = solve_sums(near, options).basis
         if options.whiten and self.weight.itemsize < 8:
-            weights.check_float32(total, options, basis)
+            weights.check_float32(near, options, basis, bool(self.solve_every))
         check_resolved(total, options, basis)
         last = on_host(self.weight) if align and self._is_solved() else None
         values = self._buffer_values(
@@ -380,6 +388,7 @@ class PCALayer(Checkpointed):
         self.normalize = new(1.0) if fitted.preparation.normalize else None
         self._set_buffers(self._buffer_values(fitted.affine()))
         self._scale, self._shares = fitted.basis.scale.copy(), fitted.basis.shares
+        self._spreads = np.sqrt(fitted.basis.variances * ~fitted.basis.is_noise)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _inverse_weight(self) -> Tensor:

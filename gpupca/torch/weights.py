@@ -14,6 +14,7 @@ from gpupca.solve.summary import COMPUTED_NOISE, Summary
 from gpupca.sums import Sums
 
 MOST_FLOAT32_DWARFING = 1e4
+FADED = 1e-10
 
 
 def aligned(basis: Basis, last: Floats) -> Affine:
@@ -49,7 +50,26 @@ def inverse_of(weight: Floats, scale: Floats, rank: int) -> Floats:
     return unscaled
 
 
-def check_float32(gathered: Accumulator, options: Options, basis: Basis) -> None:
+def for_training(gathered: Accumulator) -> Accumulator:
+    """A run must outlast a spike, and a dead unit, whose variance fades without ever being 0."""
+    if (sums := gathered.total()) is None:
+        return gathered
+    squares = gathered.read(lambda sums: sums.scatter.diagonal())
+    # Its mean fades as its variance does, and so twice as fast as its deviation.
+    of_mean = gathered.weight * gathered.read(lambda sums: sums.mean) ** 2
+    is_dead = (of_mean < FADED * squares) & (squares < max(FADED * squares.max(), 1e-50))
+    with gathered.scope():
+        if is_dead.any() and gathered.weight < gathered.count:
+            is_live = gathered.backend.to_device(1.0 - is_dead)
+            root = None if sums.root is None else sums.root * ~is_dead
+            sums = replace(sums, scatter=sums.scatter * is_live * is_live[:, None], root=root)
+        sums = replace(sums, dwarfing=min(sums.dwarfing, MOST_FLOAT32_DWARFING))
+        return gathered.adopt(sums, None, gathered.place)
+
+
+def check_float32(
+    gathered: Accumulator, options: Options, basis: Basis, may_be_rough: bool
+) -> None:
     """Refuse to whiten, by float32 weights, what those cannot resolve."""
     summary = Summary.of(gathered, options)
     if summary.dwarfing > MOST_FLOAT32_DWARFING:
@@ -66,6 +86,11 @@ def check_float32(gathered: Accumulator, options: Options, basis: Basis) -> None
                 f"component {first + 1:,} is too small for float32 to whiten; pass "
                 "precision='double', or if it is only noise, give the rows as float32"
             )
+    if not may_be_rough and basis.projection().cancels:
+        raise ValueError(
+            "the last components are too small for float32 to whiten; keep fewer, or pass "
+            "precision='double'"
+        )
 
 
 def spreads(weight: Floats, sums: Sums) -> Floats:

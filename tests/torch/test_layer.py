@@ -266,3 +266,22 @@ def test_to_linear_refuses_a_mean_that_would_spoil_its_outputs(rng, whiten):
     torch.testing.assert_close(layer.to_linear()(x), layer(x), atol=1e-3, rtol=0)
     with pytest.raises(ValueError, match="mean is too large"):
         layer.fit(x + 1e6).to_linear()
+    with pytest.raises(ValueError, match="mean is too large"):
+        PCALayer.from_pca(PCA(3, whiten=whiten, moments=False).fit(X + 1e6)).to_linear()
+
+
+def test_a_float32_layer_refuses_to_whiten_what_its_weights_would_cancel(rng):
+    start = 1.7e9 + rng.uniform(0, 3e7, 3000)
+    x = torch.tensor(np.c_[start, start + rng.normal(3600, 600, 3000)], dtype=torch.float32)
+    with pytest.raises(ValueError, match="too small for float32"):
+        PCALayer(2, whiten=True, center=False).fit(x)
+
+
+def test_training_outlasts_a_dead_unit_and_a_spike(rng):
+    layer = PCALayer(4, whiten=True, solve_every=1, momentum=0.8)
+    for step in range(140):
+        x = torch.tensor(rng.random((64, 4)) * [1, 1, 1e-6, step < 3], dtype=torch.float32)
+        x[0] *= 1e7 if step == 10 else 1
+        y = layer(x)
+    assert layer.weight[:, 3].abs().max() < 1e-3
+    assert torch.linalg.matrix_rank(y, atol=0.1) == 3
