@@ -118,8 +118,10 @@ def test_a_changed_year_is_an_outlier(rng, dtype, center):
 @pytest.mark.parametrize("seed", range(12))
 def test_a_rest_that_is_only_rounding_still_has_a_limit(seed):
     rng = np.random.default_rng(seed)
-    X = np.c_[1.7e9 + rng.uniform(0, 3e7, 500), rng.dirichlet([4, 3, 5], 500)].astype("f4")
-    pca, faulty = PCA().fit(X), np.c_[X[:1, :1], [[0.9] * 3]].astype("f4")
+    times, shares = 1.7e9 + rng.uniform(0, 3e7, 500), rng.dirichlet([4, 3, 5], 500)
+    X = np.c_[times, shares, rng.integers(2015, 2025, 500)].astype("f4")
+    pca, faulty = PCA().fit(X), X[:1].copy()
+    faulty[0, 1:4] = 0.9
     assert flagged(pca, X).mean() < 0.05
     assert reconstruction_error(pca, faulty).values > reconstruction_error(pca, X).limit
 

@@ -486,8 +486,8 @@ def test_a_float32_total_leaves_far_smaller_columns_their_variances(backend, rng
 
 
 def test_wide_rows_are_whitened_beside_one_float32_total(rng):
-    X = rng.normal(size=(60, 1800))
-    X[:, :2] = rng.lognormal(21, 1, (60, 2))
+    X = rng.normal(size=(60, 1800)) * 0.9 ** np.arange(1800).clip(0, 60)
+    X[:, :2] = rng.uniform(0, 1e9, (60, 2))
     X[:, 2] = X[:, 0] + X[:, 1]
     scores = PCA(30, whiten=True).fit_transform(X.astype("f4"))
     assert np.isclose(scores.var(axis=0, ddof=1), 1, 0.02).sum() >= 29  # one is its rounding

@@ -120,11 +120,11 @@ class TestS3:
 
         for rows, mode in ((X[:50] + 5, "error"), (X[:90], "overwrite")):
             deltalake.write_deltalake("table", pd.DataFrame({"v": list(rows)}), mode=mode)
-        fsspec.filesystem("s3").put("table", f"{s3}/table", recursive=True)
-        for place in ("table", "table/*.parquet", "t*/**/*.parquet"):
+        fsspec.filesystem("s3").put("table", f"{s3}/t=1", recursive=True)
+        for place in ("t=1", "t=1/*.parquet", "t*/**/*.parquet"):
             np.testing.assert_array_equal(everything(f"{s3}/{place}"), X[:90])
         with pytest.raises(ValueError, match="no current rows"):
-            gpupca.open([f"{s3}/{file}" for file in Path("table").glob("*.parquet")])
+            gpupca.open([f"{s3}/t=1/{file.name}" for file in Path("table").glob("*.parquet")])
 
 
 @pytest.mark.parametrize(
