@@ -1,5 +1,6 @@
 """The limit of the reconstruction error comes from the model, with or without its moments."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.sparse
@@ -131,3 +132,11 @@ def test_times_that_add_up_do_not_blind_the_limit(rng):
     X = np.c_[start, start + took, took, rng.normal(size=(3000, 2)) * [3, 0.05]]
     assert flagged(pca := PCA(3).fit(X), X).mean() < 0.04
     assert flagged(pca, X + np.array([0, 0, 0, 0, 0.5])).all()
+
+
+@pytest.mark.parametrize("moments", [True, False])
+def test_bfloat16_rows_keep_their_distances(rng, moments):
+    X = rng.normal(size=(2000, 8)) @ rng.normal(size=(8, 64)) + rng.normal(0, 0.03, (2000, 64))
+    pca = PCA(8, moments=moments).fit(X := X.astype(ml_dtypes.bfloat16))
+    found, expected = (reconstruction_error(pca, rows).values for rows in (X, X.astype("f8")))
+    np.testing.assert_allclose(found, expected, 1e-3)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -480,9 +481,20 @@ def test_a_float32_total_leaves_far_smaller_columns_their_variances(backend, rng
     )
     X = np.c_[parts, parts.sum(axis=1), small].astype("f4")
     pca = WAYS[way](X, backend.put)
-    found = pca.explained_variance_[~fitted_of(pca).basis.is_noise][2:]
-    assert len(found) >= pca.n_components_ - 3  # the total's rounding may take one place
-    np.testing.assert_allclose(found, true_variances(small)[: len(found)], 0.01)
+    expected = true_variances(X)[: pca.n_components_]
+    np.testing.assert_allclose(pca.explained_variance_, expected, 0.01)
+    assert fitted_of(pca).basis.is_noise.sum() <= 1  # the total's rounding
+    assert pca.truncate(2).noise_variance_ == pytest.approx(true_variances(X)[2:].mean(), 0.01)
+
+
+def test_a_scatter_alone_leaves_those_columns_their_variances(rng):
+    """As a layer on a GPU has no more."""
+    parts, small = rng.lognormal(18, 1, (6000, 2)), rng.normal(size=(6000, 2)) * [3e-3, 1e-3]
+    moments = Moments().update(np.c_[parts, parts.sum(axis=1), small].astype("f4"))
+    gathered = accumulator_of(moments)
+    gathered.adopt(replace(gathered.total(), root=None), None)
+    found = PCA().fit_moments(moments).explained_variance_
+    np.testing.assert_allclose(found[2:4], true_variances(small), 0.01)
 
 
 def test_wide_rows_are_whitened_beside_one_float32_total(rng):

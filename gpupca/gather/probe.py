@@ -20,6 +20,7 @@ FAINT = 1e-11  # of the columns' variance; which leaves room for them to grow be
 # A root made from a scatter leaks ε², over the least variance that it shows, into null directions.
 # As many columns as there are rows are ill-conditioned by nature, so those have a lower bar.
 LEAKY, LEAKY_IN_FEW = 1e-5, 1e-8
+STEEP = 1e-9  # a column with less of the largest one's variance may be lost in its rounding
 SHORT = 1e-3  # rows of this share of their columns' size are dwarfed, and not short by chance
 MIXTURES = 4  # one alone may be nearly at right angles to what varies
 
@@ -34,6 +35,7 @@ class Probe:
     is_faint: bool  # if not, only the rounding of half-precision rows would hide the axes
     has_few_rows: bool
     may_leak: bool
+    is_steep: bool  # whether the axes' rounding may count beside the smallest column
 
     @classmethod
     def of(cls, sums: Sums, backend: Backend) -> Self | None:
@@ -58,7 +60,9 @@ class Probe:
         mixtures = Affine(mean, axes @ np.random.default_rng(0).standard_normal((m, MIXTURES)))
         is_faint = rounding < faint or has_few_rows or not backend.is_definite(shown, faint)
         leak, may_leak = 10 * EPSILON * units, least[0] < LEAKY and not is_narrow(u)
-        return cls(mean, axes, plain, mixtures, leak, is_faint, has_few_rows, may_leak)
+        is_steep = is_narrow(u) and STEEP * units.max() ** 2 > np.vecdot(plain.T, plain.T).min()
+        may_leak |= is_steep
+        return cls(mean, axes, plain, mixtures, leak, is_faint, has_few_rows, may_leak, is_steep)
 
     def of_rows(self, rows: Matrix, backend: Backend) -> float:
         """Narrow rows have faint variances only where most are dwarfed, so a sample will do."""
@@ -69,7 +73,7 @@ class Probe:
             scores = along.of_batch(rows).host(ALL)
             extremes = np.unique([scores.argmin(axis=0), scores.argmax(axis=0)])
             points = np.vstack([points, rows.pick(extremes)])
-        return self._of_points(points, u)
+        return max(self._of_points(points, u), float(self.is_steep))
 
     def of_sums(self, sums: Sums) -> float:
         """Of a part, on the host. Its scatter may show what that of the whole has swamped."""

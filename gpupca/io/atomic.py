@@ -23,7 +23,7 @@ def new_file(path: PathLike, like: Path | None = None) -> Iterator[BinaryIO]:
         with url.new_file() as sent:
             yield sent
         return
-    target = _file_target(path)
+    target = _file_target(url)
     with _temporary(target) as temporary:
         with temporary.open("xb") as file:
             copy_access(like or target, temporary)
@@ -57,7 +57,7 @@ def check_output(output: PathLike, inputs: Iterable[PathLike], is_folder: bool =
         if url in list(inputs):
             raise ValueError(f"writing {url} would replace that input; choose another")
         return url.check_writable()
-    target = _resolved(output) if is_folder else _file_target(output)
+    target = _resolved(url) if is_folder else _file_target(url)
     for source in (source for source in inputs if not isinstance(source, Remote)):
         same = target.exists() and target.samefile(source)
         if same or target in Path(source).resolve().parents:

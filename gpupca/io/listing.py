@@ -35,11 +35,10 @@ _SPLIT = re.compile(
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")  # in camelCase
 _NUMBER = re.compile(r"(\d+)(?:[-_]of[-_](\d+))?")
 _SHARD = re.compile(r".*(part|shard|chunk|batch|rank|worker)[-_.]?", re.IGNORECASE)
-_COUNTS = re.compile(
-    r".*\0\.[a-z][^/]*|.*/\0/.*"
-)  # with \0 for a number: last, or a whole folder's name
-# Dates have gaps, and Spark writes no file for a part without rows.
-_MAY_SKIP = re.compile(r"(19|20)\d\d[-/_](\d\d?[-/_])?\0|\0-[\da-f]{8}-")
+# These two see \0 for each digit. A number counts if it is last, or a whole folder's name; but
+# dates have gaps, and Spark writes no file for a part without rows.
+_COUNTS = re.compile(r".*\0\.[a-z][^/]*|.*/\0+/.*")
+_MAY_SKIP = re.compile(r"(19|20)\d\d[-/_]((\d\d?[-/_])?\0\0(?!\0)|(\d\d?/)+\0+/)|\0-[\da-f]{8}-")
 _IS_NARROWED = re.compile(r"[\[?]|\d\*")  # a glob that picks some shards on purpose
 _NAME_ONE = f"expected {FORMATS}. --format (format=) names one of those, whatever the ending"
 _NAME_THEM = "to mean just these, pass their names"
@@ -176,7 +175,7 @@ def _check_one_split(given: Location, files: Sequence[Location]) -> None:
             splits.setdefault("/".join(dict.fromkeys(found)), file)
     if len(splits) > 1:
         file = splits[name := "train" if "train" in splits else min(splits)]
-        pattern = f"*{name}*" if name in file.name.lower() else "*"
+        pattern = f"*{own[0]}*" if (own := re.search(f"(?i){name}", file.name)) else "*"
         raise ValueError(
             f"{given} mixes the splits {listed(sorted(splits))}; for one alone, pass "
             f"'{file.parent / pattern}', or for several, a glob for each"
@@ -197,9 +196,10 @@ def _check_no_gap(given: Location, files: Sequence[Location]) -> None:
         name = "/".join(file.parts)
         own = "/".join(file.parts[-1 if is_narrowed else common :])
         for number in _NUMBER.finditer(name, len(name) - len(own)):
-            marked = f"{(prefix := name[: number.start()])}\0{name[number.end() :]}"
+            prefix, digits = name[: number.start()], "\0" * len(number[1])
+            marked = prefix + digits + name[number.end() :]
             counts = _COUNTS.fullmatch(f"/{marked}") or _SHARD.fullmatch(prefix)
-            if number[2] or (counts and not (number[1][1:] and _MAY_SKIP.search(marked))):
+            if number[2] or (counts and not _MAY_SKIP.search(marked)):
                 runs[prefix][int(number[2] or 0), int(number[1])] = number
     for prefix, run in runs.items():
         (total, first), (most, last) = min(run), max(run)
@@ -210,7 +210,8 @@ def _check_no_gap(given: Location, files: Sequence[Location]) -> None:
         start = int(last == total) if total else first  # some count from 1
         count = total or last - first + 1
         is_even = len(run) > 2 and len({b[1] - a[1] for a, b in pairwise(sorted(run))}) == 1
-        are_shards = (first <= 1 or _SHARD.fullmatch(prefix)) and count < 2 * len(run)
+        is_called_so = _SHARD.fullmatch(prefix) and first < 10**6  # and no date
+        are_shards = (first <= 1 or is_called_so) and count < 2 * len(run)
         if len(run) < count and (total or (are_shards and not is_even)):
             lost = next(n for n in range(start, start + count) if (total, n) not in run)
             raise FileNotFoundError(

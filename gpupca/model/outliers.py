@@ -47,6 +47,7 @@ class DistanceMap(RowMap):
             summary = Summary.of(fitted.gathered, fitted.options)
             self._is_constant, self._constants = summary.variance == 0, summary.mean
             self._roundoff = summary.input_roundoff
+        self._least_limit = _rounding_error(fitted, basis) if has_error else 0
         self._is_delicate = has_error and basis.shares.sum() > 1 - LEAST_SHARE
         self._is_delicate |= not 1e-20 < basis.total_variance < 1e20
 
@@ -73,7 +74,10 @@ class DistanceMap(RowMap):
             for table in (shift, remainder, 1 / basis.scale, basis.components, units)
         )
         constants = [backend.to_device(own.astype(dtype)) for own in self._of_constants(source)]
-        rounding = _outside(basis, 4 * (u := roundoff(source)) ** 2, 36 * u**2)  # of these rows
+        # Rows that are coarser than the fitted ones may leave an exact model by rounding alone.
+        rounding = _outside(basis, 4 * (u := roundoff(source)) ** 2, 36 * u**2)
+        is_exact = basis.remaining < _outside(basis, u**2 / 16, u**2 / 16)
+        forgives = self.width > 1 and is_exact and rounding > self._least_limit
 
         def step(block: Array, into: Array) -> Array:
             centred = (block if block.dtype == shift.dtype else backend.widen(block, dtype)) - shift
@@ -94,7 +98,7 @@ class DistanceMap(RowMap):
                 into[:, 1] = backend.squared_lengths(centred - scores @ components) * (k < d)
             elif self.width > 1:
                 into[:, 1] = abs(backend.squared_lengths(centred) - backend.squared_lengths(scores))
-            if self.width > 1:
+            if forgives:
                 into[:, 1] *= into[:, 1] > rounding
             return into
 

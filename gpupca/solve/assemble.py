@@ -78,7 +78,7 @@ def assemble(
         components=_with_fixed_signs(np.ascontiguousarray(kept)),
         variances=variances[:k].copy(),
         is_noise=is_noise[:k].copy(),
-        variance_left=float(variances[k:] @ ~is_noise[k:]) if is_whole else None,
+        variance_left=float(variances[k:].sum()) if is_whole else None,
         is_constant=is_constant if is_constant.any() else None,
         total_variance=total,
         max_rank=summary.max_rank,

@@ -73,7 +73,7 @@ class Basis:
         return self.remaining / left_out if left_out > 0 else 0.0
 
     def truncate(self, k: int) -> Self:
-        left, dropped = self.squares_left, float(self.variances[k:] @ ~self.is_noise[k:])
+        left, dropped = self.squares_left, float(self.variances[k:].sum())
         return replace(
             self,
             squares_left=None if left is None else left + float(np.sum(self.shares[k:] ** 2)),

@@ -9,12 +9,11 @@ from gpupca.backends.cpu.backend import CPU
 from gpupca.base.dtypes import DOUBLE_NOISE, ROOT_NOISE, Floats, is_narrow
 from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.faint import root_of
+from gpupca.gather.probe import STEEP
 from gpupca.solve.krylov import Operator
 from gpupca.solve.operators import on_the_host
 from gpupca.solve.options import Options
 from gpupca.solve.summary import RESOLVED, RESOLVED_AGAIN, Summary
-
-STEEP = 1e-9  # a column with less of the largest one's variance may be lost in its rounding
 
 
 def all_pairs(

@@ -85,6 +85,7 @@ class PCALayer(Checkpointed):
     """
 
     __module__ = "gpupca.torch"
+    _fired: Tensor | None = None  # the columns that the last step's batch did not leave at 0
     _spreads: Floats | None = None  # of the scores of the model that it was made from
 
     def __init__(
@@ -328,6 +329,7 @@ class PCALayer(Checkpointed):
             self.forget(1 - self.momentum)
         self._is_mid_step = True
         self.update(x, mask)
+        self._fired = x.detach().movedim(self.dim, -1).reshape(-1, self.n_features).any(dim=0)
         self.sync()
         if not (self._hook and self._hook.id in (self._hook.hooks_dict_ref() or ())):
             self._end_step()
@@ -364,7 +366,8 @@ class PCALayer(Checkpointed):
             total = self._ledger.total()
         options = self._options_for(total)
         near = total.near(adapt(self.weight))
-        near = weights.for_training(near) if self.solve_every else near
+        if self.solve_every:
+            near = weights.for_training(near, self._fired is not None and on_host(self._fired))
         basis = solve_sums(near, options).basis
         if options.whiten and self.weight.itemsize < 8:
             weights.check_float32(near, options, basis, bool(self.solve_every))

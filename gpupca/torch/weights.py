@@ -50,14 +50,18 @@ def inverse_of(weight: Floats, scale: Floats, rank: int) -> Floats:
     return unscaled
 
 
-def for_training(gathered: Accumulator) -> Accumulator:
-    """A run must outlast a spike, and a dead unit, whose variance fades without ever being 0."""
+def for_training(gathered: Accumulator, fired: Floats | bool) -> Accumulator:
+    """A run must outlast a spike, and a dead unit, whose variance fades without ever being 0.
+
+    A column has `fired` if the last batch was not all 0 there.
+    """
     if (sums := gathered.total()) is None:
         return gathered
     squares = gathered.read(lambda sums: sums.scatter.diagonal())
     # Its mean fades as its variance does, and so twice as fast as its deviation.
     of_mean = gathered.weight * gathered.read(lambda sums: sums.mean) ** 2
     is_dead = (of_mean < FADED * squares) & (squares < max(FADED * squares.max(), 1e-50))
+    is_dead &= np.logical_not(fired)
     with gathered.scope():
         if is_dead.any() and gathered.weight < gathered.count:
             is_live = gathered.backend.to_device(1.0 - is_dead)
@@ -72,6 +76,7 @@ def check_float32(
 ) -> None:
     """Refuse to whiten, by float32 weights, what those cannot resolve."""
     summary = Summary.of(gathered, options)
+    tempered = np.nan_to_num(basis.divisors, posinf=0) ** 2  # `eps` and `shrinkage` bound the gain
     if summary.dwarfing > MOST_FLOAT32_DWARFING:
         raise ValueError(
             f"a few rows are over {summary.dwarfing:.0e} times the rest, and float32 cannot "
@@ -81,12 +86,12 @@ def check_float32(
         rough = replace(summary, input_roundoff=u)
         products, stored, _ = rough.noise_along(basis.variances, basis.components, options)
         noise = products + stored
-        if (first := first_true((basis.variances <= noise) & ~basis.is_noise)) is not None:
+        if (first := first_true((tempered <= noise) & ~basis.is_noise)) is not None:
             raise ValueError(
                 f"component {first + 1:,} is too small for float32 to whiten; pass "
                 "precision='double', or if it is only noise, give the rows as float32"
             )
-    if not may_be_rough and basis.projection().cancels:
+    if not may_be_rough and replace(basis, variances=tempered).projection().cancels:
         raise ValueError(
             "the last components are too small for float32 to whiten; keep fewer, or pass "
             "precision='double'"

@@ -147,6 +147,8 @@ def test_hives_partitions_can_be_kept():
         ([f"lr=0.1_2024-05-01/rank{n}_b{b}" for n in (0, 1, 3) for b in (0, 1)], "rank2_b"),
         ([f"2024/{n}" for n in (0, 1, 3)], "2.npy"),
         ([f"2024-02-0{n}" for n in (1, 2, 5, 6)], None),
+        ([f"batch_2024010{n}" for n in (4, 5, 8)], None),
+        ([f"2024/1/{n}/a" for n in (1, 2, 4)], None),
         ([f"sub-0{n}/x" for n in (1, 2, 4)], None),
         ([f"rank_{n % 2}/batch_{n}" for n in range(8)], None),
         (["img_emb/0", "text_emb/0"], "mixes the splits"),

@@ -285,3 +285,18 @@ def test_training_outlasts_a_dead_unit_and_a_spike(rng):
         y = layer(x)
     assert layer.weight[:, 3].abs().max() < 1e-3
     assert torch.linalg.matrix_rank(y, atol=0.1) == 3
+
+
+def test_a_small_centred_unit_is_not_dead(rng):
+    layer = PCALayer(3, whiten=True, solve_every=1, momentum=0.1)
+    for _ in range(5):
+        x = torch.tensor(rng.normal(size=(64, 3)) * [1e3, 1, 1e-3], dtype=torch.float32)
+        y = layer(x - x.mean(0))
+    assert torch.linalg.eigvalsh(y.T.cov()).min() > 0.3
+
+
+@pytest.mark.parametrize("options", [{"eps": 1e-5}, {"shrinkage": 0.1}])
+def test_a_bounded_gain_needs_no_more_than_float32(rng, options):
+    x = torch.softmax(torch.tensor(rng.normal(size=(500, 8)), dtype=torch.float32), 1).double()
+    narrow, wide = (PCALayer(8, whiten="zca", precision=p, **options) for p in ("auto", "double"))
+    torch.testing.assert_close(narrow.fit(x)(x), wide.fit(x)(x), atol=1e-3, rtol=0)

@@ -14,13 +14,16 @@ from gpupca.io.readers.shard import BadFile, listed, pick
 
 # Of whole numbers: names that are no features, that may be none, and that are measurements.
 ID_NAME = re.compile(
-    r"(?i:(.*[-_ .])?(u?u?id|idx)|id[-_ .].*|index|level_0|row|rowid|day|(cre|upd)ated_?at)"
-    r"|.*[a-z]I[dD]"
+    r"(?i:(.*[-_ .])?(u?u?id|idx)|index|level_0|row|rowid|day|(cre|upd)ated_?at)|.*[a-z]I[dD]"
 )
-LIKE_ID_NAME = re.compile(r"(?i)(.{4,}|doc|img|obj)id|(zip|post)_?code|zip|fips|sku")
+LIKE_ID_NAME = re.compile(
+    r"(?i)(?!.*(acid|brid|grid|lipid|paid|quid|roid|valid)$)([a-z]{4,}|doc|img|obj)id"
+    r"|id[-_ .].*|(zip|post)_?code|zip|fips|sku"
+)
 MEASURE_NAME = re.compile(
-    r"(?i)(.*[-_ .])?(age|amount|area|bytes|cases|cost|count|duration|gdp|income|length|population"
-    r"|price|revenue|salary|sales|size|total|value|views|volume|weight)([-_ .(].*)?"
+    r"(.*[-_ .]|.*[a-z](?=[A-Z]))?(?i:age|amount|area|bytes|cases|cost|count|duration|gdp|income"
+    r"|length|population|price|revenue|salary|sales|size|total|value|views|volume|weight)"
+    r"([-_ .(].*)?"
 )
 ASIDE_NAME = re.compile(r"(?i)(.*[-_ .])?(?<!to[-_ ])(date|timestamp)|label|target")
 VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?|feats?|features)", re.IGNORECASE)

@@ -73,16 +73,17 @@ def find(
         if (is_run and (is_whole or len(first) >= MANY)) or (has_words and (is_run or is_whole)):
             return rows[at], records[at].lines.stop
         is_odd = values[1:].size >= MANY and len(values) > 3 and (is_whole or _is_apart(values))
-        is_odd |= _is_a_scale(values, len(wanted) < len(kinds))
+        # Round numbers that follow a label are likelier a header than rising by chance.
+        is_odd |= _is_a_scale(values, wanted[0] > 0 and (first == first.round(2)).all())
         check(is_odd or (is_run and max(values[1:].shape) > 2), at)
     return [], starts[at] if at else 0
 
 
 def may_name_columns(rows: Sequence[Sequence[str]]) -> bool:
     """Whether the first of these rows of numbers is unlike the rest."""
-    is_run = (np.diff(values := _values(rows, None)) == 1).all(axis=1)
-    return len(rows) > 3 and bool(
-        is_run[0] > is_run[1:].any() or _is_whole_alone(values, False) or _is_apart(values)
+    values = _values(rows, None)
+    return len(rows) > 3 and (
+        _is_whole_alone(values, False) or _is_a_scale(values, values.shape[1] >= MANY)
     )
 
 
@@ -127,10 +128,9 @@ def _is_apart(rows: Floats) -> bool:
     return bool(is_far or is_sorted[0] > is_sorted[1:].any())
 
 
-def _is_a_scale(rows: Floats, has_labels: bool) -> bool:
-    """Whether the first rises as few others do: by even steps, or beside labels, which most often
-    come with a header."""
+def _is_a_scale(rows: Floats, may_be_uneven: bool) -> bool:
+    """Whether the first rises as few others do, like years or doses."""
     rises = ((steps := np.diff(rows)) > 0).all(axis=1)
     is_even = rises & (steps == steps[:, :1]).all(axis=1)
-    signs = np.array([is_even, rises & has_labels])
+    signs = np.array([is_even, rises & may_be_uneven])
     return min(rows.shape) > 3 and any(own[0] and own[1:].mean() < 0.25 for own in signs)

@@ -41,7 +41,7 @@ def labelled(column: Any) -> list[int]:
 def ends_large(last_rows: Sequence[Any], numbers: Sequence[int], mark: Any) -> bool:
     """Whether the last row may be a total, whatever its label."""
     *before, last = np.abs(_values(last_rows, numbers, mark))
-    return len(before) > 3 and bool((last > 1.5 * np.max(before, axis=0)).mean() > 0.5)
+    return len(before) > 3 and bool((last / 1.5 > np.max(before, axis=0)).mean() > 0.5)
 
 
 def check_sums(

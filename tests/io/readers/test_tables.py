@@ -116,10 +116,11 @@ def test_a_key_of_another_type_is_named(save, X):
         ("n", np.arange(30) * 7919 % 1000 * 1.0, "refused"),
         ("n", np.arange(30) * 7 % 30, "refused"),
         ("n", np.arange(30) // 4 + 101, "refused"),
-        ("house_price", np.arange(30) * 7919 % 1000 * 1000, "used"),
+        ("SalePrice", np.arange(30) * 7919 % 1000 * 1000, "used"),
         ("sales to date", np.arange(30) / 7, "used"),
         ("created_at", np.arange(30) % 7 + 1_700_000_000, "left out"),
-        ("id_patient", np.arange(30) % 7, "left out"),
+        ("amount_paid", np.arange(30) % 7, "used"),
+        ("thyroid", np.arange(30) % 7, "used"),
         ("lipid", np.arange(30) % 7, "used"),
         ("Id", np.arange(30) / 7, "used"),
         ("heat_index", np.arange(30) % 7, "used"),
@@ -141,7 +142,9 @@ def test_an_id_is_no_feature(tmp_path, X, suffix, name, values, outcome):
     np.testing.assert_allclose(read(path, f"*,-{name}"), frame.iloc[:, :5], atol=1e-9)
 
 
-@pytest.mark.parametrize(("name", "step"), [("SEQN", 9001), ("USERID", 5), ("patientid", 0)])
+@pytest.mark.parametrize(
+    ("name", "step"), [("SEQN", 9001), ("USERID", 5), ("patientid", 0), ("id_x", 0)]
+)
 def test_an_id_beside_whole_numbers_is_refused(tmp_path, rng, name, step):
     frame = pd.DataFrame(rng.integers(1, 6, (200, 5))).add_prefix("answer")
     frame.assign(**{name: rng.permutation(200) * step}).to_csv(tmp_path / "a.csv", index=False)
