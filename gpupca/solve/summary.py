@@ -116,6 +116,8 @@ class Summary:
         # A sample's largest variance of pure noise is this many times the true one.
         chance = (1 + (len(scale) / self.count) ** 0.5) ** 2
         near = np.flatnonzero((variances < 10 * (products + chance * along)) & (variances > 0))
+        if not len(near):
+            return Noise(products, along, chance * along)
 
         def lie_along(limits: Floats) -> NDArray[np.intp]:
             """Those that are mostly along columns whose limits their variances pass."""

@@ -69,7 +69,7 @@ class Checkpointed(Projection):
         if (group := self.process_group) is not None and not isinstance(group, tuple):
             _groups[members := tuple(dist.get_process_group_ranks(group))] = group
             own["process_group"] = members  # type: ignore[assignment]
-        unsaved = dict.fromkeys(("_ledger", "_exact", "_issued", "_hook"))
+        unsaved = dict.fromkeys(("_ledger", "_exact", "_issued", "_hook", "_last"))
         return migrations.stamped(super().__getstate__() | own | unsaved)  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -85,7 +85,7 @@ class PCALayer(Checkpointed):
     """
 
     __module__ = "gpupca.torch"
-    _fired: Tensor | None = None  # the columns that the last step's batch did not leave at 0
+    _last: Tensor | None = None  # the last batch, until its step ends
     _spreads: Floats | None = None  # of the scores of the model that it was made from
 
     def __init__(
@@ -329,7 +329,7 @@ class PCALayer(Checkpointed):
             self.forget(1 - self.momentum)
         self._is_mid_step = True
         self.update(x, mask)
-        self._fired = x.detach().movedim(self.dim, -1).reshape(-1, self.n_features).any(dim=0)
+        self._last = x.detach().movedim(self.dim, -1)
         self.sync()
         if not (self._hook and self._hook.id in (self._hook.hooks_dict_ref() or ())):
             self._end_step()
@@ -340,12 +340,12 @@ class PCALayer(Checkpointed):
         """One whose solve lacks the rows is not counted, so the next tries again."""
         if not self._is_mid_step:
             return
-        self._is_mid_step = False
+        self._is_mid_step, batch, self._last = False, self._last, None
         if not self._steps or not (self._steps + 1) % (self.solve_every or 1):
             total = self._ledger.total()
             if total.count <= self.n_components or not self._has_spread(total):
                 return
-            self._solve(total, align=True)
+            self._solve(total, align=True, batch=batch)
         self._steps += 1
 
     def _has_spread(self, total: Accumulator) -> bool:
@@ -358,7 +358,7 @@ class PCALayer(Checkpointed):
         is_faded = total.weight < self._options.ddof + 1 <= total.count
         return replace(self._options, ddof=0) if is_faded else self._options
 
-    def _solve(self, total: Accumulator, align: bool) -> None:
+    def _solve(self, total: Accumulator, align: bool, batch: Tensor | None = None) -> None:
         self._ledger.shared.warn_of_bad_rows()
         self._ledger.shared.skipped = 0
         if self._ledger.shared.backend is not CPU:  # where gathering cannot look for itself
@@ -366,8 +366,7 @@ class PCALayer(Checkpointed):
             total = self._ledger.total()
         options = self._options_for(total)
         near = total.near(adapt(self.weight))
-        if self.solve_every:
-            near = weights.for_training(near, self._fired is not None and on_host(self._fired))
+        near = weights.for_training(near, batch) if self.solve_every else near
         basis = solve_sums(near, options).basis
         if options.whiten and self.weight.itemsize < 8:
             weights.check_float32(near, options, basis, bool(self.solve_every))

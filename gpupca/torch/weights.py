@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from gpupca.backends.protocol import Affine
 from gpupca.base.dtypes import FLOAT32, Floats, roundoff
@@ -50,18 +51,16 @@ def inverse_of(weight: Floats, scale: Floats, rank: int) -> Floats:
     return unscaled
 
 
-def for_training(gathered: Accumulator, fired: Floats | bool) -> Accumulator:
-    """A run must outlast a spike, and a dead unit, whose variance fades without ever being 0.
-
-    A column has `fired` if the last batch was not all 0 there.
-    """
+def for_training(gathered: Accumulator, last_batch: Tensor | None) -> Accumulator:
+    """A run must outlast a spike, and a dead unit, whose variance fades without ever being 0."""
     if (sums := gathered.total()) is None:
         return gathered
     squares = gathered.read(lambda sums: sums.scatter.diagonal())
     # Its mean fades as its variance does, and so twice as fast as its deviation.
     of_mean = gathered.weight * gathered.read(lambda sums: sums.mean) ** 2
     is_dead = (of_mean < FADED * squares) & (squares < max(FADED * squares.max(), 1e-50))
-    is_dead &= np.logical_not(fired)
+    if is_dead.any() and last_batch is not None:  # a centred unit has no mean either
+        is_dead &= ~last_batch.reshape(-1, len(squares)).any(dim=0).bool().cpu().numpy()
     with gathered.scope():
         if is_dead.any() and gathered.weight < gathered.count:
             is_live = gathered.backend.to_device(1.0 - is_dead)

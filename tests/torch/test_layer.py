@@ -300,3 +300,11 @@ def test_a_bounded_gain_needs_no_more_than_float32(rng, options):
     x = torch.softmax(torch.tensor(rng.normal(size=(500, 8)), dtype=torch.float32), 1).double()
     narrow, wide = (PCALayer(8, whiten="zca", precision=p, **options) for p in ("auto", "double"))
     torch.testing.assert_close(narrow.fit(x)(x), wide.fit(x)(x), atol=1e-3, rtol=0)
+
+
+def test_a_pickle_in_mid_step_holds_no_batch():
+    layer, x = PCALayer(4, solve_every=1), torch.rand(10_000, 4)
+    layer.solve_at(optimizer := torch.optim.SGD([torch.zeros(1)]))
+    layer(x)
+    assert len(pickle.dumps(layer)) < x.nbytes / 10
+    optimizer.step()
