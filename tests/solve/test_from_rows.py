@@ -208,8 +208,8 @@ def test_few_float32_rows_are_multiplied_in_float32_where_that_is_exact(
 @pytest.mark.parametrize(("n", "d", "k"), [(1, 1, 1), (13, 23, 8), (50, 149, 11)])
 def test_float32_product(rng, monkeypatch, kernel, n, d, k):
     monkeypatch.setenv("GPUPCA_KERNEL", kernel)
-    X, V = np.float32(rng.standard_normal((n, d)) + 1e4), rng.standard_normal((k, d))
-    centred = X - (mean := np.float64(X).mean(axis=0))
+    X, V = (rng.standard_normal((n, d)) + 1e4).astype("f4"), rng.standard_normal((k, d))
+    centred = X - (mean := X.mean(axis=0, dtype=np.float64))
     found = products.in_float32(X, mean, V)
     np.testing.assert_allclose(found, V @ centred.T @ centred, atol=1e-6 * (n + d) * d**0.5)
 
