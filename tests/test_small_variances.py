@@ -503,3 +503,11 @@ def test_wide_rows_are_whitened_beside_one_float32_total(rng):
     X[:, 2] = X[:, 0] + X[:, 1]
     scores = PCA(30, whiten=True).fit_transform(X.astype("f4"))
     assert np.isclose(scores.var(axis=0, ddof=1), 1, 0.02).sum() >= 29  # one is its rounding
+
+
+@pytest.mark.parametrize("sizes", [[1e-8, 1e-32, 3e-33], [1e-12, 1e-50, 1e-120]])
+def test_all_but_dead_columns_as_an_embedding_model_has(backend, rng, sizes):
+    X = rng.normal(size=(2000, 20)) @ (np.eye(20) + 0.1 * rng.normal(size=(20, 20)))
+    X[:, [3, 11, 7]] *= sizes
+    scores = PCA(whiten=True).fit(backend.put(X)).transform(X)
+    np.testing.assert_allclose(np.cov(scores.T), np.eye(20), atol=1e-3)

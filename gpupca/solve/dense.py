@@ -8,7 +8,7 @@ from gpupca.gather.accumulate import Accumulator
 from gpupca.solve.assemble import Solution, assemble
 from gpupca.solve.options import Options
 from gpupca.solve.small_pairs import all_pairs
-from gpupca.solve.summary import Summary
+from gpupca.solve.summary import RESOLVED, Summary
 from gpupca.sums import add_outer
 
 
@@ -35,9 +35,14 @@ class Dense:
                 matrix /= scale[:, None]
             return backend.eigh(matrix, count, overwrite=True)
 
+        # The least variance is at most that of any column, so a first solve may be sure to lose it.
+        squares = summary.squares(options)
+        again = k == len(squares) and any((squares > 0) & (squares < RESOLVED * squares.max()))
         with gathered.scope():
-            variances, components = pairs(k)
-            if again := summary.hides_small_pairs(options, variances, sums.root is not None):
+            if not again:
+                variances, components = pairs(k)
+                again = summary.hides_small_pairs(options, variances, sums.root is not None)
+            if again:
                 summary, variances, components = all_pairs(gathered, summary, options, pairs)
         basis = assemble(summary, options, variances, components, again)
         return Solution(basis, gathered.columns, backend.name)

@@ -5,15 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpupca.backends.cpu import threads
 from gpupca.backends.cpu.backend import CPU
 from gpupca.base.dtypes import DOUBLE_NOISE, ROOT_NOISE, Floats, is_narrow
 from gpupca.gather.accumulate import Accumulator
 from gpupca.gather.faint import root_of
-from gpupca.gather.probe import STEEP
+from gpupca.gather.probe import STEEP, correlation
 from gpupca.solve.krylov import Operator
 from gpupca.solve.operators import on_the_host
 from gpupca.solve.options import Options
 from gpupca.solve.summary import RESOLVED, RESOLVED_AGAIN, Summary
+
+WHOLE = 1e-6  # a correlation with no less variance in any direction has no null one
 
 
 def all_pairs(
@@ -27,15 +30,39 @@ def all_pairs(
     assert sums is not None
     is_steep = squares[squares > 0].min() < STEEP * squares.max()
     # A root keeps null directions null, whose rounding would hide tiny columns or a faint mean.
-    if is_steep or sums.root is not None or not (options.center or is_narrow(sums.input_roundoff)):
-        if summary.arithmetic_noise <= DOUBLE_NOISE:
-            summary = replace(summary, arithmetic_noise=ROOT_NOISE)
-        mean = [] if options.center else [summary.mean * summary.weight**0.5]
+    needs_root = sums.root is not None or not (options.center or is_narrow(sums.input_roundoff))
+    if is_steep and not needs_root:
+        every, backend = np.arange(len(squares)), gathered.backend
+        may_be_whole = options.center and squares.all()
+        needs_root = not (
+            may_be_whole and backend.is_definite(correlation(sums, backend, every), WHOLE)
+        )
+    if not needs_root:
+        (times, unit), (values, vectors) = (
+            on_the_host(gathered, summary, options),
+            rough(len(squares)),
+        )
+        values, noise = values / unit, DOUBLE_NOISE * squares / unit
+        with threads.for_factoring(len(squares)):
+            for _ in range(1 + is_steep):
+                values, vectors = _solved_again(times, noise, values, vectors)
+            if not is_steep or _are_uncorrelated(times, values, vectors):
+                return summary, values * unit, vectors
+    if summary.arithmetic_noise <= DOUBLE_NOISE:
+        summary = replace(summary, arithmetic_noise=ROOT_NOISE)
+    mean = [] if options.center else [summary.mean * summary.weight**0.5]
+    with threads.for_factoring(len(squares)):
         root = np.vstack([root_of(sums.map(gathered.backend.to_host)), *mean])
         return summary, *_of_root(root / summary.scale(options) / summary.divisor**0.5, squares)
-    (times, unit), (values, vectors) = on_the_host(gathered, summary, options), rough(len(squares))
-    values, vectors = _solved_again(times, DOUBLE_NOISE * squares / unit, values / unit, vectors)
-    return summary, values * unit, vectors
+
+
+def _are_uncorrelated(times: Operator, values: Floats, vectors: Floats) -> bool:
+    """Whether the small pairs' scores are, with all the others: which shows that they are right."""
+    if not values[-1] > RESOLVED_AGAIN:
+        return False
+    first, whitened = np.count_nonzero(values > STEEP), vectors / np.sqrt(values)[:, None]
+    found = times(whitened[first:]) @ whitened.T
+    return np.allclose(found, np.eye(len(found), len(values), int(first)), 0, 1e-4)
 
 
 def _of_root(root: Floats, squares: Floats) -> tuple[Floats, Floats]:
