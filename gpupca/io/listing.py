@@ -38,7 +38,7 @@ _SHARD = re.compile(r".*(part|shard|chunk|batch|rank|worker)[-_.]?", re.IGNORECA
 # These two see \0 for each digit. A number counts if it is last, or a whole folder's name; but
 # dates have gaps, and Spark writes no file for a part without rows.
 _COUNTS = re.compile(r".*\0\.[a-z][^/]*|.*/\0+/.*")
-_MAY_SKIP = re.compile(r"(19|20)\d\d[-/_]((\d\d?[-/_])?\0\0(?!\0)|(\d\d?/)+\0+/)|\0-[\da-f]{8}-")
+_MAY_SKIP = re.compile(r"(19|20)\d\d[-/_](\d\d?[-/_]\0\0(?!\0)|(\d\d?/)*\0+/)|\0-[\da-f]{8}-")
 _IS_NARROWED = re.compile(r"[\[?]|\d\*")  # a glob that picks some shards on purpose
 _NAME_ONE = f"expected {FORMATS}. --format (format=) names one of those, whatever the ending"
 _NAME_THEM = "to mean just these, pass their names"
@@ -201,6 +201,7 @@ def _check_no_gap(given: Location, files: Sequence[Location]) -> None:
             counts = _COUNTS.fullmatch(f"/{marked}") or _SHARD.fullmatch(prefix)
             if number[2] or (counts and not _MAY_SKIP.search(marked)):
                 runs[prefix][int(number[2] or 0), int(number[1])] = number
+    anywhere = {place for run in runs.values() for place in run}
     for prefix, run in runs.items():
         (total, first), (most, last) = min(run), max(run)
         one, other = run[total, first], run[most, last]
@@ -210,9 +211,11 @@ def _check_no_gap(given: Location, files: Sequence[Location]) -> None:
         start = int(last == total) if total else first  # some count from 1
         count = total or last - first + 1
         is_even = len(run) > 2 and len({b[1] - a[1] for a, b in pairwise(sorted(run))}) == 1
+        # As when ranks take batches in turn.
+        is_dealt = is_even and all((total, n) in anywhere for n in range(first, last))
         is_called_so = _SHARD.fullmatch(prefix) and first < 10**6  # and no date
         are_shards = (first <= 1 or is_called_so) and count < 2 * len(run)
-        if len(run) < count and (total or (are_shards and not is_even)):
+        if len(run) < count and (total or (are_shards and not is_dealt)):
             lost = next(n for n in range(start, start + count) if (total, n) not in run)
             raise FileNotFoundError(
                 f"{given} lacks {count - len(run):,} of {count:,} shards, such as "

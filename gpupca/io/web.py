@@ -16,7 +16,9 @@ from gpupca.io.remote import PASSWORD, Remote
 
 SILENCE = 120  # seconds without a byte. A download may take any time in all.
 DEEPEST = 16  # folders within folders, beyond which they must be a loop of links
-_PAGING = re.compile(r"(?i)(page|marker|cursor|token|after|start)=|(^|&)p=|=([2-9]|\d\d+)(&|$)")
+_PAGING = re.compile(
+    r"(?i)(page|marker|offset|cursor|token|after|start)=|(^|&)p=|=([2-9]|\d\d+)(&|$)"
+)
 _NEXT = re.compile(r"(?i)<a\b[^>]*>\s*((next|older)\b[^</.]{0,16}|more[\s.…]*)</a>")
 
 

@@ -328,6 +328,7 @@ def test_only_silence_times_out(http, monkeypatch):
             None,
         ),
         (["0.parquet", "?page=2"], "has several pages"),
+        (["0.parquet", "?offset=1"], "has several pages"),
         (["0.parquet", "?skip=100"], "has several pages"),
         (["0.parquet", "index2.html'>Next &gt;</a><a href='."], "has several pages"),
         (["0.parquet", "/mirror/1.parquet"], "elsewhere too"),

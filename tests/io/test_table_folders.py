@@ -152,6 +152,8 @@ def test_hives_partitions_can_be_kept():
         ([f"sub-0{n}/x" for n in (1, 2, 4)], None),
         ([f"rank_{n % 2}/batch_{n}" for n in range(8)], None),
         (["img_emb/0", "text_emb/0"], "mixes the splits"),
+        (["emb_0", "emb_2", "emb_4"], "lacks 2 of 5 .*emb_1"),
+        ([f"emb_2024_0{n}" for n in (0, 1, 3)], "emb_2024_02"),
         (["Xtrain", "Xtest"], "mixes the splits"),
         (["myTrainData", "myTestData"], "mixes the splits"),
         (["sift_base", "sift_query"], "mixes the splits"),
