@@ -44,7 +44,7 @@ def _as_linear(fitted: Fitted, library: str) -> tuple[HostArray, HostArray]:
     """W and b of Wx + b, in float32; or a refusal, if that would not give the model's scores."""
     _refuse_fill(fitted, library)
     basis, affine = fitted.basis, _affine(fitted)
-    spreads = np.sqrt(basis.score_variances * ~basis.is_noise)
+    spreads = basis.score_deviations
     spreads = spreads.max(initial=0) if basis.whiten == "zca" else spreads  # which mixes them
     check_folding(library, affine.before, affine.matrix, spreads)
     return _float32(affine.matrix.T), _float32(affine.folded_bias())

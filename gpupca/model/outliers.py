@@ -74,10 +74,7 @@ class DistanceMap(RowMap):
             for table in (shift, remainder, 1 / basis.scale, basis.components, units)
         )
         constants = [backend.to_device(own.astype(dtype)) for own in self._of_constants(source)]
-        # Rows that are coarser than the fitted ones may leave an exact model by rounding alone.
-        rounding = _outside(basis, 4 * (u := roundoff(source)) ** 2, 36 * u**2)
-        is_exact = basis.remaining < _outside(basis, u**2 / 16, u**2 / 16)
-        forgives = self.width > 1 and is_exact and rounding > self._least_limit
+        rounding = self._forgiven_error(source) if self.width > 1 else 0
 
         def step(block: Array, into: Array) -> Array:
             centred = (block if block.dtype == shift.dtype else backend.widen(block, dtype)) - shift
@@ -98,11 +95,19 @@ class DistanceMap(RowMap):
                 into[:, 1] = backend.squared_lengths(centred - scores @ components) * (k < d)
             elif self.width > 1:
                 into[:, 1] = abs(backend.squared_lengths(centred) - backend.squared_lengths(scores))
-            if forgives:
+            if rounding:
                 into[:, 1] *= into[:, 1] > rounding
             return into
 
         return step
+
+    def _forgiven_error(self, source: DType) -> float:
+        """Rows that are coarser than the fitted ones may leave an exact model by rounding alone."""
+        basis, u = self._basis, roundoff(source)
+        if basis.remaining >= _outside(basis, u**2 / 16, u**2 / 16):
+            return 0
+        rounding = _outside(basis, 4 * u**2, 36 * u**2)
+        return rounding if rounding > self._least_limit else 0
 
     def _of_constants(self, source: DType) -> list[Floats]:
         """Where they lie in centred rows; the gap that rounding may leave; what makes more vast."""
@@ -181,9 +186,8 @@ def _excess_of_new_rows(basis: Basis, rank: int, first: float, second: float) ->
 def _powers_of_basis(basis: Basis) -> Powers:
     first, left_out = basis.remaining, max(basis.max_rank - len(basis.variances), 1)
     if first < 1e-12 * basis.total_variance and basis.squares_left and not basis.variance_left:
-        first = (
-            basis.total_variance * (left_out * basis.squares_left) ** 0.5
-        )  # a difference cancels
+        # A difference cancels.
+        first = basis.total_variance * (left_out * basis.squares_left) ** 0.5
         return first, 1 / left_out, left_out**-2
     # The variances left out are at best equal, and at worst as large as the last one kept.
     most = min(basis.variances.min(initial=np.inf) / first, 1) if first else 1

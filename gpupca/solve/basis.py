@@ -54,6 +54,11 @@ class Basis:
         return self.variances / self.divisors**2 if self.whiten else self.variances
 
     @property
+    def score_deviations(self) -> Floats:
+        """The same as deviations, with 0 for noise."""
+        return np.asarray(np.sqrt(self.score_variances * ~self.is_noise))
+
+    @property
     def shares(self) -> Floats:
         return self.variances / (self.total_variance or 1.0)
 

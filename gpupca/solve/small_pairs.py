@@ -38,10 +38,8 @@ def all_pairs(
             may_be_whole and backend.is_definite(correlation(sums, backend, every), WHOLE)
         )
     if not needs_root:
-        (times, unit), (values, vectors) = (
-            on_the_host(gathered, summary, options),
-            rough(len(squares)),
-        )
+        times, unit = on_the_host(gathered, summary, options)
+        values, vectors = rough(len(squares))
         values, noise = values / unit, DOUBLE_NOISE * squares / unit
         with threads.for_factoring(len(squares)):
             for _ in range(1 + is_steep):

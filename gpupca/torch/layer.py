@@ -390,7 +390,7 @@ class PCALayer(Checkpointed):
         self.normalize = new(1.0) if fitted.preparation.normalize else None
         self._set_buffers(self._buffer_values(fitted.affine()))
         self._scale, self._shares = fitted.basis.scale.copy(), fitted.basis.shares
-        self._spreads = np.sqrt(fitted.basis.variances * ~fitted.basis.is_noise)
+        self._spreads = fitted.basis.score_deviations
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _inverse_weight(self) -> Tensor:

@@ -21,7 +21,7 @@ from gpupca.io.readers.shard import BadFile, BadRow
 Batches: TypeAlias = Iterable[dict[int, Any]]  # each has columns by their numbers
 
 _WAYS_OUT = f"drop such rows, as --skip-bad-rows (skip_bad_rows=) does, {FILLING}"
-_PLAIN_NUMBER = f"^({NUMBER.pattern.replace(',', '')}|nan)$"
+_PLAIN_NUMBER = f"^({cells.PLAIN_NUMBER}|nan)$"
 
 
 @dataclass(frozen=True)

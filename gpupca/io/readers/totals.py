@@ -10,7 +10,7 @@ import numpy as np
 from gpupca.base.dtypes import Floats
 from gpupca.base.extras import pa, pc
 from gpupca.io.paths import Location
-from gpupca.io.readers.cells import NUMBER
+from gpupca.io.readers.cells import PLAIN_NUMBER
 from gpupca.io.readers.shard import BadFile
 from gpupca.io.readers.table import parsed, respelled
 
@@ -62,7 +62,7 @@ def check_sums(
 def _values(batches: Iterable[Any], numbers: Sequence[int], mark: Any) -> Floats:
     def values_of(column: Any) -> Any:
         text = respelled(pc.ascii_trim_whitespace(column.cast(pa.large_string())), mark)
-        is_plain = pc.match_substring_regex(text, f"^({NUMBER.pattern.replace(',', '')})$")
+        is_plain = pc.match_substring_regex(text, f"^({PLAIN_NUMBER})$")
         return parsed(pc.if_else(is_plain, text, "0"))
 
     columns = numbers[-CHECKED_COLUMNS:]
