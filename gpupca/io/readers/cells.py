@@ -13,7 +13,6 @@ Kind: TypeAlias = Literal["number", "vector", "unread", "opaque", "text", "mark"
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "#div/0!", "#value!"}
 FLAGS = {"false": "0", "true": "1"}
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
-PLAIN_NUMBER = NUMBER.pattern.replace(",", "")
 VECTOR = re.compile(r"\[[-+\d\s.,;]*\d[-+\w\s.,;]*\]")
 _VALUE, _FINE = r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?", r"[-+]?\d\d?\.\d{3,}(e[-+]?\d+)?"
 # A number in a spelling that is not read. Its column has to be refused, not dropped as text.

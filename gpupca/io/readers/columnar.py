@@ -11,7 +11,7 @@ from gpupca.base.dtypes import FLOAT32, FLOAT64, HostArray
 from gpupca.base.extras import pa
 from gpupca.inputs import Kept
 from gpupca.io.paths import Location
-from gpupca.io.readers import arrow_types, nested
+from gpupca.io.readers import arrow_types, nested, totals
 from gpupca.io.readers.cells import Kind, kind_of_column, with_index
 from gpupca.io.readers.choice import Choice, Request
 from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array
@@ -141,10 +141,23 @@ def shard(
         assert file.picked is not None
         return table.rows(numbered(file.picked(fields_at(wanted), size, numbers), wanted), d, dtype)
 
-    def parts() -> Iterator[Iterator[HostArray]]:
+    def labelled(labels: Sequence[int]) -> Iterator[tuple[HostArray, list[Any]]]:
+        used = choice.used[-totals.CHECKED_COLUMNS :]
+        few, own = Table(replace(choice, used=used, unseen=()), request), [*used, *labels]
+        for columns in numbered(file.batches(fields_at(own), KEPT_ROWS), own):
+            yield next(few.rows([columns], len(used), dtype)), [columns[j] for j in labels]
+
+    def check_totals(is_anywhere: bool) -> None:
+        texts = [j for j, kind in enumerate(kinds) if kind in ("text", "mark", "index") or not j]
+        labels = [j for j in texts if arrow_types.is_text(types[j]) and j not in choice.used]
+        totals.check(path, labelled(labels), is_anywhere)
+
+    def parts() -> Iterable[Iterator[HostArray]]:
         own, quicker = fields_at(wanted), choice.is_vector and file.vectors
         runs = quicker(own, size, d) if quicker else file.parts(own, size)
-        return (table.rows(numbered(run, wanted), d, dtype) for run in runs)
+        found = (table.rows(numbered(run, wanted), d, dtype) for run in runs)
+        small = request.is_last * totals.SMALL_VALUES // len(fields)
+        return found if choice.is_vector else totals.watched(list(found), check_totals, small)
 
     kept = pa.schema(file.schema.field(j).with_name(names[j]) for j in choice.kept)
     taken = {*choice.used_names, *kept.names, *request.ignore}

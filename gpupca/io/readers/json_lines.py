@@ -184,6 +184,9 @@ def _parsed(path: Location, lines: list[str], schema: Any, first: int, bad_as_nu
         return _by_arrow(lines, schema, "ignore")
     except pa.ArrowInvalid as error:
         reason = str(error).removeprefix("JSON parse error: ").removesuffix(" in row 0")
+    texts = {field.name for field in schema if field.type == pa.string()}
+    if texts and (mended := [_with_text(line, texts) for line in lines]) != lines:
+        return _parsed(path, mended, schema, first, bad_as_null)
     if half := len(lines) // 2:
         halves = (lines[:half], first), (lines[half:], first + half)
         return pa.concat_tables(_parsed(path, part, schema, at, bad_as_null) for part, at in halves)
@@ -192,3 +195,10 @@ def _parsed(path: Location, lines: list[str], schema: Any, first: int, bad_as_nu
             reason = f"it is not one whole object: {lines[0].strip()[:40]!r}"
         raise BadFile(f"row {first:,} of {path} is not JSON like the other rows: {reason}")
     return pa.Table.from_pylist([{}], schema)
+
+
+def _with_text(line: str, names: set[str]) -> str:
+    """Any value can be read as text, as where ids are "a7" and then 8."""
+    record = _record(line)
+    odd = {n: json.dumps(record[n]) for n in names if not isinstance(record.get(n), str | None)}
+    return json.dumps(record | odd) + "\n" if odd else line

@@ -21,7 +21,7 @@ from gpupca.io.readers.shard import BadFile, BadRow
 Batches: TypeAlias = Iterable[dict[int, Any]]  # each has columns by their numbers
 
 _WAYS_OUT = f"drop such rows, as --skip-bad-rows (skip_bad_rows=) does, {FILLING}"
-_PLAIN_NUMBER = f"^({cells.PLAIN_NUMBER}|nan)$"
+_PLAIN_NUMBER = f"^({NUMBER.pattern.replace(',', '')}|nan)$"
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,9 @@ class Table:
             return np.asarray(numbers.astype(np.float64) if numbers.dtype == object else numbers)
         text = pc.ascii_trim_whitespace(values.cast(pa.large_string()))
         mark = None if self.choice.is_vector else self.request.decimal
-        if mark != "," and (numbers := parsed(text)) is not None:
+        if mark != "," and (numbers := _parsed(text)) is not None:
             return numbers
-        if (numbers := parsed(text := respelled(text, mark))) is not None:
+        if (numbers := _parsed(text := _respelled(text, mark))) is not None:
             return numbers
         is_plain = pc.match_substring_regex(text, _PLAIN_NUMBER, ignore_case=True)
         is_missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING, pa.large_string()))
@@ -150,14 +150,14 @@ def _shown(text: Any, at: int) -> str:
     return cell[:40]
 
 
-def parsed(text: Any) -> HostArray | None:
+def _parsed(text: Any) -> HostArray | None:
     try:
         return np.asarray(text.cast(pa.float64()).to_numpy(zero_copy_only=False))
     except pa.ArrowInvalid:
         return None
 
 
-def respelled(text: Any, mark: str | None) -> Any:
+def _respelled(text: Any, mark: str | None) -> Any:
     """With a decimal point, a hyphen for minus, nothing between the thousands, and 1 for true."""
     if pc.ends_with(text, "e").true_count or pc.ends_with(text, "E").true_count:
         for word, digit in cells.FLAGS.items():

@@ -36,10 +36,8 @@ class Dialect(NamedTuple):
         """A row of empty cells is a row, as pandas writes one of NaN. Only after all the data is
         it what a spreadsheet leaves."""
         texts = [j for j, kind in enumerate(self.kinds) if kind not in ("number", "vector")]
-        count, last, labels, mark = 0, 0, [], self.request.decimal
+        count, last, labels = 0, 0, []
         held: list[Any] = []
-        ends: list[Any] = []
-        suspects: list[int] = []
         for batch in self._rows():
             self._check_no_header(batch, count)
             for j in texts:
@@ -47,20 +45,14 @@ class Dialect(NamedTuple):
                 for row in pc.indices_nonzero(spans_lines).to_pylist():
                     if self.holds_rows(batch[j][row].as_py()):
                         raise self.stray_quote(f"row {count + row:,}")
-                if "vector" not in self.kinds:
-                    suspects += (count + at for at in totals.labelled(batch[j]))
             if end := _filled_length(batch):
                 yield from (*held, batch[:end])
                 held, last = [], count + end - 1
-                ends = [*ends[-1:], batch[max(0, end - totals.LAST_ROWS) : end]]
-                labels = [batch[j][end - 1].as_py().strip() for j in (0, -1, *texts)]
+                labels = [batch[j][end - 1].as_py() for j in (0, -1, *texts)]
             held.append(batch[end:])
             count += len(batch)
-        if ends and "vector" not in self.kinds and "number" in self.kinds:
+        if "vector" not in self.kinds and "number" in self.kinds:
             totals.check_last(self.path, last, labels)
-            numbers = [j for j, kind in enumerate(self.kinds) if kind == "number"]
-            if suspects := suspects + [last] * totals.ends_large(ends, numbers, mark):
-                totals.check_sums(self.path, self._rows(), numbers, suspects, mark)
         if any(held) and not (self.request.is_last or self.request.bad_as_nan):
             raise BadFile(
                 f"{self.path} ends in rows of empty cells, which may count among the rows; delete "

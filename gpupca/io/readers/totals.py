@@ -1,18 +1,19 @@
-"""A spreadsheet's rows of totals, which would pass for data."""
+"""Rows of totals, as spreadsheets, pandas and SQL add them, which would pass for data.
 
+A pass only notes whether the numbers add up like that. If so, the table is read with its labels.
+"""
+
+import itertools
 import re
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpupca.base.dtypes import Floats
-from gpupca.base.extras import pa, pc
+from gpupca.base.dtypes import FLOAT64, Floats, HostArray
+from gpupca.base.extras import pc
 from gpupca.io.paths import Location
-from gpupca.io.readers.cells import PLAIN_NUMBER
 from gpupca.io.readers.shard import BadFile
-from gpupca.io.readers.table import parsed, respelled
 
 _LAST = re.compile(
     r"((?i:(grand )?totals?|sum|average|mean|median|std|stdev)|All):?"
@@ -22,48 +23,139 @@ _ANYWHERE = (
     r"|(summe|gesamt|ergebnis|totale|totaal|somme|suma|razem|[合小総总][計计]|итого?|всего):?\s*$"
 )
 CHECKED_COLUMNS = 8
-LAST_ROWS = 16
+FIRST_ROWS, LAST_ROWS = 2048, 4
+SMALL_VALUES = 1 << 16  # so few cost little to read again
+ROUNDED, EXACT = 2e-3, 1e-6
+ROLLED_UP = np.arange(2, 9)[:, None]  # how often a ROLLUP or CUBE counts each row
 
 
-def check_last(path: Location, row: int, labels: Iterable[str]) -> None:
+class _Glimpse(NamedTuple):
+    """Of a block."""
+
+    rows: int
+    total: Floats
+    peak: Floats
+    last: Floats
+    first: Floats | None
+
+
+def watched(
+    parts: Sequence[Iterator[HostArray]], check: Callable[[bool], None], small: int
+) -> list[Iterator[HostArray]]:
+    """The part that ends last calls `check(is_anywhere)`, if there may be totals. In at most
+    `small` rows, there always may."""
+    seen: list[list[_Glimpse]] = [[] for _ in parts]
+    has_ended = [False] * len(parts)
+
+    def part(at: int) -> Iterator[HostArray]:
+        for block in parts[at]:
+            seen[at].append(_glimpse(block[:, -CHECKED_COLUMNS:], not (at or seen[0])))
+            yield block
+        has_ended[at] = True
+        if blocks := all(has_ended) and list(itertools.chain(*seen)):
+            is_early, is_anywhere = _signs(blocks, small)
+            if is_early or is_anywhere:
+                check(is_anywhere)
+
+    return list(map(part, range(len(parts))))
+
+
+def check_last(path: Location, row: int, labels: Iterable[str | None]) -> None:
     """There a label is enough, and the way out is easy."""
-    if any(map(_LAST.fullmatch, labels)):
+    if any(_LAST.fullmatch((label or "").strip()) for label in labels):
         raise BadFile(
             f"row {row:,} of {path} is labelled as a total; delete it, or if it is data, move it up"
         )
 
 
-def labelled(column: Any) -> list[int]:
-    found: list[int] = pc.indices_nonzero(pc.match_substring_regex(column, _ANYWHERE)).to_pylist()
-    return found
-
-
-def ends_large(last_rows: Sequence[Any], numbers: Sequence[int], mark: Any) -> bool:
-    """Whether the last row may be a total, whatever its label."""
-    *before, last = np.abs(_values(last_rows, numbers, mark))
-    return len(before) > 3 and bool((last / 1.5 > np.max(before, axis=0)).mean() > 0.5)
-
-
-def check_sums(
-    path: Location, batches: Iterable[Any], numbers: Sequence[int], rows: list[int], mark: Any
+@np.errstate(all="ignore")
+def check(
+    path: Location, batches: Iterable[tuple[HostArray, list[Any]]], is_anywhere: bool
 ) -> None:
-    """Such a label may be a name. It is a total if it sums the rows above, below or all around."""
-    values = _values(batches, numbers, mark)
-    rows = sorted(set(rows))
-    runs = [values[start + 1 : stop] for start, stop in pairwise([-1, *rows, len(values)])]
-    whole = np.concatenate(runs).sum(axis=0)
-    for row, around in zip(rows, pairwise(runs), strict=True):
-        own = values[row]
-        for total in (whole, *(run.sum(axis=0) for run in around if len(run) > 1)):
-            if 2 * (np.isclose(own, total, 2e-3, 0) & (own != 0)).sum() > len(own):
-                raise BadFile(f"row {row:,} of {path} is a total of other rows; delete such rows")
+    """Given blocks of numbers with their columns of text. A label may be a name, so its row is a
+    total only if it sums those above, below or all around. So is a row that dwarfs the others."""
+    suspects: dict[int, Floats] = {}
+    count, runs, lengths, tops = 0, [np.zeros(1)], [0], []
+    for block, labels in batches:
+        if count >= FIRST_ROWS and not (is_anywhere or suspects):
+            return
+        values, is_named, is_blank = _finite(block), *np.zeros((2, len(block)), bool)
+        for column in labels:
+            column = column.cast("large_string").fill_null("")
+            is_named |= pc.match_substring_regex(column, _ANYWHERE).to_numpy(False)
+            is_blank |= pc.equal(column, "").to_numpy(False)
+        for start, stop in itertools.pairwise([-1, *np.flatnonzero(is_named), len(values)]):
+            runs[-1] = runs[-1] + values[start + 1 : stop].sum(axis=0)
+            lengths[-1] += stop - start - 1
+            if stop < len(values):
+                suspects[count + stop] = values[stop]
+                runs.append(np.zeros(1))
+                lengths.append(0)
+        largest = np.argpartition(np.abs(values), -min(2, len(values)), axis=0)[-2:]
+        tops += [(count + at, values[at].copy(), is_blank[at]) for at in np.unique(largest)]
+        count += len(values)
+    check_last(path, count - 1, [column[-1].as_py() for column in labels])
+
+    whole = sum(runs, np.zeros(1))
+    for at, (row, own) in enumerate(suspects.items()):
+        around = [runs[side] for side in (at, at + 1) if lengths[side] > 1]
+        if any(_agree(own, total) for total in (whole, *around)):
+            raise _total(path, row)
+    rows = np.array([own for _, own, _ in tops])
+    row, own, lacks_label = tops[at := int(np.bincount(np.abs(rows).argmax(axis=0)).argmax())]
+    times = np.abs(own) / np.abs(np.delete(rows, at, axis=0)).max(axis=0, initial=0)
+    # Small counts often add up by chance, and so may one column.
+    is_telling = _mostly((own % 1 > 0) | (np.abs(own) > 20)) and (len(own) > 1 or row == count - 1)
+    if count > 4 and is_telling and row not in suspects:
+        is_rolled_up = lacks_label and _mostly(times > 1) and _agree(ROLLED_UP * own, whole, EXACT)
+        if is_rolled_up or (_mostly(times > 1.5) and _agree(own, whole - own)):
+            raise _total(path, row)
 
 
-def _values(batches: Iterable[Any], numbers: Sequence[int], mark: Any) -> Floats:
-    def values_of(column: Any) -> Any:
-        text = respelled(pc.ascii_trim_whitespace(column.cast(pa.large_string())), mark)
-        is_plain = pc.match_substring_regex(text, f"^({PLAIN_NUMBER})$")
-        return parsed(pc.if_else(is_plain, text, "0"))
+def _total(path: Location, row: int) -> BadFile:
+    return BadFile(f"row {row:,} of {path} is a total of other rows; delete such rows")
 
-    columns = numbers[-CHECKED_COLUMNS:]
-    return np.hstack([[values_of(batch[j]) for j in columns] for batch in batches]).T
+
+@np.errstate(all="ignore")
+def _glimpse(block: HostArray, is_first: bool) -> _Glimpse:
+    if not np.isfinite(total := block.sum(axis=0, dtype=FLOAT64)).all():
+        total = (block := _finite(block)).sum(axis=0)
+    low, high = block.min(axis=0).astype(FLOAT64), block.max(axis=0).astype(FLOAT64)
+    first, last = _finite(block[:FIRST_ROWS]) if is_first else None, _finite(block[-LAST_ROWS:])
+    return _Glimpse(len(block), total, np.where(high > -low, high, low), last, first)
+
+
+@np.errstate(all="ignore")
+def _signs(blocks: list[_Glimpse], small: int) -> tuple[bool, bool]:
+    """Whether there may be a total among the first rows, and whether elsewhere."""
+    first, peaks = blocks[0].first, np.array([block.peak for block in blocks])
+    assert first is not None
+    count, whole = sum(block.rows for block in blocks), sum(block.total for block in blocks)
+    peak = np.take_along_axis(peaks, np.abs(peaks).argmax(axis=0)[None], 0)[0]
+    last = np.concatenate([block.last for block in blocks[-LAST_ROWS:]])[::-1][:LAST_ROWS]
+    above = whole - last.cumsum(axis=0)
+    # The first subtotal sums the first rows. If it is not among them, it dwarfs them.
+    leading = first.cumsum(axis=0)[1:] / 2
+    is_early = _agree(first[1:], leading) or _agree(first[0], leading) or _agree(first, whole / 2)
+    return is_early, (
+        count <= small
+        or _agree(peak, whole / 2)
+        or _agree(ROLLED_UP * peak, whole, EXACT)
+        or _agree(last, above)
+        or _agree(last, above / (count - 1 - np.arange(len(last)))[:, None])
+        or _mostly(np.abs(peak) / 100 > np.abs(first[1:]).max(axis=0, initial=0))
+    )
+
+
+def _agree(own: Floats, total: Any, tolerance: float = ROUNDED) -> bool:
+    return _mostly(np.abs(own - total) < tolerance * np.abs(own))
+
+
+def _mostly(flags: HostArray) -> bool:
+    """Whether some row has these in most columns. The rest may be rates, which do not add up."""
+    return bool(flags.any() and (2 * flags.sum(axis=-1) > flags.shape[-1]).any())
+
+
+def _finite(block: HostArray) -> Floats:
+    """Totals pass over missing values."""
+    return np.where(np.isfinite(block), block, 0).astype(FLOAT64, copy=False)

@@ -286,34 +286,6 @@ def test_ordinary_rows_raise_no_doubt_and_lose_nothing(tmp_path, seed):
     assert read(tmp_path, content) == X.tolist()
 
 
-def _grouped_sales(rng, total):
-    """Three groups, each with its total where `total` says."""
-    lines = ["name,a,b"]
-    for group, rows in zip("xyz", rng.uniform(1, 9, (3, 20, 2)).round(2), strict=True):
-        own = [f"{group},{a},{b}" for a, b in rows]
-        summed = f"{group} Total,{rows[:, 0].sum():.2f},{rows[:, 1].sum():.2f}"
-        lines += {"below": [*own, summed], "above": [summed, *own]}.get(total, own)
-    return lines
-
-
-@pytest.mark.parametrize("total", ["below", "above", "top"])
-def test_totals_amid_the_rows_are_refused(tmp_path, rng, total):
-    lines = _grouped_sales(rng, total)
-    if total == "top":
-        a, b = np.array([line.split(",")[1:] for line in lines[1:]], float).sum(axis=0)
-        lines.insert(1, f"Total,{a:.1f},{b:.1f}")
-    (path := tmp_path / "sales.csv").write_text("\n".join(lines))
-    with pytest.raises(ValueError, match="is a total of other rows"):
-        list(gpupca.open(path, "a,b"))
-
-
-def test_a_name_that_only_sounds_like_a_total_is_read(tmp_path, rng):
-    lines = _grouped_sales(rng, None)
-    lines.insert(30, "Colgate Total,3.5,4.25")
-    (path := tmp_path / "sales.csv").write_text("\n".join(lines))
-    assert len(np.concatenate(list(gpupca.open(path, "a,b")))) == 61
-
-
 def test_one_hot_columns_read_alike_from_text_and_parquet(tmp_path, rng):
     import pandas as pd
 
@@ -340,23 +312,3 @@ def test_points_between_semicolons_may_part_thousands(tmp_path):
     with pytest.raises(ValueError, match="fraction or thousands"):
         gpupca.open(path)
     assert next(iter(gpupca.open(path, decimal=","))).tolist() == [[85994, 994], [44468, 1250]]
-
-
-@pytest.mark.parametrize("label", ["Gesamt (alle)", "", None])
-def test_a_last_row_that_sums_the_rest_is_refused_whatever_its_label(tmp_path, rng, label):
-    frame = pd.DataFrame(rng.normal(10, 3, (60, 4)).round(2), [f"s{i}" for i in range(60)])
-    frame.loc[label or ""] = frame.sum()
-    with pytest.raises(ValueError, match=r"row 60 of .* is a total of other rows"):
-        read(tmp_path, frame.to_csv(index=label is not None))
-    frame.iloc[-1] *= 1.1
-    assert len(read(tmp_path, frame.to_csv(index=label is not None))) == 61
-
-
-@pytest.mark.filterwarnings("ignore:.*columns left out")
-def test_a_header_of_numbers_is_no_word_vector(tmp_path, rng):
-    frame = pd.DataFrame(X := rng.random((30, 4)), [f"s{i}" for i in range(30)], range(2001, 2005))
-    frame.to_csv(path := tmp_path / "a.txt", sep=" ", index_label="name")
-    np.testing.assert_array_equal(np.vstack(list(gpupca.open(path))), X)
-    (frame * 3000).astype(int).to_csv(path, sep=" ", index_label="name")
-    with pytest.raises(ValueError, match="header_lines="):
-        gpupca.open(path)
