@@ -8,12 +8,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 
-from gpupca.io import marks, tables
+from gpupca.io import gaps, marks, tables
 from gpupca.io.index_files import is_index_file
-from gpupca.io.paths import Location, PathLike, located, version_of
+from gpupca.io.paths import Location, PathLike, common_folders, located, version_of
 from gpupca.io.readers import ENDINGS, FORMATS
 from gpupca.io.readers.shard import ending, listed
 from gpupca.io.remote import Remote
@@ -33,15 +32,7 @@ _SPLIT = re.compile(
     r"(?:ing)?(?:set|data|[xy])?(?![a-z])"
 )
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")  # in camelCase
-_NUMBER = re.compile(r"(\d+)(?:[-_]of[-_](\d+))?")
-_SHARD = re.compile(r".*(part|shard|chunk|batch|rank|worker)[-_.]?", re.IGNORECASE)
-# These two see \0 for each digit. A number counts if it is last, or a whole folder's name; but
-# dates have gaps, and Spark writes no file for a part without rows.
-_COUNTS = re.compile(r".*\0\.[a-z][^/]*|.*/\0+/.*")
-_MAY_SKIP = re.compile(r"(19|20)\d\d[-/_](\d\d?[-/_]\0\0(?!\0)|(\d\d?/)*\0+/)|\0-[\da-f]{8}-")
-_IS_NARROWED = re.compile(r"[\[?]|\d\*")  # a glob that picks some shards on purpose
 _NAME_ONE = f"expected {FORMATS}. --format (format=) names one of those, whatever the ending"
-_NAME_THEM = "to mean just these, pass their names"
 
 
 def expand(paths: Sequence[PathLike], format: str | None = None) -> list[Entry]:
@@ -60,8 +51,8 @@ def expand(paths: Sequence[PathLike], format: str | None = None) -> list[Entry]:
             _check_one_split(path, [entry.path for entry in logged])
             entries += logged
         _check_one_split(path, files)
-        if not (is_named or _IS_NARROWED.search(path.name)):
-            _check_no_gap(path, files)
+        if not is_named:
+            gaps.check(path, files)
         entries += map(Entry, sorted(files, key=_natural_order))
     return entries
 
@@ -163,12 +154,8 @@ def _as_saved(files: list[Location], is_whole: bool) -> list[Location]:
     return [f for f in files if ending(f) != ".arrow" or f.name in saved.get(f.parent, [f.name])]
 
 
-def _common_folders(files: Sequence[Location]) -> int:
-    return len(os.path.commonprefix([file.parts[:-1] for file in files]))  # noqa: RUF071
-
-
 def _check_one_split(given: Location, files: Sequence[Location]) -> None:
-    common = _common_folders(files)
+    common = common_folders(files)
     splits: dict[str, Location] = {}
     for file in files:
         if found := _SPLIT.findall(_HUMP.sub("_", "/".join(file.parts[common:])).lower()):
@@ -186,42 +173,6 @@ def _check_one_split(given: Location, files: Sequence[Location]) -> None:
             f"{given} has {aside[0]}, which its leading _ may set aside; move it, or pass the "
             "files or folders that are meant"
         )
-
-
-def _check_no_gap(given: Location, files: Sequence[Location]) -> None:
-    """Among shards that say how many they are, are called so, or count up from 0 or 1."""
-    common, is_narrowed = _common_folders(files), _IS_NARROWED.search(str(given.parent))
-    runs: dict[str, dict[tuple[int, int], re.Match[str]]] = defaultdict(dict)
-    for file in files:
-        name = "/".join(file.parts)
-        own = "/".join(file.parts[-1 if is_narrowed else common :])
-        for number in _NUMBER.finditer(name, len(name) - len(own)):
-            prefix, digits = name[: number.start()], "\0" * len(number[1])
-            marked = prefix + digits + name[number.end() :]
-            counts = _COUNTS.fullmatch(f"/{marked}") or _SHARD.fullmatch(prefix)
-            if number[2] or (counts and not _MAY_SKIP.search(marked)):
-                runs[prefix][int(number[2] or 0), int(number[1])] = number
-    anywhere = {place for run in runs.values() for place in run}
-    for prefix, run in runs.items():
-        (total, first), (most, last) = min(run), max(run)
-        one, other = run[total, first], run[most, last]
-        if total != most:
-            shown = (number.string[number.pos :] for number in (one, other))
-            raise ValueError(f"{given} mixes shards such as {' and '.join(shown)}")
-        start = int(last == total) if total else first  # some count from 1
-        count = total or last - first + 1
-        is_even = len(run) > 2 and len({b[1] - a[1] for a, b in pairwise(sorted(run))}) == 1
-        # As when ranks take batches in turn.
-        is_dealt = is_even and all((total, n) in anywhere for n in range(first, last))
-        is_called_so = _SHARD.fullmatch(prefix) and first < 10**6  # and no date
-        are_shards = (first <= 1 or is_called_so) and count < 2 * len(run)
-        if len(run) < count and (total or (are_shards and not is_dealt)):
-            lost = next(n for n in range(start, start + count) if (total, n) not in run)
-            raise FileNotFoundError(
-                f"{given} lacks {count - len(run):,} of {count:,} shards, such as "
-                f"{prefix[one.pos :]}{lost:0{len(one[1])}}{one.string[one.end(1) :]}; fetch them, "
-                f"or {_NAME_THEM}"
-            )
 
 
 def _within(root: Path) -> Iterator[Path]:

@@ -57,3 +57,8 @@ def each(function: Callable[[Item], Result], items: Sequence[Item], overlap: boo
         return list((pool.map if overlap else map)(function, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def common_folders(files: Sequence[Location]) -> int:
+    """How many leading parts they share."""
+    return len(os.path.commonprefix([file.parts[:-1] for file in files]))  # noqa: RUF071

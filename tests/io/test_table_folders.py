@@ -142,7 +142,17 @@ def test_hives_partitions_can_be_kept():
         ([f"part.{n}" for n in (2, 3, 5)], r"part\.4"),
         ([f"month={n}/a" for n in (1, 2, 4)], None),
         ([f"2024/01/0{n}/a" for n in (1, 2, 4)], None),
-        ([f"part-0000{n}-3fa85f64-5717-c000" for n in (0, 1, 3)], None),
+        ([f"part-0000{n}-3fa85f64-5717-c000" for n in (0, 1, 3)], "1 of 4 parts.*part-00002"),
+        ([f"part-0000{n}-3fa85f64-5717-c000" for n in (1, 2)], "part-00000"),
+        ([f"part-0000{n}-3fa85f64-5717-c000" for n in (0, 4, 9)], None),
+        ([f"k={n % 2}/part-0000{n}-3fa85f64-5717.c000" for n in range(6)], None),
+        ([f"part-0000{n}-3fa85f6{n}-5717-c000" for n in (0, 1, 3)], None),
+        ([f"2024-02-{n:02}" for n in (5, 6, 8, 9)], "lacks 1 of 5 dates, such as 2024-02-07"),
+        ([f"log_{n}_a" for n in (20240228, 20240301, 20240302, 20240303)], "2024-02-29"),
+        ([f"year=2024/month=2/day={n}/a" for n in (5, 6, 8, 9)], "2024-02-07"),
+        ([f"trips_2023-{n}" for n in ("10", "11", "12")] + ["trips_2024-02"], "2024-01"),
+        ([f"2024-01-{n:02}" for n in (1, 8, 22, 29)], "2024-01-15"),
+        ([f"2024-02-{n:02}" for n in (5, 6, 7, 8, 9, 12, 13, 14, 15, 16)], None),
         (["s_0_0", "s_0_1", "s_1_0", "s_2_0", "s_2_1"], None),
         ([f"lr=0.1_2024-05-01/rank{n}_b{b}" for n in (0, 1, 3) for b in (0, 1)], "rank2_b"),
         ([f"2024/{n}" for n in (0, 1, 3)], "2.npy"),
@@ -167,9 +177,25 @@ def test_splits_and_gaps(names, message):
         Path("d", name).parent.mkdir(parents=True, exist_ok=True)
         np.save(f"d/{name}.npy", X)
     for given in ("d", "d/**/*.npy"):
-        with pytest.raises((ValueError, OSError), match=message) if message else nullcontext():
+        refused = pytest.raises((ValueError, OSError), match=message) if message else nullcontext()
+        with refused as error:
             assert gpupca.open(given).shape[0] == len(names) * len(X)
+        if error and error.type is FileNotFoundError:
+            assert len(gpupca.open(str(error.value).split("'")[-2]).paths) == len(names)
     assert len(gpupca.open([f"d/{name}.npy" for name in names]).paths) == len(names)
+
+
+@pytest.mark.parametrize("given", ["d", "d/*/*.npy"])
+def test_sparks_checksums_tell_a_task_without_rows_from_a_lost_part(given):
+    Path("d/k=0").mkdir(parents=True)
+    names = [f"part-0000{n}-3fa85f64-5717.c000.npy" for n in (0, 1, 3, 4)]
+    for name in names:
+        np.save(f"d/k=0/{name}", X)
+        Path(f"d/k=0/.{name}.crc").touch()
+    assert len(gpupca.open(given).paths) == 4
+    Path("d/k=0", names[-1]).unlink()
+    with pytest.raises(FileNotFoundError, match=r"lacks 1 of 4 shards, such as d/k=0/part-00004"):
+        gpupca.open(given)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "arrow"])
