@@ -39,8 +39,9 @@ class Sums:
     # R, upper triangular and on the host, with RᵀR the scatter; if a variance is too faint for it.
     root: Floats | None = None
     # How many times smaller typical rows' rounding is than their columns' size would suggest,
-    # where a few rows such as fill values hold those columns' variance.
-    dwarfing: float = 1.0
+    # where a few rows such as fill values hold those columns' variance. It is (d,), on the host, if
+    # the columns differ in that.
+    dwarfing: float | Floats = 1.0
 
     @property
     def mean(self) -> Array:
@@ -123,7 +124,7 @@ def with_arrays(
         _joint_roundoff(parts),
         fewest([part.sound for part in parts if part.arithmetic_noise > DOUBLE_NOISE]),
         second.root if first is None else None,
-        max(part.dwarfing for part in parts),
+        joint_dwarfing([part.dwarfing for part in parts]),
     )
 
 
@@ -134,6 +135,12 @@ def _joint_roundoff(parts: list[Sums]) -> float:
     if min(each) == max(each) or not (are_at_hand and 0 < sum(weights) < np.inf):
         return max(each)
     return float(np.average(np.square(each), weights=weights) ** 0.5)
+
+
+def joint_dwarfing(each: list[float | Floats]) -> float | Floats:
+    if not any(isinstance(own, np.ndarray) for own in each):
+        return max(map(float, [1, *each]))
+    return np.asarray(np.max(np.broadcast_arrays(*each), axis=0))
 
 
 def fewest(sounds: list[int | float | None]) -> int | float | None:

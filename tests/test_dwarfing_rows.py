@@ -68,6 +68,36 @@ def test_a_null_direction_is_still_zeroed(rng):
     np.testing.assert_allclose(pca.transform(X).var(axis=0), [1] * 8 + [0], atol=0.01)
 
 
+def filled_beside_a_total(rng, dtype, value, n=240):
+    """Two columns hold a fill value. The last is the sum of two others, so only 7 vary."""
+    X = filled(rng, value, "f8", slice(2), (n, 7), [n // 3])
+    return np.c_[X, X[:, 5] + X[:, 6]].astype(dtype)
+
+
+def assert_zeroes_only_the_total(scores):
+    variances = np.asarray(scores, np.float64).var(axis=0, ddof=1)
+    np.testing.assert_allclose(variances, [1] * 7 + [0], atol=0.01)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("dtype", "value"), [("f2", 6e4), ("f4", 1e7), ("f4", 1e9), ("f8", 1e9)])
+def test_the_other_columns_keep_their_own_rounding(rng, way, dtype, value):
+    X = filled_beside_a_total(rng, dtype, value)
+    moments = WAYS[way](X, np.asarray).moments_
+    assert_zeroes_only_the_total(PCA(whiten=True).fit_moments(moments).transform(X))
+
+
+def test_which_columns_are_dwarfed_is_stored(rng, tmp_path):
+    from gpupca.torch import PCALayer
+
+    X = filled_beside_a_total(rng, "f4", 1e9)
+    (pca := PCA(whiten=True).fit(X)).save(tmp_path / "model")
+    restored = PCALayer(8, whiten=True, precision="double")
+    restored.load_state_dict(PCALayer.from_pca(pca).state_dict())
+    for own in gpupca.load(tmp_path / "model"), pickle.loads(pickle.dumps(pca)), restored.to_pca():
+        assert_zeroes_only_the_total(PCA(whiten=True).fit_moments(own.moments_).transform(X))
+
+
 def test_sparse_and_skewed_columns_are_not_taken_for_dwarfed(rng):
     X = rng.normal(size=(2000, 6)) * (rng.random((2000, 6)) < 0.05)
     skewed = np.exp(-60 * rng.random(2000))

@@ -13,6 +13,7 @@ import numpy as np
 from gpupca.backends.protocol import Backend
 from gpupca.base.dtypes import DOUBLE_NOISE, EPSILON, Floats, is_narrow
 from gpupca.base.ranges import slices
+from gpupca.gather.dwarfing import by_column, sizes_of, typical_sizes
 from gpupca.gather.probe import Probe
 from gpupca.inputs import Matrix
 from gpupca.sums import Sums
@@ -35,8 +36,10 @@ def rooted(
     of_rows = probe.of_rows(rows, backend) if rows else float(probe.may_leak)
     if not (found := max([of_rows, *map(probe.of_sums, known)])):
         return replace(total, root=None, dwarfing=1.0)
-    root = joined_root(total.map(backend.to_host), known, rows) if probe.is_faint else None
-    return replace(total, root=root, dwarfing=found)
+    whole = total.map(backend.to_host)
+    root = joined_root(whole, known, rows) if probe.is_faint else None
+    dwarfing = by_column(found, sizes_of(whole), typical_sizes(known, rows)) if found > 1 else 1.0
+    return replace(total, root=root, dwarfing=dwarfing)
 
 
 def joined_root(total: Sums, parts: list[Sums], rows: Matrix | None = None) -> Floats:

@@ -1,7 +1,7 @@
 """Asking rows whether they vary where their scatter shows nothing but rounding.
 
 Such a direction is most often null, as with a redundant column. If it is not, its variance is
-faint, or a few long rows dwarf the rest. A probe answers 0 for null, and else `Sums.dwarfing`.
+faint, or a few long rows dwarf the rest. A probe answers 0 for null, and else how many times.
 """
 
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from gpupca.backends.cpu import threads
 from gpupca.backends.protocol import Affine, Backend
 from gpupca.backends.row_map import AffineMap
 from gpupca.base.dtypes import DOUBLE_NOISE, EPSILON, FLOAT64, Array, Floats, is_narrow, roundoff
+from gpupca.gather.dwarfing import dwarfing_of, sample_of
 from gpupca.inputs import ALL, Columns, Matrix
 from gpupca.sums import Sums
 
@@ -90,9 +91,9 @@ class Probe:
         sizes = np.sqrt((squares / sums.weight + sums.mean**2) @ self.plain**2)
         size = sizes[shows(self.plain)].min(initial=1)
         found = dwarfing_of(size) if size < SHORT or shows(self.axes).any() else 0
-        if sums.dwarfing > 1:  # which among few rows may have been chance
+        if (most := np.max(sums.dwarfing)) > 1:  # which among few rows may have been chance
             is_kept = self.has_few_rows or sums.count > len(squares)
-            found = max(found, sums.dwarfing if is_kept else 1)
+            found = max(found, most if is_kept else 1)
         return max(found, self._of_points(sums.mean[None], u))
 
     def _of_points(self, points: Floats, u: float) -> float:
@@ -116,17 +117,6 @@ def _differences(
     noise = _rounding(u) * sizes + leaks
     differ = np.abs(scores[first] - scores[second]) > noise[first] + noise[second]
     return differ, sizes[first] + sizes[second]
-
-
-def sample_of(rows: Matrix) -> Floats:
-    """At uneven steps, so that no period in the rows is met each time."""
-    places = np.unique((np.arange(12) * 0.618034 % 1 * rows.shape[0]).astype(np.intp))
-    return np.asarray(rows.pick(places), np.float64)
-
-
-def dwarfing_of(size: float) -> float:
-    """Given the size of typical rows, as a share of their columns'. A third is still ordinary."""
-    return max(1, 1 / (3 * float(size))) if size else 1
 
 
 def correlation(sums: Sums, backend: Backend, columns: Array) -> Array:

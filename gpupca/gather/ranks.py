@@ -14,6 +14,7 @@ from torch import Tensor
 from gpupca.backends import dispatch
 from gpupca.base.dtypes import FLOAT64, Array, Floats, is_narrow
 from gpupca.gather.accumulate import Accumulator
+from gpupca.gather.dwarfing import TELLING_ROWS, by_column, sizes_of, typical_sizes
 from gpupca.gather.faint import joined_root, root_of
 from gpupca.gather.placement import Placement
 from gpupca.gather.probe import Probe
@@ -68,7 +69,7 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
     sums, is_on_gpu = part.total(), part.backend.name != "cpu"
     near = torch.device(part.backend.name) if is_on_gpu else near
     weight, width = (part.read(lambda _: sums.weight), len(sums.anchor)) if sums else (0, 0)
-    noise = [getattr(sums, name, 0) for name in NOISES]
+    noise = [np.max(getattr(sums, name, 0)) for name in NOISES]
     has_root = sums is not None and sums.root is not None
     facts = gather([width, is_on_gpu, has_root, part.count, float(weight), *noise], group, near)
     if len(widths := sorted({int(d) for d in facts[:, 0] if d})) > 1:
@@ -112,12 +113,18 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
         whole = whole.map(lambda array: place.backend.to_device(np.asarray(array)))
         whole = replace(whole, scatter=place.backend.fetch(matrix, ALL))
         needs_root = facts[:, 2].any()
-        if needs_root or whole.dwarfing > 1 or not is_narrow(whole.input_roundoff):
+        if needs_root or np.max(whole.dwarfing) > 1 or not is_narrow(whole.input_roundoff):
             probe, mine = Probe.of(whole, place.backend), part.on_host()
             own = max(probe.may_leak, probe.of_sums(mine) if mine else 0) if probe else 0
             found, is_faint = gather([own, bool(probe and probe.is_faint)], group, near).max(axis=0)
             needs_root = found and is_faint
-            whole = replace(whole, dwarfing=max(float(found), 1))
+            whole = replace(whole, dwarfing=1.0)
+            if found > 1:
+                typical = typical_sizes([mine]) if mine and weight else np.full(d, np.inf)
+                is_telling = facts[:, 3] >= min(TELLING_ROWS, facts[:, 3].max())
+                typical = gather(typical, group, near)[is_telling].min(axis=0)
+                sizes = sizes_of(whole.map(place.backend.to_host))
+                whole = replace(whole, dwarfing=by_column(float(found), sizes, typical))
         if needs_root:
             root = root_of(mine) if (mine := part.on_host()) else np.empty((0, d))
             roots = gather(np.pad(root, [(0, d - len(root)), (0, 0)]), group, near)

@@ -52,7 +52,9 @@ def write(
         tensors |= {f"moments.{name}": getattr(sums, name) for name in MOMENTS_TENSORS}
         tensors |= {} if sums.root is None else {"moments.root": sums.root}
         settings["sound"] = sums.sound
-        settings |= {"few_rows": {"dwarfing": sums.dwarfing}} if sums.dwarfing > 1 else {}
+        if (most := float(np.max(sums.dwarfing))) > 1:
+            settings["few_rows"] = {"dwarfing": most}
+            tensors |= {"moments.dwarfing": sums.dwarfing} if np.ndim(sums.dwarfing) else {}
     else:
         basis, gathered = fitted.basis, fitted.gathered
         basis = with_squares_left(basis, gathered, fitted.options) if gathered else basis
@@ -120,7 +122,9 @@ def read_fitted(file: container.Contents, options: Options, device: str) -> Fitt
             arrays["root"] = file.tensor("moments.root", (None, sizes["d"]))
         if "few_rows" in file.settings:
             arrays |= file.group("few_rows", {"dwarfing": float})
-            file.require(arrays["dwarfing"] >= 1, "'dwarfing' is under 1")
+            if "moments.dwarfing" in file.tensors:
+                arrays["dwarfing"] = tensor("moments.dwarfing", "d")
+            file.require(np.min(arrays["dwarfing"]) >= 1, "'dwarfing' is under 1")
         sums = Sums(**arrays, **file.group("moments", MOMENTS_SCALARS), sound=sound)
         gathered = Accumulator().adopt(sums, columns.names)
     return Fitted(columns, options, device, gathered, basis, _read_preparation(file, sizes["d"]))

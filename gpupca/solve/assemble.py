@@ -65,8 +65,8 @@ def assemble(
     elif options.n_components is not None and options.count is None:
         k = components_for_share(variances, total, float(options.n_components))
     spanned = summary.count - options.center
-    if summary.dwarfing > MOST_DWARFING:  # the noise variance rests on the next one
-        _check_not_swamped(summary, (variances < 1000 * products)[: min(k + 1, spanned)])
+    if summary.most_dwarfing > MOST_DWARFING:  # the noise variance rests on the next one
+        _check_not_swamped(summary, variances < 1000 * products, components, min(k + 1, spanned))
     if not summary.input_roundoff:
         spanned = min(k, spanned)
         _check_whole_numbers(summary, options, variances[:spanned], components[:spanned])
@@ -110,12 +110,17 @@ def check_resolved(gathered: Accumulator, options: Options, basis: Basis) -> Non
         )
 
 
-def _check_not_swamped(summary: Summary, is_lost: NDArray[np.bool_]) -> None:
-    if (first := first_true(is_lost)) is not None:
+def _check_not_swamped(
+    summary: Summary, is_lost: NDArray[np.bool_], components: Floats, needed: int
+) -> None:
+    are_all = len(components) == len(summary.mean)
+    if are_all and np.sum(components[is_lost] ** 2 * (summary.dwarfing > MOST_DWARFING)) < 1e-6:
+        return  # such directions lie among the other columns, so are null
+    if (first := first_true(is_lost[:needed])) is not None:
         raise ValueError(
-            f"a few rows are over {summary.dwarfing:.0e} times the rest, as fill values may be, "
-            f"and float64 cannot hold component {first + 1:,} beside them; drop those rows, or "
-            "replace such values by NaN and pass missing='mean'"
+            f"a few rows are over {summary.most_dwarfing:.0e} times the rest, as fill values may "
+            f"be, and float64 cannot hold component {first + 1:,} beside them; drop those rows, "
+            "or replace such values by NaN and pass missing='mean'"
         )
 
 

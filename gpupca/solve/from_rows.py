@@ -74,7 +74,7 @@ class FromRows:
             if pairs is None:
                 return None
             squares, is_lost = np.sort(summary.squares(options)), pairs[0] < 1e-13 * pairs[0][0]
-            noise = COMPUTED_NOISE / summary.dwarfing**2 * is_narrow(summary.input_roundoff)
+            noise = COMPUTED_NOISE / summary.most_dwarfing**2 * is_narrow(summary.input_roundoff)
             if summary.leaves_little(options, pairs[0]) and (
                 0 < squares[-k - 1] < GRADED * squares[-1]
                 or left_by(pairs[1]) > (NULL + noise) ** 2

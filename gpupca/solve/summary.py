@@ -12,7 +12,7 @@ from gpupca.base.dtypes import (
     roundoff,
 )
 from gpupca.gather.accumulate import Accumulator
-from gpupca.gather.probe import dwarfing_of, sample_of
+from gpupca.gather.dwarfing import by_column, dwarfing_of, sample_of, typical_sizes
 from gpupca.inputs import Matrix
 from gpupca.solve.options import Options
 
@@ -40,7 +40,7 @@ class Summary:
     variance: Floats  # (d,), over `divisor`
     arithmetic_noise: float
     input_roundoff: float
-    dwarfing: float = 1.0
+    dwarfing: float | Floats = 1.0
 
     @classmethod
     def of(cls, gathered: Accumulator, options: Options) -> "Summary":
@@ -62,7 +62,14 @@ class Summary:
         gaps = np.linalg.norm(np.diff(sample_of(rows), axis=0) / self.scale(options), axis=1)
         whole = np.linalg.norm(np.sqrt(self.variance) / self.scale(options))
         size = np.quantile(gaps[gaps > 0], 0.25) / whole if gaps.any() and whole else 0
-        return replace(self, dwarfing=dwarfing_of(size))
+        if (most := dwarfing_of(size)) == 1:
+            return self
+        sizes = np.hypot(np.sqrt(self.variance), self.mean)
+        return replace(self, dwarfing=by_column(most, sizes, typical_sizes([], rows)))
+
+    @property
+    def most_dwarfing(self) -> float:
+        return float(np.max(self.dwarfing))
 
     @property
     def max_rank(self) -> int:
@@ -110,8 +117,8 @@ class Summary:
             steps = 2 * u * np.exp2(np.floor(np.log2(sizes))) / scale
             stored = np.minimum((steps**2).mean(axis=0) / 12, 1e300) * (spread > 0)
         narrow_share = (min(self.input_roundoff / roundoff(FLOAT32), 1) / self.dwarfing) ** 2
-        tau = max(self.arithmetic_noise, COMPUTED_NOISE * narrow_share)
-        columns = tau * (spread / scale) ** 2, stored
+        tau = np.maximum(self.arithmetic_noise, COMPUTED_NOISE * narrow_share)
+        columns = tau * (squares := (spread / scale) ** 2), stored
         products, along = (np.einsum("kj,kj,j->k", components, components, own) for own in columns)
         # A sample's largest variance of pure noise is this many times the true one.
         chance = (1 + (len(scale) / self.count) ** 0.5) ** 2
@@ -125,7 +132,8 @@ class Summary:
             return near.compress(shares.sum(axis=1) > 0.5)
 
         # Such a one has only a little of a far larger column's noise mixed in.
-        products[lie_along(self.squares(options) / LIKE)] *= self.arithmetic_noise / tau
+        apart = lie_along(self.squares(options) / LIKE)
+        products[apart] = components[apart] ** 2 @ (self.arithmetic_noise * squares)
         largest = chance * along
         largest[lie_along(10 * chance * stored)] /= chance
         return Noise(products, along, largest)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpupca import migrations
 from gpupca.base.dtypes import HostArray
-from gpupca.sums import NOISES
+from gpupca.sums import NOISES, joint_dwarfing
 
 KEY = "statistics"
 FORMAT = 3
@@ -34,11 +34,15 @@ def packed(state: dict[str, Any], words: int) -> Tensor:
     """`state["exact"]`, the buffers' bytes, is left out if the sums leave it no room."""
     parts = [state[name] for name in PARTS]
     values = [state[name] for name in NUMBERS]
-    values += [max((part[name] for part in parts if part), default=0) for name in NOISES]
+    values += [max((part[name] for part in parts if part), default=0) for name in NOISES[:2]]
+    dwarfing = joint_dwarfing([part["dwarfing"] for part in parts if part])
+    # A negative one says that each column's follows the scale. Two columns leave no room for that.
+    by_column = dwarfing if np.size(dwarfing) > 2 else np.empty(0)
+    values += [-1 if np.size(by_column) else np.max(dwarfing) * any(parts)]
     for part in parts:  # a negative count says that the triangle is a root's, not a scatter's
         sign = 1 if not part or part["root"] is None else -1
         values += [sign * part["count"], part["weight"]] if part else [0, 0]
-    values += [state["shares"], state["scale"]]
+    values += [state["shares"], state["scale"], by_column]
     for part in parts:
         if part and part["count"]:
             d, root = len(part["anchor"]), part["root"]
@@ -76,6 +80,7 @@ def unpacked(tensor: Tensor, d: int, k: int, words: int) -> dict[str, Any] | Non
     state: dict[str, Any] = dict(zip(NUMBERS, take(len(NUMBERS)).tolist(), strict=True))
     noises, sizes = dict(zip(NOISES, take(3).tolist(), strict=True)), take(4).reshape(2, 2)
     state |= {"shares": take(k), "scale": take(d)} | dict.fromkeys(PARTS)
+    noises["dwarfing"] = take(d) if noises["dwarfing"] < 0 else noises["dwarfing"]
     for name, (count, weight) in zip(PARTS, sizes, strict=True):
         if count:
             sums = {

@@ -66,7 +66,7 @@ def for_training(gathered: Accumulator, last_batch: Tensor | None) -> Accumulato
             is_live = gathered.backend.to_device(1.0 - is_dead)
             root = None if sums.root is None else sums.root * ~is_dead
             sums = replace(sums, scatter=sums.scatter * is_live * is_live[:, None], root=root)
-        sums = replace(sums, dwarfing=min(sums.dwarfing, MOST_FLOAT32_DWARFING))
+        sums = replace(sums, dwarfing=np.minimum(sums.dwarfing, MOST_FLOAT32_DWARFING))
         return gathered.adopt(sums, None, gathered.place)
 
 
@@ -76,9 +76,9 @@ def check_float32(
     """Refuse to whiten, by float32 weights, what those cannot resolve."""
     summary = Summary.of(gathered, options)
     tempered = np.nan_to_num(basis.divisors, posinf=0) ** 2  # `eps` and `shrinkage` bound the gain
-    if summary.dwarfing > MOST_FLOAT32_DWARFING:
+    if summary.most_dwarfing > MOST_FLOAT32_DWARFING:
         raise ValueError(
-            f"a few rows are over {summary.dwarfing:.0e} times the rest, and float32 cannot "
+            f"a few rows are over {summary.most_dwarfing:.0e} times the rest, and float32 cannot "
             "whiten the others beside them; mask those rows, or pass precision='double'"
         )
     if summary.input_roundoff < (u := roundoff(FLOAT32)):
