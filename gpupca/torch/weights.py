@@ -51,8 +51,8 @@ def inverse_of(weight: Floats, scale: Floats, rank: int) -> Floats:
     return unscaled
 
 
-def for_training(gathered: Accumulator, last_batch: Tensor | None) -> Accumulator:
-    """A run must outlast a spike, and a dead unit, whose variance fades without ever being 0."""
+def without_dead_units(gathered: Accumulator, last_batch: Tensor | None) -> Accumulator:
+    """Under momentum their variance fades without ever being 0, and their gain would overflow."""
     if (sums := gathered.total()) is None:
         return gathered
     squares = gathered.read(lambda sums: sums.scatter.diagonal())
@@ -61,12 +61,12 @@ def for_training(gathered: Accumulator, last_batch: Tensor | None) -> Accumulato
     is_dead = (of_mean < FADED * squares) & (squares < max(FADED * squares.max(), 1e-50))
     if is_dead.any() and last_batch is not None:  # a centred unit has no mean either
         is_dead &= ~last_batch.reshape(-1, len(squares)).any(dim=0).bool().cpu().numpy()
+    if not (is_dead.any() and gathered.weight < gathered.count):
+        return gathered
     with gathered.scope():
-        if is_dead.any() and gathered.weight < gathered.count:
-            is_live = gathered.backend.to_device(1.0 - is_dead)
-            root = None if sums.root is None else sums.root * ~is_dead
-            sums = replace(sums, scatter=sums.scatter * is_live * is_live[:, None], root=root)
-        sums = replace(sums, dwarfing=np.minimum(sums.dwarfing, MOST_FLOAT32_DWARFING))
+        is_live = gathered.backend.to_device(1.0 - is_dead)
+        root = None if sums.root is None else sums.root * ~is_dead
+        sums = replace(sums, scatter=sums.scatter * is_live * is_live[:, None], root=root)
         return gathered.adopt(sums, None, gathered.place)
 
 
@@ -76,10 +76,12 @@ def check_float32(
     """Refuse to whiten, by float32 weights, what those cannot resolve."""
     summary = Summary.of(gathered, options)
     tempered = np.nan_to_num(basis.divisors, posinf=0) ** 2  # `eps` and `shrinkage` bound the gain
-    if summary.most_dwarfing > MOST_FLOAT32_DWARFING:
+    # Training outlasts such a spike, unless centring by its mean would round the other rows away.
+    by_mean = roundoff(FLOAT32) * np.linalg.norm(basis.mean * basis.projection().matrix.T, axis=1)
+    if summary.most_dwarfing > MOST_FLOAT32_DWARFING and (not may_be_rough or by_mean.max() > 0.1):
         raise ValueError(
             f"a few rows are over {summary.most_dwarfing:.0e} times the rest, and float32 cannot "
-            "whiten the others beside them; mask those rows, or pass precision='double'"
+            "whiten the others beside them; reset() and mask such rows, or pass precision='double'"
         )
     if summary.input_roundoff < (u := roundoff(FLOAT32)):
         rough = replace(summary, input_roundoff=u)

@@ -287,6 +287,23 @@ def test_training_outlasts_a_dead_unit_and_a_spike(rng):
     assert torch.linalg.matrix_rank(y, atol=0.1) == 3
 
 
+@pytest.mark.parametrize("precision", ["auto", "double"])
+@pytest.mark.parametrize("spike", [1e5, 1e8, 1e10, 1e12, 1e15])
+def test_training_whitens_the_other_rows_beside_a_spike_or_refuses(rng, precision, spike):
+    layer = PCALayer(8, whiten=True, solve_every=1, precision=precision)
+    x = torch.tensor(rng.normal(size=(3, 1000, 8)), dtype=torch.float32)
+    x[1, 0] *= spike
+    layer(x[0])
+    if spike < (1e13 if precision == "double" else 1e9):
+        layer(x[1])
+        np.testing.assert_allclose(torch.linalg.eigvalsh(layer(x[2]).T.cov())[1:], 1, atol=0.25)
+    else:
+        with pytest.raises(ValueError, match="times the rest"):
+            layer(x[1])
+        layer.reset()
+        assert layer(x[2]).var(0).min() > 0.99
+
+
 def test_a_small_centred_unit_is_not_dead(rng):
     layer = PCALayer(3, whiten=True, solve_every=1, momentum=0.1)
     for _ in range(5):
