@@ -78,6 +78,13 @@ def test_a_small_break_of_a_constant_column_is_seen_beside_other_errors(
     assert flagged(gpupca.load(tmp_path / "model"), new).tolist() == [False, True]
 
 
+@pytest.mark.parametrize("center", [True, False])
+def test_without_moments_a_constant_keeps_the_rounding_that_it_came_with(rng, tmp_path, center):
+    X = np.c_[rng.normal(size=(1000, 6)), np.full(1000, 0.1)].astype("f4")
+    PCA(2, center=center).fit(X.astype("f2")).save(tmp_path / "model", moments=False)
+    assert flagged(gpupca.load(tmp_path / "model"), X).mean() < 0.04
+
+
 def test_a_column_that_dwarfs_the_rest_and_weights_that_are_shares(rng):
     X = rng.normal(size=(1000, 6)) * [1e9, 3, 2, 1, 1, 1]
     bare, whole = (reconstruction_error(PCA(3, moments=m).fit(X), X).limit for m in (False, True))
@@ -108,10 +115,10 @@ def test_a_constant_holds_in_another_dtype(backend, rng, moments, k, fitted, jud
 
 
 @pytest.mark.parametrize(("dtype", "center"), [("f2", True), ("f8", False)])
-def test_a_changed_year_is_an_outlier(rng, dtype, center):
+def test_a_changed_year_is_an_outlier(rng, tmp_path, dtype, center):
     X = np.c_[rng.normal(100, 20, (500, 5)), np.full(500, 2024)].astype(dtype)
-    pca = PCA(2, center=center).fit(X)
-    assert flagged(pca, X).mean() < 0.04
+    PCA(2, center=center).fit(X).save(tmp_path / "model", moments=False)
+    assert flagged(pca := gpupca.load(tmp_path / "model"), X).mean() < 0.04
     X[:, 5] = 2030
     assert flagged(pca, X).all()
 

@@ -20,6 +20,7 @@ from gpupca.sums import Sums
 KIND, VERSION = "pca", 3
 
 PARAMETERS = ("n_components", "whiten", "center", "standardize", "ddof", "precision")
+CONSTANTS = ("is_constant", "constants")  # optional
 BASIS_SCALARS = {
     "total_variance": float,
     "max_rank": int,
@@ -38,13 +39,14 @@ def write(
 ) -> None:
     check_replaceable(path, KIND, overwrite)  # before a solve that may be long
     tensors = {name: getattr(fitted.basis, name) for name in BASIS_TENSORS}
-    if fitted.basis.is_constant is not None:
-        tensors["is_constant"] = fitted.basis.is_constant
     settings: dict[str, Any] = {
         "parameters": parameters,
         "feature_names": fitted.columns.names,
         "basis": {name: getattr(fitted.basis, name) for name in BASIS_SCALARS},
     }
+    tensors |= {n: own for n in CONSTANTS if (own := getattr(fitted.basis, n)) is not None}
+    if fitted.basis.is_constant is not None:
+        settings["constants"] = {"input_roundoff": fitted.basis.input_roundoff}
     if fitted.basis.variance_left is not None:
         settings["remaining"] = {"variance": fitted.basis.variance_left}
     if sums := with_moments and fitted.gathered and fitted.gathered.on_host():
@@ -102,14 +104,15 @@ def read_fitted(file: container.Contents, options: Options, device: str) -> Fitt
     tensors = {name: tensor(name, axes) for name, axes in BASIS_TENSORS.items()}
     file.require((tensors["scale"] > 0).all(), "a scale is not positive")
     file.require((tensors["variances"] >= 0).all(), "a variance is negative")
-    constant = tensor("is_constant", "d") if "is_constant" in file.tensors else None
+    tensors |= {name: tensor(name, "d") for name in CONSTANTS if name in file.tensors}
+    if "constants" in file.settings:
+        tensors |= file.group("constants", {"input_roundoff": float})
     left = file.group("left_out", {"squares": float}) if "left_out" in file.settings else {}
     rest = file.group("remaining", {"variance": float}) if "remaining" in file.settings else {}
     basis = Basis(
         **tensors,
         **file.group("basis", BASIS_SCALARS),
         squares_left=left.get("squares"),
-        is_constant=constant,
         variance_left=rest.get("variance"),
     )
 

@@ -26,7 +26,7 @@ from gpupca.gather.moments import moments_of
 from gpupca.inputs import ALL, Matrix
 from gpupca.model.fitted import Fitted
 from gpupca.solve.basis import Basis
-from gpupca.solve.summary import RESOLVED, Summary
+from gpupca.solve.summary import RESOLVED
 
 # With less of the variance left out than this, ‖x‖² − ‖scores‖² would cancel too many digits.
 LEAST_SHARE = 0.02
@@ -42,11 +42,6 @@ class DistanceMap(RowMap):
     def __init__(self, fitted: Fitted, device: str, has_error: bool) -> None:
         super().__init__(fitted.columns, 1 + has_error, "PCA", device)
         self._basis = basis = _without_noise(fitted.basis)
-        self._is_constant, self._constants, self._roundoff = basis.is_constant, basis.mean, 0.0
-        if fitted.gathered and (basis.is_constant is not None or not fitted.options.center):
-            summary = Summary.of(fitted.gathered, fitted.options)
-            self._is_constant, self._constants = summary.variance == 0, summary.mean
-            self._roundoff = summary.input_roundoff
         self._least_limit = _rounding_error(fitted, basis) if has_error else 0
         self._is_delicate = has_error and basis.shares.sum() > 1 - LEAST_SHARE
         self._is_delicate |= not 1e-20 < basis.total_variance < 1e20
@@ -111,12 +106,11 @@ class DistanceMap(RowMap):
 
     def _of_constants(self, source: DType) -> list[Floats]:
         """Where they lie in centred rows; the gap that rounding may leave; what makes more vast."""
-        if (is_constant := self._is_constant) is None or not is_constant.any():
+        basis = self._basis
+        if (is_constant := basis.is_constant) is None:
             return []
-        basis, values = self._basis, self._constants * is_constant
-        with np.errstate(over="ignore"):  # without moments, only the value hints at its dtype
-            is_float32 = (values.astype(FLOAT32) == values) & (values % 1 > 0)
-        own = np.maximum(is_float32 * roundoff(FLOAT32), max(roundoff(source), self._roundoff))
+        values = (basis.mean if basis.constants is None else basis.constants) * is_constant
+        own = max(roundoff(source), basis.input_roundoff)
         slack = 4 * own * np.abs(values) + 1e-12 * np.sqrt(basis.total_variance / len(values) or 1)
         return [(values - basis.mean) * is_constant, slack * is_constant, 1e3 * is_constant / slack]
 

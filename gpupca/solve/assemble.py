@@ -43,15 +43,16 @@ def assemble(
     variances = np.maximum(variances, 0)
     # The noise floor of docs/precision.md: from the products, the stored rows, and the solver.
     products, _, sampled = summary.noise_along(variances, components, options)
-    is_constant = (summary.variance == 0) & (options.center | (summary.mean == 0))
+    is_constant = summary.variance == 0
+    is_null = is_constant & (options.center | (summary.mean == 0))
     largest = variances.max(initial=0)
     solver = 16 * EPSILON * largest
     if solved_again:
         own = np.einsum("kj,j->k", np.abs(components), np.sqrt(summary.variance) / scale) ** 2
         share = min(16 * EPSILON, summary.arithmetic_noise)
         solver = np.minimum(solver, share * own + RESOLVED_AGAIN * largest)
-    if is_constant.any():  # along which any variance has leaked from the other columns
-        variances[(components[:, is_constant] ** 2).sum(axis=1) > 0.5] = 0
+    if is_null.any():  # along which any variance has leaked from the other columns
+        variances[(components[:, is_null] ** 2).sum(axis=1) > 0.5] = 0
     is_noise = variances <= products + ROUNDING_MARGIN * sampled + solver
     if not is_narrow(summary.input_roundoff) and summary.arithmetic_noise <= DOUBLE_NOISE:
         variances[variances <= products + solver] = 0  # the rows showed nothing there
@@ -80,6 +81,8 @@ def assemble(
         is_noise=is_noise[:k].copy(),
         variance_left=float(variances[k:].sum()) if is_whole else None,
         is_constant=is_constant if is_constant.any() else None,
+        constants=summary.mean * is_constant if (is_constant != is_null).any() else None,
+        input_roundoff=summary.input_roundoff,
         total_variance=total,
         max_rank=summary.max_rank,
         count=summary.count,

@@ -32,7 +32,9 @@ class Basis:
     shrinkage: float = 0.0
     # Σ (λ / total)² over the directions left out, where no moments are kept that could tell.
     squares_left: float | None = None
-    is_constant: NDArray[np.bool_] | None = None  # (d,), the columns that stayed at `mean`, if any
+    is_constant: NDArray[np.bool_] | None = None  # (d,), the columns that never varied, if any
+    constants: Floats | None = None  # (d,), their values, where those are not `mean`
+    input_roundoff: float = 2.0**-24  # of the rows, and so of those values
     variance_left: float | None = None  # Σ λ over those left out, where the total would hide it
 
     @property
