@@ -107,6 +107,14 @@ def test_sparse_and_skewed_columns_are_not_taken_for_dwarfed(rng):
             assert np.count_nonzero(pca.transform(rows).any(axis=0)) == 7
 
 
+@pytest.mark.parametrize("dtype", ["f2", ml_dtypes.bfloat16])
+def test_short_rows_of_low_rank_are_not_taken_for_dwarfed(dtype):
+    for rng in map(np.random.default_rng, range(60)):
+        X = np.outer(rng.normal(size=300), rng.normal(size=30) * np.logspace(-3, 0, 30))
+        scores = PCA(whiten=True).fit_transform(X.astype(dtype))
+        assert np.count_nonzero(scores.any(axis=0)) == 1
+
+
 def test_a_fill_value_in_one_column_hides_nothing(rng):
     X = filled(rng, 9.97e36, "f8", slice(1))
     others = np.delete(X[:, 1:], 100, axis=0)

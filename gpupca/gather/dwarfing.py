@@ -9,6 +9,7 @@ from gpupca.inputs import Matrix
 from gpupca.sums import Sums
 
 SAMPLE_ROWS, TELLING_ROWS = 64, 8
+SKEWED = 5  # a long tail lifts a column's size so far, and its rounding with it
 CHANCE = 30  # a few values may be so many times under their column's size by chance
 
 
@@ -45,5 +46,7 @@ def by_column(most: float, sizes: Floats, typical: Floats) -> float | Floats:
     """`Sums.dwarfing`. The other columns keep their own rounding, or it would be whitened."""
     times = np.minimum(np.where(np.isinf(typical), most, sizes / typical), most)
     top = times.max(where=np.isfinite(typical), initial=1)
+    if top < SKEWED:  # rows of low rank are often short by chance, which `most` cannot tell
+        return 1.0
     each = np.where(times > min(CHANCE, top**0.5), np.where(times > top / 10, most, times), 1.0)
-    return most if top < 2 or each.min() == most else each
+    return most if each.min() == most else each

@@ -20,6 +20,7 @@ from gpupca.solve.options import Options
 # again, where columns differ in scale, the second.
 RESOLVED, RESOLVED_AGAIN = 1e-11, 1e-280
 COMPUTED_NOISE = 1e-12  # of float32 rows' variance, from the sums that made them, as in a network
+LEAST_STEPS = {2.0**-11: 2.0**-24}  # by roundoff: float16 is subnormal from 6e-5
 LIKE = 1e4  # a column with under so many times a direction's variance has hardly cancelled in it
 
 
@@ -114,7 +115,8 @@ class Summary:
         with np.errstate(over="ignore", divide="ignore"):
             # A value is rounded evenly within a step that goes by its power of two.
             sizes = np.abs(self.mean + np.linspace(-1.7, 1.7, 16)[:, None] * spread)
-            steps = 2 * u * np.exp2(np.floor(np.log2(sizes))) / scale
+            steps = 2 * u * np.exp2(np.floor(np.log2(sizes)))
+            steps = np.maximum(steps, LEAST_STEPS.get(self.input_roundoff, 0)) / scale
             stored = np.minimum((steps**2).mean(axis=0) / 12, 1e300) * (spread > 0)
         narrow_share = (min(self.input_roundoff / roundoff(FLOAT32), 1) / self.dwarfing) ** 2
         tau = np.maximum(self.arithmetic_noise, COMPUTED_NOISE * narrow_share)
