@@ -193,7 +193,9 @@ class Remote:
             store, key = self._connect()
         except ImportError as error:  # fsspec names the package
             raise ImportError(f"{self} needs a driver for {self._scheme}://: {error}") from None
-        except ValueError as error:
+        except FileNotFoundError:  # an archive is opened at once
+            raise FileNotFoundError(f"there is no file {self}") from None
+        except Exception as error:
             raise ValueError(f"{self} cannot be opened: {self.reason(error)}") from None
         return store, key
 

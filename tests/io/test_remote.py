@@ -224,6 +224,14 @@ def test_a_password_reaches_the_server_but_no_pickle_or_task(http):
             pickle.dumps(holder)
 
 
+@pytest.mark.parametrize("status", [403, 404])
+def test_an_archive_that_cannot_be_had_gives_no_password_away(http, status):
+    http.answer = lambda _: (status, {}, b"")
+    with pytest.raises((OSError, ValueError)) as caught:
+        gpupca.open("zip://a.npy::" + http.url.replace("//", "//me:secret@") + "/no.zip")
+    assert "secret" not in str(caught.value)
+
+
 def test_a_mistyped_url_is_not_quoted(http):
     for start in (" ", "simplecache::"):
         with pytest.raises(ValueError, match=r"^a URL has to start with its scheme[^?]*$"):
