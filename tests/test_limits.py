@@ -85,6 +85,13 @@ def test_without_moments_a_constant_keeps_the_rounding_that_it_came_with(rng, tm
     assert flagged(gpupca.load(tmp_path / "model"), X).mean() < 0.04
 
 
+def test_the_moments_know_the_constants_that_an_earlier_model_lacks(rng, tmp_path, monkeypatch):
+    pca = PCA(2, center=False).fit(X := np.c_[rng.normal(size=(500, 4)), np.full(500, 7.0)])
+    monkeypatch.setattr("gpupca.model.model_file.CONSTANTS", ())
+    pca.save(tmp_path / "model")
+    assert flagged(gpupca.load(tmp_path / "model"), X + np.array([0, 0, 0, 0, 0.01])).all()
+
+
 def test_a_column_that_dwarfs_the_rest_and_weights_that_are_shares(rng):
     X = rng.normal(size=(1000, 6)) * [1e9, 3, 2, 1, 1, 1]
     bare, whole = (reconstruction_error(PCA(3, moments=m).fit(X), X).limit for m in (False, True))

@@ -26,7 +26,7 @@ from gpupca.gather.moments import moments_of
 from gpupca.inputs import ALL, Matrix
 from gpupca.model.fitted import Fitted
 from gpupca.solve.basis import Basis
-from gpupca.solve.summary import RESOLVED
+from gpupca.solve.summary import RESOLVED, Summary
 
 # With less of the variance left out than this, ‖x‖² − ‖scores‖² would cancel too many digits.
 LEAST_SHARE = 0.02
@@ -42,6 +42,9 @@ class DistanceMap(RowMap):
     def __init__(self, fitted: Fitted, device: str, has_error: bool) -> None:
         super().__init__(fitted.columns, 1 + has_error, "PCA", device)
         self._basis = basis = _without_noise(fitted.basis)
+        if fitted.gathered and basis.constants is None and not fitted.options.center:
+            summary = Summary.of(fitted.gathered, fitted.options)  # 0.3 stored no constants
+            self._basis = replace(basis, is_constant=summary.variance == 0, constants=summary.mean)
         self._least_limit = _rounding_error(fitted, basis) if has_error else 0
         self._is_delicate = has_error and basis.shares.sum() > 1 - LEAST_SHARE
         self._is_delicate |= not 1e-20 < basis.total_variance < 1e20
@@ -107,7 +110,7 @@ class DistanceMap(RowMap):
     def _of_constants(self, source: DType) -> list[Floats]:
         """Where they lie in centred rows; the gap that rounding may leave; what makes more vast."""
         basis = self._basis
-        if (is_constant := basis.is_constant) is None:
+        if (is_constant := basis.is_constant) is None or not is_constant.any():
             return []
         values = (basis.mean if basis.constants is None else basis.constants) * is_constant
         own = max(roundoff(source), basis.input_roundoff)

@@ -366,7 +366,8 @@ class PCALayer(Checkpointed):
             total = self._ledger.total()
         options = self._options_for(total)
         near = total.near(adapt(self.weight))
-        near = weights.without_dead_units(near, batch) if self.solve_every else near
+        if self.solve_every:
+            near = weights.outlasting_a_spike(weights.without_dead_units(near, batch))
         basis = solve_sums(near, options).basis
         if options.whiten and self.weight.itemsize < 8:
             weights.check_float32(near, options, basis, bool(self.solve_every))

@@ -14,7 +14,7 @@ from gpupca.solve.options import Options
 from gpupca.solve.summary import COMPUTED_NOISE, Summary
 from gpupca.sums import Sums
 
-MOST_FLOAT32_DWARFING = 1e4
+MOST_FLOAT32_DWARFING, MOST_OUTLASTED = 1e4, 1e8
 FADED = 1e-10
 
 
@@ -51,6 +51,15 @@ def inverse_of(weight: Floats, scale: Floats, rank: int) -> Floats:
     return unscaled
 
 
+def outlasting_a_spike(gathered: Accumulator) -> Accumulator:
+    """The other rows stay right beside it, so only what is tiny among them is taken for noise."""
+    sums = gathered.total()
+    if not (sums and MOST_FLOAT32_DWARFING < np.max(sums.dwarfing) < MOST_OUTLASTED):
+        return gathered
+    sums = replace(sums, dwarfing=np.minimum(sums.dwarfing, MOST_FLOAT32_DWARFING))
+    return gathered.adopt(sums, None, gathered.place)
+
+
 def without_dead_units(gathered: Accumulator, last_batch: Tensor | None) -> Accumulator:
     """Under momentum their variance fades without ever being 0, and their gain would overflow."""
     if (sums := gathered.total()) is None:
@@ -76,9 +85,7 @@ def check_float32(
     """Refuse to whiten, by float32 weights, what those cannot resolve."""
     summary = Summary.of(gathered, options)
     tempered = np.nan_to_num(basis.divisors, posinf=0) ** 2  # `eps` and `shrinkage` bound the gain
-    # Training outlasts such a spike, unless centring by its mean would round the other rows away.
-    by_mean = roundoff(FLOAT32) * np.linalg.norm(basis.mean * basis.projection().matrix.T, axis=1)
-    if summary.most_dwarfing > MOST_FLOAT32_DWARFING and (not may_be_rough or by_mean.max() > 0.1):
+    if summary.most_dwarfing > MOST_FLOAT32_DWARFING:
         raise ValueError(
             f"a few rows are over {summary.most_dwarfing:.0e} times the rest, and float32 cannot "
             "whiten the others beside them; reset() and mask such rows, or pass precision='double'"

@@ -304,6 +304,16 @@ def test_training_whitens_the_other_rows_beside_a_spike_or_refuses(rng, precisio
         assert layer(x[2]).var(0).min() > 0.99
 
 
+@pytest.mark.parametrize("whiten", [False, True])
+def test_training_outlasts_a_spike_among_rows_of_low_rank(rng, whiten):
+    layer = PCALayer(16, whiten=whiten, solve_every=2, momentum=0.1)
+    for step, x in enumerate(torch.tensor(rng.normal(size=(30, 64, 16)), dtype=torch.float32)):
+        x = torch.nn.functional.layer_norm(x, [16])
+        x[3] *= 1e6 if step == 6 else 1
+        y = layer(x)
+    assert torch.linalg.matrix_rank(y, atol=0.5) >= 14
+
+
 def test_a_small_centred_unit_is_not_dead(rng):
     layer = PCALayer(3, whiten=True, solve_every=1, momentum=0.1)
     for _ in range(5):
