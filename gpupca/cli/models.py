@@ -1,6 +1,5 @@
 """fit, transform and merge."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
@@ -187,11 +186,9 @@ def merge(
 
     first, total = load_model(models[0], device), gpupca.Moments(device)
     outputs.check(output, "pca", force, [path for path in models if path.is_file()])
-    seen: dict[Location, Location] = {}
+    seen: dict[tuple[int, bytes], Location] = {}
     for path in models:
         model = load_model(path) if seen else first
-        if seen.setdefault(path.resolve() if isinstance(path, Path) else path, path) is not path:
-            raise ValueError(f"{path} is given twice, so its rows would count twice")
         for name in ("whiten", "eps", "shrinkage", "center", "standardize", "ddof"):
             if getattr(model, name) != getattr(first, name):
                 raise ValueError(
@@ -200,6 +197,9 @@ def merge(
         fitted_of(first).columns.join(fitted_of(model).columns, str(models[0]), str(path))
         if model.moments_ is None:
             raise ValueError(f"{path} holds no moments, so cannot be merged")
+        rows = model.n_samples_, model.moments_.mean.tobytes() + model.var_.tobytes()
+        if (other := seen.setdefault(rows, path)) is not path:
+            raise ValueError(f"{path} has the same rows as {other}, which would count twice")
         if model.n_filled_:
             raise ValueError(f"{path} has cells filled by its own means; fit all the files at once")
         # Earlier releases did not record --normalize.

@@ -1,5 +1,6 @@
 """Chunked arrays on disk, such as h5py's and Zarr's, where any read unpacks whole chunks."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpupca.base.dtypes import HostArray
-from gpupca.base.ranges import slices
+from gpupca.base.ranges import ceil_div, slices
 from gpupca.inputs.matrix import unmasked
 
 TALL_ROWS = 8192  # a fit reads some thousands of rows at a time
@@ -18,6 +19,17 @@ def has_tall_chunks(data: Any) -> bool:
     """If so, reading it a block of rows at a time would unpack each chunk again for each."""
     height = _chunk_shape(data)[0]
     return height > TALL_ROWS or height * data.shape[1] > BAND_VALUES
+
+
+def is_unwritten(data: Any) -> bool:
+    """Of part of an h5py data set, as when its writer died. HDF5 gives its fill value there."""
+    if data.is_virtual:
+        is_whole = sum(s.vspace.get_select_npoints() for s in data.virtual_sources()) >= data.size
+    elif data.chunks:
+        is_whole = data.id.get_num_chunks() >= math.prod(map(ceil_div, data.shape, data.chunks))
+    else:
+        is_whole = data.id.get_storage_size() or not data.size
+    return not is_whole
 
 
 def row_blocks(data: Any, values: int) -> Iterator[HostArray]:

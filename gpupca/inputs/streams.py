@@ -64,6 +64,11 @@ def _stored_rows(X: Any, names: tuple[str, ...] | None = None) -> Rows | None:
         return X.__gpupca_rows__()  # type: ignore[no-any-return]
     if is_anndata(X):
         return _stored_rows(X.X, tuple(map(str, X.var_names))) if X.isbacked else None
+    if hasattr(type(X), "virtual_sources") and stored.is_unwritten(X) and not np.isnan(X.fillvalue):
+        raise ValueError(
+            f"parts of the data set {X.name!r} were never written; if they are meant to hold "
+            f"{X.fillvalue}, pass its values, as data[:]"
+        )
     if hasattr(X, "chunks") and len(getattr(X, "shape", ())) == 2 and stored.has_tall_chunks(X):
         return Rows(lambda: numbered(stored.row_blocks(X, DENSE_VALUES), names), X.shape)
     if not (hasattr(type(X), "to_memory") and hasattr(X, "format")):

@@ -1,9 +1,9 @@
 """Files that are missing from a series. A few gaps suggest a loss, and many that they are meant."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from gpupca.io.paths import Location, common_folders
 
+LEAST_STEP = 8  # rows in a shard
 _NUMBER = re.compile(r"(\d+)(?:[-_]of[-_](\d+))?")
 _SHARD = re.compile(r".*(part|shard|chunk|batch|rank|worker)[-_.]?", re.IGNORECASE)
 # These two see \0 for each digit. A number counts if it is last, or a whole folder's name; but
@@ -20,9 +21,10 @@ _APART = re.compile(r"(19|20)\d\d[-/_](\d\d?[-/_]\0\0(?!\0)|(\d\d?/)*\0+/)|\0-[\
 _IS_NARROWED = re.compile(r"[\[?]|\d\*")  # a glob that picks some shards on purpose
 _DATE = re.compile(
     r"(?<!\d)((?:19|20)\d\d)"
-    r"(?:(\d\d)(\d\d)|(?:[-_/]|/month=)(\d\d?)(?:(?:[-_/]|/day=)(\d\d?))?)(?!\d)"
+    r"(?:([-_/]?)(\d\d)(?:\2(\d\d))?|/month=(\d\d?)(?:/day=(\d\d?))?|/(\d\d?)/(\d\d?))(?!\d)"
 )
-_SPARK = re.compile(r"part-(\d+)-((?:tid-\d+-)?[\da-f]{8}-[\da-f]{4}).*")  # a task, and its job
+# A task, its job, and a dot if the job wrote partitions.
+_SPARK = re.compile(r"part-(\d+)-((?:tid-\d+-)?[\da-f]{8}-[\da-f]{4})[-\da-f]*?(\.?)c\d{3}.*")
 
 
 def check(given: Location, files: Sequence[Location]) -> None:
@@ -33,6 +35,7 @@ def check(given: Location, files: Sequence[Location]) -> None:
     # Each with the place from which it tells the files apart.
     names = [(name := "/".join(f.parts), len(name) - len("/".join(f.parts[own:]))) for f in files]
     _check_numbers(given, names)
+    _check_offsets(given, names)
     _check_dates(given, names)
     _check_spark(given, files)
 
@@ -67,21 +70,42 @@ def _check_numbers(given: Location, names: Sequence[tuple[str, int]]) -> None:
             raise _lacks(given, count - len(run), count, f"shards, such as {name}")
 
 
+def _check_offsets(given: Location, names: Sequence[tuple[str, int]]) -> None:
+    """Among shards that are named by their first row."""
+    series: dict[str, set[int]] = defaultdict(set)
+    for name, start in names:
+        for number in _NUMBER.finditer(name, start):
+            series[name[: number.start()]].add(int(number[1]))
+    for offsets in series.values():
+        if 0 in offsets and (step := math.gcd(*offsets)) >= LEAST_STEP:
+            count = max(offsets) // step + 1
+            if 0 < 4 * (count - len(offsets)) < count:
+                lost = min({*range(0, max(offsets), step)} - offsets)
+                raise _lacks(given, count - len(offsets), count, f"shards, such as that at {lost}")
+
+
 def _check_dates(given: Location, names: Sequence[tuple[str, int]]) -> None:
-    """Among days, weeks or months. Working days lack too many, or only weekends."""
-    series: dict[tuple[str, int], set[np.datetime64]] = defaultdict(set)
+    """Among days, weeks or months."""
+    series: dict[tuple[str, int], set[str]] = defaultdict(set)
     for name, start in names:
         for date in _DATE.finditer(name):
-            fields = [field.zfill(2) for field in date.groups() if field]
-            with suppress(ValueError):
-                if date.end() > start:
-                    series[name[: date.start()], len(fields)].add(np.datetime64("-".join(fields)))
-    for (_, depth), own in series.items():
-        dates = np.array(sorted(own))
-        steps = np.diff(dates).astype(int)
-        every = np.arange(dates[0], dates[-1] + 1, np.gcd.reduce(steps) or 1)
-        lost = np.setdiff1d(every, dates)
-        if 0 < 4 * len(lost) < len(every) and (depth < 3 or np.is_busday(lost).any()):
+            fields = [field.zfill(2) for field in date.groups() if field and field.isdigit()]
+            if date.end() > start:
+                series[name[: date.start()], len(fields)].add("-".join(fields))
+    for own in series.values():
+        try:
+            dates = np.array(sorted(own), "M8")
+        except ValueError:  # they only resemble dates
+            continue
+        if (dates == dates.astype("M8[M]")).all():
+            dates = dates.astype("M8[M]")
+        every = np.arange(dates[0], dates[-1] + 1, np.gcd.reduce(np.diff(dates).astype(int)) or 1)
+        lost, cycle = np.setdiff1d(every, dates), 12 if dates.dtype == "M8[M]" else 7
+        # Where weekends or some other days are off, so are holidays.
+        off = lost[~np.isin(lost.astype(int) % cycle, dates.astype(int) % cycle)]
+        has_days_off = len(off) > len(set(off.astype(int) % cycle))
+        has_days_off |= cycle == 7 and not np.is_busday(off).all()
+        if 0 < 4 * len(lost) < len(every) and not has_days_off:
             raise _lacks(given, len(lost), len(every), f"dates, such as {lost[0]}")
 
 
@@ -90,17 +114,19 @@ def _check_spark(given: Location, files: Sequence[Location]) -> None:
     parts = {file: part for file in files if (part := _SPARK.fullmatch(file.name))}
     jobs: dict[str, set[int]] = defaultdict(set)
     for part in parts.values():
-        jobs[part[2]].add(int(part[1]))
+        # Most tasks may have no rows for a partition.
+        jobs[part[2]] |= set() if part[3] else {int(part[1])}
     if parts and isinstance(given, Path):
         folders = {Path(*file.parts[:-1]) for file in parts}
         beside = (found for folder in folders for found in folder.glob(".part-*.crc"))
         checksums = given.rglob(".part-*.crc") if given.is_dir() else beside
         written = {checksum.with_name(checksum.name[1:-4]) for checksum in checksums}
-        if lost := [file for file in written - parts.keys() if not file.exists()]:
+        own = (file for file in written - parts.keys() if any(job in file.name for job in jobs))
+        if lost := [file for file in own if not (file.exists() or "_temporary" in file.parts)]:
             raise _lacks(given, len(lost), len(files) + len(lost), f"shards, such as {min(lost)}")
         if parts.keys() <= written:
             return
-    for tasks in jobs.values():
+    for tasks in filter(None, jobs.values()):
         if len(tasks) < (count := max(tasks) + 1) < 2 * len(tasks):
             what = f"parts, such as part-{min({*range(count)} - tasks):05}, unless they had no rows"
             raise _lacks(given, count - len(tasks), count, what)

@@ -1,5 +1,6 @@
 """The files that a path, a folder or a glob stands for. Where that is in doubt, it is refused."""
 
+import filecmp
 import fnmatch
 import glob
 import json
@@ -31,6 +32,8 @@ _SPLIT = re.compile(
     r"|img_emb|text_emb)"
     r"(?:ing)?(?:set|data|[xy])?(?![a-z])"
 )
+_COPY = re.compile(r"(?i) ?\(\d+\)|[-_ ]+(copy|backup|old)( \d+)?|copy of |\b(backups?|old)/")
+_JOINED = re.compile(r"(?i)(.*[-_])?(all|combined|concat(enated)?|full|merged)\..*")
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")  # in camelCase
 _NAME_ONE = f"expected {FORMATS}. --format (format=) names one of those, whatever the ending"
 
@@ -72,6 +75,11 @@ def check_distinct(files: Sequence[Location]) -> None:
                     f"{files[first]} and {file} are the same file, so its rows would count "
                     "twice; pass it once"
                 )
+    named = {str(file): file for file in files if isinstance(file, Path)}
+    for name, file in named.items():
+        source = named.get(_COPY.sub("", name), file)
+        if source is not file and filecmp.cmp(source, file, shallow=False):
+            raise ValueError(f"{file} is a copy of {source}, so its rows would count twice")
 
 
 def would_take(text: str, output: Location) -> bool:
@@ -166,6 +174,12 @@ def _check_one_split(given: Location, files: Sequence[Location]) -> None:
         raise ValueError(
             f"{given} mixes the splits {listed(sorted(splits))}; for one alone, pass "
             f"'{file.parent / pattern}', or for several, a glob for each"
+        )
+    joined = [file for file in files if _JOINED.fullmatch(file.name)]
+    if len(joined) == 1 and len(files) > 2:
+        raise ValueError(
+            f"{given} has {joined[0]}, which may hold the other files' rows again; pass the files "
+            "that are meant"
         )
     aside = [f for f in files if any(p[0] == "_" and "=" not in p for p in f.parts[common:])]
     if 0 < len(aside) < len(files):

@@ -153,6 +153,21 @@ def test_hives_partitions_can_be_kept():
         ([f"trips_2023-{n}" for n in ("10", "11", "12")] + ["trips_2024-02"], "2024-01"),
         ([f"2024-01-{n:02}" for n in (1, 8, 22, 29)], "2024-01-15"),
         ([f"2024-02-{n:02}" for n in (5, 6, 7, 8, 9, 12, 13, 14, 15, 16)], None),
+        (
+            [f"emb_{n}_{n + 30}" for n in (0, 30, 90, 120)],
+            "lacks 1 of 5 shards, such as that at 60",
+        ),
+        ([f"step_{n}" for n in (0, 100, 200, 500, 1000)], None),
+        (["emb_0", "emb_1", "emb_all"], "emb_all.npy, which may hold the other files' rows"),
+        (["a", "a (1)"], r"a \(1\).npy is a copy of"),
+        (["a", "a - Copy"], "is a copy of"),
+        (["a", "backup/a"], "is a copy of"),
+        (["emb_2048_0", "emb_2048_1", "rows_20000000", "a_2019-20"], None),
+        ([f"emb_{year}_{n:02}" for year in (2021, 2022, 2023) for n in range(1, 11)], None),
+        ([f"2024-0{month}_{n:02}" for month in (1, 2) for n in range(1, 25)], None),
+        ([f"2024-01-{n:02}" for n in range(2, 30) if n % 7 != 1 and n != 17], None),
+        ([f"2023-{n:02}-01" for n in (4, 5, 7, 8)], "dates, such as 2023-06"),
+        ([f"k=a/part-0000{n}-3fa85f64-5717.c000" for n in (0, 1, 3, 4)], None),
         (["s_0_0", "s_0_1", "s_1_0", "s_2_0", "s_2_1"], None),
         ([f"lr=0.1_2024-05-01/rank{n}_b{b}" for n in (0, 1, 3) for b in (0, 1)], "rank2_b"),
         ([f"2024/{n}" for n in (0, 1, 3)], "2.npy"),
@@ -182,6 +197,7 @@ def test_splits_and_gaps(names, message):
             assert gpupca.open(given).shape[0] == len(names) * len(X)
         if error and error.type is FileNotFoundError:
             assert len(gpupca.open(str(error.value).split("'")[-2]).paths) == len(names)
+    np.save(f"d/{names[-1]}.npy", -X)  # and so no copy
     assert len(gpupca.open([f"d/{name}.npy" for name in names]).paths) == len(names)
 
 
@@ -192,6 +208,7 @@ def test_sparks_checksums_tell_a_task_without_rows_from_a_lost_part(given):
     for name in names:
         np.save(f"d/k=0/{name}", X)
         Path(f"d/k=0/.{name}.crc").touch()
+    Path("d/k=0/.part-00002-0000aaaa-5717.c000.npy.crc").touch()  # of an earlier job
     assert len(gpupca.open(given).paths) == 4
     Path("d/k=0", names[-1]).unlink()
     with pytest.raises(FileNotFoundError, match=r"lacks 1 of 4 shards, such as d/k=0/part-00004"):

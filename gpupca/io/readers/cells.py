@@ -18,7 +18,7 @@ _VALUE, _FINE = r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?", r"[-+]?\d\d?\.\d{3,}(e[-+]?\d+)
 # A number in a spelling that is not read. Its column has to be refused, not dropped as text.
 _DECORATED = re.compile(
     r"(?!\d+\.\d\d?\.\d+$)[-+−(\[$€£'<>≤≥\s]*\d[\d\s,.'’]*(e[-+]?\d+)?[\s%$€£)\]-]*"  # no date
-    r"|[-+]?\d+[.,]\d+ ?[^\d\s]{1,6}"  # with a unit
+    r"|[-+]?\d+[.,]\d+ ?[^\d\s]{1,6}|[-+]?[\d.,]+ ?(±|\+/-) ?[\d.,]+"  # with a unit or an error
     r"|-?([a-z]{0,3}[$¥￥₹₩₽]|usd|eur|gbp|chf) ?-?\d[\d,.']*"
     r'|="-?\d+[.,]\d+"|[-+]?\d*\.\d+d[-+]\d+'  # as Excel's formula, or Fortran's double
     rf"|.*[\t(\[{{] *{_VALUE}\)?\]?|.*[ ;|,=\"]{_FINE}"  # an end of a vector, stuck to a label

@@ -18,16 +18,20 @@ ID_NAME = re.compile(
 )
 LIKE_ID_NAME = re.compile(
     r"(?i)(?!.*(acid|brid|grid|lipid|paid|quid|roid|valid)$)([a-z]{4,}|doc|img|obj)id"
-    r"|id[-_ .].*|(zip|post)_?code|zip|fips|sku"
+    r"|id[-_ .].*|(zip|post)_?code|zip|fips|sku|mrn|account|customer|participant|patient|subject"
+    r"|user|(?!atomic|mass|copy).*[a-z]([-_ .]|(?-i:(?=[A-Z][a-z])))(no|nr|number|key|code)"
 )
 MEASURE_NAME = re.compile(
-    r"(.*[-_ .]|.*[a-z](?=[A-Z]))?(?i:age|amount|area|bytes|cases|cost|count|duration|gdp|income"
-    r"|length|population|price|revenue|salary|sales|size|total|value|views|volume|weight)"
+    r"(.*[-_ .]|.*[a-z](?=[A-Z]))?(?i:age|amount|area|bytes|cases|cost|count|distance|duration|gdp"
+    r"|income|length|mileage|pop|population|price|revenue|salary|sales|size|steps|total|value"
+    r"|views|volume|weight)"
     r"([-_ .(].*)?"
 )
 ASIDE_NAME = re.compile(r"(?i)(.*[-_ .])?(?<!to[-_ ])(date|timestamp)|label|target")
+CLOCK_NAME = re.compile(r"(?i)(.*[-_ .])?(t|ts|(date)?time|epoch|unix|(cre|upd)ated)([-_ .].*)?")
 VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?|feats?|features)", re.IGNORECASE)
 COUNTED_ROWS, SORTED_ROWS = 8, 12  # too many to count up, or to be in order, by chance
+SHORT_LIST = 4  # values, as in a box or a point
 REPEATS = 12  # where chance would repeat so many values, having none is a sign
 EVERY = "--key '*' (key=) takes all the columns of numbers, and '*,-name' all but one"
 
@@ -67,7 +71,7 @@ class Choice:
     kept: Sequence[int]
     by_key: bool
     unseen: Sequence[int] = ()  # left out for having no number in the sample, so must have none
-    displaces_numbers: bool = False  # whether vectors were preferred to columns of numbers
+    shortest: int = 1  # vectors that were preferred to columns of numbers must be so long
 
     @classmethod
     def of(
@@ -123,7 +127,12 @@ class Choice:
         if rivals:
             raise _unread(path, [names[j] for j in rivals])
         if found:
-            return cls(path, names, kinds, found, kept, False, (), bool(of_kind("number")))
+            others = [names[j] for j in of_kind("number")]
+            features = [n for n in others if not (ID_NAME.fullmatch(n) or ASIDE_NAME.fullmatch(n))]
+            shortest = (
+                SHORT_LIST + 1 if features[1:] and not is_named[found[0]] else 1 + bool(others)
+            )
+            return cls(path, names, kinds, found, kept, False, (), shortest)
         return of_numbers()
 
     def __post_init__(self) -> None:
@@ -166,14 +175,18 @@ class Choice:
         is_odd = is_sorted | groups | (differs & (dwarfs | is_crowded))
         is_odd &= [not MEASURE_NAME.fullmatch(name) for name in self.used_names]
         like_ids = counts | (is_whole & is_odd & (n >= SORTED_ROWS))
+        # R's name for row numbers that it wrote and read back; unless it is a coordinate.
+        is_from_r = self.used_names[0] in ("X", "X.1") and "Y" not in self.names
+        like_ids |= is_whole & differs & (np.arange(len(spread)) < (is_from_r and n > COUNTED_ROWS))
         like_ids &= 2 * like_ids.sum() <= len(like_ids)  # or else the data is like that
         flags = is_whole, like_ids, like_ids & counts & from_one
         whole, suspects, numbering = (set(np.flatnonzero(flag)) for flag in flags)
         used, doubtful = [], []
         for at, (j, name) in enumerate(zip(self.used, self.used_names, strict=True)):
             is_id = (at in whole and ID_NAME.fullmatch(name)) or ASIDE_NAME.fullmatch(name)
+            is_time = CLOCK_NAME.fullmatch(name) and _is_unix_time(sample[:, at])
             is_partition = name in partitions and not steps[:, at].any()
-            if not (is_id or is_partition or j in empty or at in numbering):
+            if not (is_id or is_time or is_partition or j in empty or at in numbering):
                 used.append(j)
                 is_like_id = at in suspects or (at in whole and LIKE_ID_NAME.fullmatch(name))
                 doubtful += [name] if is_like_id else []
@@ -182,6 +195,11 @@ class Choice:
                 f"column {listed(doubtful)} of {self.path} may be an id or a feature; {EVERY}"
             )
         return replace(self, used=used)
+
+
+def _is_unix_time(values: Floats) -> bool:
+    """From 2001 to 2049, in seconds or any thousandth of them."""
+    return any(((values > unit) & (values < 2.5 * unit)).all() for unit in (1e9, 1e12, 1e15, 1e18))
 
 
 def _unread(path: Location, names: Sequence[str]) -> BadFile:

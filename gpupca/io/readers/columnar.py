@@ -30,6 +30,7 @@ class Columnar(NamedTuple):
     picked: Callable[[Sequence[str], int, HostArray], Iterator[Any]] | None = None
     # As `parts`, for one column of vectors of some width, if those can be read more quickly.
     vectors: Callable[[Sequence[str], int, int], Iterable[Iterator[Any]]] | None = None
+    labelled: set[int] | None = None  # as `Dialect.labelled`, if a pass reads all its text anyway
 
     def batches(self, names: Sequence[str], size: int) -> Iterator[Any]:
         return itertools.chain.from_iterable(self.parts(names, size))
@@ -152,12 +153,15 @@ def shard(
         labels = [j for j in texts if arrow_types.is_text(types[j]) and j not in choice.used]
         totals.check(path, labelled(labels), is_anywhere)
 
+    def is_due(rows: int) -> bool:
+        is_small = request.is_last and rows * len(fields) <= totals.SMALL_VALUES
+        return is_small if file.labelled is None else bool(file.labelled)
+
     def parts() -> Iterable[Iterator[HostArray]]:
         own, quicker = fields_at(wanted), choice.is_vector and file.vectors
         runs = quicker(own, size, d) if quicker else file.parts(own, size)
         found = (table.rows(numbered(run, wanted), d, dtype) for run in runs)
-        small = request.is_last * totals.SMALL_VALUES // len(fields)
-        return found if choice.is_vector else totals.watched(list(found), check_totals, small)
+        return found if choice.is_vector else totals.watched(list(found), check_totals, is_due)
 
     kept = pa.schema(file.schema.field(j).with_name(names[j]) for j in choice.kept)
     taken = {*choice.used_names, *kept.names, *request.ignore}

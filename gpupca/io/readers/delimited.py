@@ -61,7 +61,7 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
                 f"{either!r} in {path} may be a fraction or thousands; {cells.SAY_THE_MARK}"
             )
     is_padded = separator == " " and any(map(_PADDED.fullmatch, lines[skip:]))
-    dialect = text_cells.Dialect(path, request, separator, is_padded, skip, kinds, given)
+    dialect = text_cells.Dialect(path, request, separator, is_padded, skip, kinds, given, set())
     for record in records:
         if record.lines.start < skip and any(map(dialect.holds_rows, record.cells)):
             raise dialect.stray_quote("the heading")
@@ -72,7 +72,7 @@ def read(path: Location, key: str | None, request: Request) -> Shard:
     # All are text, since a kept 007 may not be the number 7. Names may repeat, so fields have none.
     head = pa.record_batch(list(map(pa.array, zip(*sample, strict=True))), dialect.fields)
     names = [name or f"column {j + 1}" for j, name in enumerate(given or [""] * width)]
-    file = columnar.Columnar(head.schema, None, parts)
+    file = columnar.Columnar(head.schema, None, parts, labelled=dialect.labelled)
     found = columnar.shard(path, file, key, request, kinds, head, names)
     return found if given else replace(found, names=None)
 

@@ -1,6 +1,5 @@
 """HDF5."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,13 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from gpupca.base.dtypes import FLOAT64, HostArray, is_real, result_dtype
+from gpupca.base.dtypes import FLOAT64, DType, HostArray, is_real, result_dtype
 from gpupca.base.extras import h5py
-from gpupca.base.ranges import ceil_div, slices
+from gpupca.base.ranges import slices
 from gpupca.inputs import stored
 from gpupca.io.paths import Location, local
 from gpupca.io.readers.hdf5_layout import filters_of, parts_of
-from gpupca.io.readers.shard import DECODED_VALUES, BadFile, Shard, check_array, listed, pick
+from gpupca.io.readers.shard import (
+    DECODED_VALUES,
+    BadFile,
+    Shard,
+    check_array,
+    listed,
+    pick,
+    preallocated,
+)
 
 # By which netCDF and its kin store a mask.
 MISSING_MARKS = ("_FillValue", "missing_value", "FillValue", "fill_value", "nodata")
@@ -39,6 +46,7 @@ def read(path: Location, key: str | None) -> Shard:
         marks = [mark for kind in MISSING_MARKS for mark in np.ravel(data.attrs.get(kind, []))]
         if abs(float(data.fillvalue)) >= LEAST_FILL:
             marks.append(data.fillvalue)
+        low, high = _valid_range(data.attrs, dtype)
         scale, offset = (np.ravel(data.attrs.get(*pair))[0] for pair in UNPACKING.items())
         if not (data.fillvalue in marks or np.isnan(data.fillvalue)):
             check_written(path, data)
@@ -50,6 +58,8 @@ def read(path: Location, key: str | None) -> Shard:
 
     def marked(block: HostArray) -> HostArray:
         is_missing = np.isin(block, marks) if marks else np.False_
+        if (low, high) != (-np.inf, np.inf):
+            is_missing = is_missing | (block < low) | (block > high)
         if is_packed:
             block = block * np.float64(scale) + offset
         if is_missing.any():
@@ -64,7 +74,18 @@ def read(path: Location, key: str | None) -> Shard:
             yield from (marked(data[numbers[s]]) for s in slices(len(numbers), DECODED_VALUES // d))
 
     chosen = f"data set {listed([name])}"
-    return Shard(n, d, dtype, parts, pick=picked if can_pick else None, chosen=chosen)
+    shard = Shard(n, d, dtype, parts, pick=picked if can_pick else None, chosen=chosen)
+    return preallocated(path, shard)
+
+
+def _valid_range(attributes: Any, dtype: DType) -> tuple[Any, Any]:
+    """netCDF takes any other value for missing. One in another type may be in other units."""
+    low, high = (attributes.get(*pair) for pair in (("valid_min", -np.inf), ("valid_max", np.inf)))
+    given = np.ravel(attributes.get("valid_range", []))
+    low, high = given if len(given) == 2 else (np.ravel(low)[0], np.ravel(high)[0])
+    is_packed = any(name in attributes for name in UNPACKING)
+    kinds = "iu" if is_packed and dtype.kind != "f" else "iuf"
+    return low if low.dtype.kind in kinds else -np.inf, high if high.dtype.kind in kinds else np.inf
 
 
 def is_table(item: Any) -> bool:
@@ -94,14 +115,7 @@ def candidates(
 
 
 def check_written(path: Location, data: Any) -> None:
-    """HDF5 gives its fill value for the rest, as when a writer died."""
-    if data.is_virtual:
-        is_whole = sum(s.vspace.get_select_npoints() for s in data.virtual_sources()) >= data.size
-    elif data.chunks:
-        is_whole = data.id.get_num_chunks() >= math.prod(map(ceil_div, data.shape, data.chunks))
-    else:
-        is_whole = data.id.get_storage_size() or not data.size
-    if not is_whole:
+    if stored.is_unwritten(data):
         raise BadFile(
             f"parts of {data.name!r} in {path} were never written; write them or resize it, or if "
             f"they are missing values, set its _FillValue to {data.fillvalue}"

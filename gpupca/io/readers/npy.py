@@ -23,6 +23,7 @@ from gpupca.io.readers.shard import (
     listed,
     mapped,
     pick,
+    preallocated,
 )
 
 SPARSE_MEMBERS = {"format.npy", "shape.npy", "data.npy"}
@@ -35,7 +36,7 @@ def read_npy(path: Location, key: str | None) -> Shard:
     n, d = check_array(path, shape, dtype)
     check_length(path, size_of(path) - start, n, d * dtype.itemsize)
     read = partial(mapped, path, start, (n, d), dtype, "F" if by_column else "C")
-    return Shard(n, d, dtype, lambda: [read()])
+    return preallocated(path, Shard(n, d, dtype, lambda: [read()]))
 
 
 def read_npz(path: Location, key: str | None) -> Shard:

@@ -1,7 +1,7 @@
 """What every reader gives, and the pieces that they share."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Literal
 
@@ -16,6 +16,7 @@ from gpupca.io.remote import Remote
 MAX_COLUMNS = 1 << 24
 MAPPED_VALUES = 1 << 25  # in a batch that is a window on the file
 DECODED_VALUES = 1 << 22  # in a batch that has to be built
+END_ROWS, END_VALUES = 16, 32  # so many zeros are no accident
 
 
 class BadFile(ValueError):
@@ -82,6 +83,29 @@ def check_length(path: Location, found: int, rows: int, row_bytes: int) -> None:
         )
     if extra := found - rows * row_bytes:
         raise BadFile(f"{path} has {extra:,} bytes beyond the {rows:,} rows that its header claims")
+
+
+def preallocated(path: Location, shard: Shard) -> Shard:
+    """For formats that are sized first, and give zeros where they were never filled."""
+
+    def checked(blocks: Iterator[HostArray]) -> Iterator[HostArray]:
+        last = np.ones((1, 1))
+        for block in blocks:
+            yield block
+            last = block[-END_ROWS:].copy()
+        if len(last) > 2 and last.size >= END_VALUES and not last.any():
+            first = next(next(iter(shard.parts())))[:END_ROWS]
+            if first.any(axis=1).all() and np.mean(first != 0) > 0.25:  # so it is not by chance
+                raise BadFile(
+                    f"{path} ends in rows of zeros, as when its writer stopped early; cut them "
+                    "off, or if they are meant, pass the array itself or save it as safetensors"
+                )
+
+    def parts() -> list[Iterator[HostArray]]:
+        own = list(shard.parts())
+        return [*own[:-1], *map(checked, own[-1:])]
+
+    return replace(shard, parts=parts)
 
 
 def mapped(

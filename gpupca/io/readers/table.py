@@ -39,7 +39,7 @@ class Table:
             )
         lengths = pc.list_value_length(lists).drop_null()
         width = int(pc.mode(lengths)[0]["mode"].as_py()) if len(lengths) else 0
-        if width <= self.choice.displaces_numbers:  # such as tags, or "[1]" for a reference
+        if width < self.choice.shortest:  # such as tags, or "[1]" for a reference
             raise BadFile(
                 f"the lists in {self.choice.described()} of {self.choice.path} start with {width} "
                 "value(s) each, so are hardly its vectors; name the columns with --key (key=)"

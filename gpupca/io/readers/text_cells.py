@@ -27,6 +27,7 @@ class Dialect(NamedTuple):
     skip: int  # lines above the data
     kinds: list[cells.Kind]
     names: list[str]  # none without a header
+    labelled: set[int]  # the columns in which a pass has met a label like that of a total
 
     @property
     def fields(self) -> list[str]:
@@ -37,6 +38,7 @@ class Dialect(NamedTuple):
         it what a spreadsheet leaves."""
         texts = [j for j, kind in enumerate(self.kinds) if kind not in ("number", "vector")]
         count, last, labels = 0, 0, []
+        may_add_up = "vector" not in self.kinds and "number" in self.kinds
         held: list[Any] = []
         for batch in self._rows():
             self._check_no_header(batch, count)
@@ -45,13 +47,15 @@ class Dialect(NamedTuple):
                 for row in pc.indices_nonzero(spans_lines).to_pylist():
                     if self.holds_rows(batch[j][row].as_py()):
                         raise self.stray_quote(f"row {count + row:,}")
+                if may_add_up and totals.are_labelled(batch[j]).any():
+                    self.labelled.add(j)
             if end := _filled_length(batch):
                 yield from (*held, batch[:end])
                 held, last = [], count + end - 1
-                labels = [batch[j][end - 1].as_py() for j in (0, -1, *texts)]
+                labels = [batch[j][:end] for j in (0, -1, *texts)]
             held.append(batch[end:])
             count += len(batch)
-        if "vector" not in self.kinds and "number" in self.kinds:
+        if may_add_up:
             totals.check_last(self.path, last, labels)
         if any(held) and not (self.request.is_last or self.request.bad_as_nan):
             raise BadFile(

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpupca.base.dtypes import FLOAT64, Floats, HostArray
-from gpupca.base.extras import pc
+from gpupca.base.extras import pa, pc
 from gpupca.io.paths import Location
 from gpupca.io.readers.shard import BadFile
 
 _LAST = re.compile(
-    r"((?i:(grand )?totals?|sum|average|mean|median|std|stdev)|All):?"
-)  # the last is pandas'
+    r"((?i:(grand )?totals?|sum|average|mean|median|std|stdev)|All|max|min):?"
+)  # the last three are pandas'
 _ANYWHERE = (
     r"(?i)^\s*((grand |sub-?)?totals?\b|sum:?\s*$)|\b(sub-?)?totals?:?\s*$"
     r"|(summe|gesamt|ergebnis|totale|totaal|somme|suma|razem|[合小総总][計计]|итого?|всего):?\s*$"
 )
 CHECKED_COLUMNS = 8
-FIRST_ROWS, LAST_ROWS = 2048, 4
+FIRST_ROWS, LAST_ROWS = 2048, 8
 SMALL_VALUES = 1 << 16  # so few cost little to read again
 ROUNDED, EXACT = 2e-3, 1e-6
 ROLLED_UP = np.arange(2, 9)[:, None]  # how often a ROLLUP or CUBE counts each row
@@ -40,10 +40,12 @@ class _Glimpse(NamedTuple):
 
 
 def watched(
-    parts: Sequence[Iterator[HostArray]], check: Callable[[bool], None], small: int
+    parts: Sequence[Iterator[HostArray]],
+    check: Callable[[bool], None],
+    is_due: Callable[[int], bool],
 ) -> list[Iterator[HostArray]]:
-    """The part that ends last calls `check(is_anywhere)`, if there may be totals. In at most
-    `small` rows, there always may."""
+    """The part that ends last calls `check(is_anywhere)`, if there may be totals, or if that
+    `is_due` for so many rows."""
     seen: list[list[_Glimpse]] = [[] for _ in parts]
     has_ended = [False] * len(parts)
 
@@ -53,19 +55,28 @@ def watched(
             yield block
         has_ended[at] = True
         if blocks := all(has_ended) and list(itertools.chain(*seen)):
-            is_early, is_anywhere = _signs(blocks, small)
+            is_early, is_anywhere = _signs(blocks)
+            is_anywhere |= is_due(sum(block.rows for block in blocks))
             if is_early or is_anywhere:
                 check(is_anywhere)
 
     return list(map(part, range(len(parts))))
 
 
-def check_last(path: Location, row: int, labels: Iterable[str | None]) -> None:
-    """There a label is enough, and the way out is easy."""
-    if any(_LAST.fullmatch((label or "").strip()) for label in labels):
-        raise BadFile(
-            f"row {row:,} of {path} is labelled as a total; delete it, or if it is data, move it up"
-        )
+def are_labelled(column: Any) -> HostArray:
+    return np.asarray(pc.match_substring_regex(column, _ANYWHERE).to_numpy(False))
+
+
+def check_last(path: Location, row: int, columns: Iterable[Any]) -> None:
+    """Given the text of the last rows. There a label is enough, unless it is a category."""
+    for column in columns:
+        if _LAST.fullmatch((label := column[-1].as_py() or "").strip()):
+            same = pc.equal(column, label).fill_null(False).to_numpy(False)[:-1]
+            if not ((same[1:] & same[:-1]).any() or 4 * same.sum() > len(column)):
+                raise BadFile(
+                    f"row {row:,} of {path} is labelled as a total; delete it, or if it is data, "
+                    "move it up"
+                )
 
 
 @np.errstate(all="ignore")
@@ -75,14 +86,17 @@ def check(
     """Given blocks of numbers with their columns of text. A label may be a name, so its row is a
     total only if it sums those above, below or all around. So is a row that dwarfs the others."""
     suspects: dict[int, Floats] = {}
+    before: list[list[Any]] = []
     count, runs, lengths, tops = 0, [np.zeros(1)], [0], []
     for block, labels in batches:
         if count >= FIRST_ROWS and not (is_anywhere or suspects):
             return
         values, is_named, is_blank = _finite(block), *np.zeros((2, len(block)), bool)
-        for column in labels:
-            column = column.cast("large_string").fill_null("")
-            is_named |= pc.match_substring_regex(column, _ANYWHERE).to_numpy(False)
+        texts = [column.cast("large_string").fill_null("") for column in labels]
+        ends = [pa.chunked_array(own).combine_chunks() for own in zip(*before, texts, strict=True)]
+        before = [texts]
+        for column in texts:
+            is_named |= are_labelled(column)
             is_blank |= pc.equal(column, "").to_numpy(False)
         for start, stop in itertools.pairwise([-1, *np.flatnonzero(is_named), len(values)]):
             runs[-1] = runs[-1] + values[start + 1 : stop].sum(axis=0)
@@ -94,7 +108,7 @@ def check(
         largest = np.argpartition(np.abs(values), -min(2, len(values)), axis=0)[-2:]
         tops += [(count + at, values[at].copy(), is_blank[at]) for at in np.unique(largest)]
         count += len(values)
-    check_last(path, count - 1, [column[-1].as_py() for column in labels])
+    check_last(path, count - 1, ends)
 
     whole = sum(runs, np.zeros(1))
     for at, (row, own) in enumerate(suspects.items()):
@@ -126,24 +140,27 @@ def _glimpse(block: HostArray, is_first: bool) -> _Glimpse:
 
 
 @np.errstate(all="ignore")
-def _signs(blocks: list[_Glimpse], small: int) -> tuple[bool, bool]:
+def _signs(blocks: list[_Glimpse]) -> tuple[bool, bool]:
     """Whether there may be a total among the first rows, and whether elsewhere."""
     first, peaks = blocks[0].first, np.array([block.peak for block in blocks])
     assert first is not None
     count, whole = sum(block.rows for block in blocks), sum(block.total for block in blocks)
     peak = np.take_along_axis(peaks, np.abs(peaks).argmax(axis=0)[None], 0)[0]
     last = np.concatenate([block.last for block in blocks[-LAST_ROWS:]])[::-1][:LAST_ROWS]
-    above = whole - last.cumsum(axis=0)
+    above, counts = whole - last.cumsum(axis=0), count - 1 - np.arange(len(last))[:, None]
     # The first subtotal sums the first rows. If it is not among them, it dwarfs them.
     leading = first.cumsum(axis=0)[1:] / 2
     is_early = _agree(first[1:], leading) or _agree(first[0], leading) or _agree(first, whole / 2)
-    return is_early, (
-        count <= small
-        or _agree(peak, whole / 2)
-        or _agree(ROLLED_UP * peak, whole, EXACT)
-        or _agree(last, above)
-        or _agree(last, above / (count - 1 - np.arange(len(last)))[:, None])
-        or _mostly(np.abs(peak) / 100 > np.abs(first[1:]).max(axis=0, initial=0))
+    is_early |= _mostly(np.abs(first) > 4 * np.abs(first).mean(axis=0))
+    return (
+        is_early,
+        (
+            _agree(peak, whole / 2)
+            or _agree(ROLLED_UP * peak, whole, EXACT)
+            or _agree(last.reshape(-1, 1), above.reshape(-1, 1))  # in any one column
+            or any(_agree(last, statistic) for statistic in (above / counts, counts))
+            or _mostly(np.abs(peak) / 100 > np.abs(first[1:]).max(axis=0, initial=0))
+        ),
     )
 
 

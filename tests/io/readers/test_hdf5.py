@@ -59,6 +59,40 @@ def test_netcdfs_packing_and_its_default_fill(tmp_path, X):
         gpupca.PCA().fit(gpupca.open(tmp_path / "a.h5", "filled"))
 
 
+@pytest.mark.parametrize(
+    ("attributes", "missing"),
+    [
+        ({"valid_range": np.int16([0, 100])}, [0, 3]),
+        ({"valid_min": 0}, [0]),
+        ({"valid_max": [100], "scale_factor": 0.5}, [3]),
+        ({"valid_range": [0.0, 50.0], "scale_factor": 0.5}, []),
+        ({"valid_range": "0 to 100"}, []),
+    ],
+)
+def test_values_outside_the_valid_range_are_missing(tmp_path, attributes, missing):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.int16([[-1, 0], [100, 32767]])).attrs.update(attributes)
+    assert np.flatnonzero(np.isnan(read(tmp_path / "a.h5"))).tolist() == missing
+
+
+@pytest.mark.parametrize("chunks", [None, (50, 12)])
+def test_rows_that_a_writer_never_reached_are_refused(tmp_path, X, chunks):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", X.shape, X.dtype, chunks=chunks)[:300] = X[:300]
+        if chunks:
+            with pytest.raises(ValueError, match="never written"):
+                gpupca.PCA().fit(file["x"])
+    np.lib.format.open_memmap(tmp_path / "a.npy", "w+", X.dtype, X.shape)[:300] = X[:300]
+    for name in ("a.h5", "a.npy"):
+        with pytest.raises(ValueError, match=r"never written|ends in rows of zeros"):
+            read(tmp_path / name)
+
+
+def test_sparse_rows_may_end_in_zeros(tmp_path, X):
+    np.save(tmp_path / "a.npy", rows := np.r_[X * (X > 1.5), 0 * X])
+    np.testing.assert_array_equal(read(tmp_path / "a.npy"), rows)
+
+
 def test_a_virtual_data_set_needs_all_its_sources(tmp_path, X):
     layout = h5py.VirtualLayout(X.shape, X.dtype)
     layout[:] = h5py.VirtualSource("part.h5", "x", X.shape)

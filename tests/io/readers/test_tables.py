@@ -14,6 +14,7 @@ from tests.io.readers.test_readers import read
 from tests.support.files import write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*columns left out")
+NAMED_AS_IDS = [(name, 0) for name in ("patient_no", "InvoiceNo", "customer_key", "subject", "MRN")]
 SPARK = pa.struct(
     {
         "type": pa.int8(),
@@ -123,6 +124,11 @@ def test_a_key_of_another_type_is_named(save, X):
         ("thyroid", np.arange(30) % 7, "used"),
         ("lipid", np.arange(30) % 7, "used"),
         ("Id", np.arange(30) / 7, "used"),
+        ("ts", 1.7e9 + np.arange(30) ** 2 / 4, "left out"),
+        ("epoch_ms", 1.7e12 + np.arange(30) % 7 / 4, "left out"),
+        ("reaction_time", np.arange(30) / 7, "used"),
+        ("atomic_number", np.arange(30) % 7, "used"),
+        ("amino", np.arange(30) % 7, "used"),
         ("heat_index", np.arange(30) % 7, "used"),
     ],
 )
@@ -143,13 +149,35 @@ def test_an_id_is_no_feature(tmp_path, X, suffix, name, values, outcome):
 
 
 @pytest.mark.parametrize(
-    ("name", "step"), [("SEQN", 9001), ("USERID", 5), ("patientid", 0), ("id_x", 0)]
+    ("name", "step"), [("SEQN", 9001), ("USERID", 5), ("patientid", 0), ("id_x", 0), *NAMED_AS_IDS]
 )
 def test_an_id_beside_whole_numbers_is_refused(tmp_path, rng, name, step):
     frame = pd.DataFrame(rng.integers(1, 6, (200, 5))).add_prefix("answer")
     frame.assign(**{name: rng.permutation(200) * step}).to_csv(tmp_path / "a.csv", index=False)
     with pytest.raises(ValueError, match=f"column '{name}' of .* may be an id"):
         gpupca.open(tmp_path / "a.csv")
+
+
+def test_the_row_numbers_that_r_read_back_are_refused_but_a_coordinate_is_not(tmp_path, rng, X):
+    frame = pd.DataFrame(np.c_[rng.permutation(150)[:30], X], columns=[*"Xabcd"])
+    frame.to_csv(path := tmp_path / "a.csv", index=False)
+    with pytest.raises(ValueError, match=r"column 'X' of .* may be an id"):
+        gpupca.open(path)
+    frame.rename(columns={"a": "Y"}).to_csv(path, index=False)
+    assert gpupca.open(path).shape[1] == 5
+
+
+def test_a_short_list_does_not_displace_the_features(save, X):
+    columns = {"id": range(30), "a": X[:, 0], "b": X[:, 1]}
+    with pytest.raises(ValueError, match="hardly its vectors"):
+        gpupca.open(save(**columns, box=X.tolist()))
+    np.testing.assert_array_equal(read(save(**columns, box=X.tolist()), "box"), X)
+    np.testing.assert_array_equal(read(save(**columns, embedding=X.tolist())), X)
+
+
+def test_numbers_with_their_errors_are_not_dropped_as_text(save, X):
+    with pytest.raises(ValueError, match="not a plain number"):
+        read(save(a=X[:, 0], b=[f"{value:.2f} ± 0.1" for value in X[:, 1]]))
 
 
 def test_among_many_counts_only_a_true_id_is_left_out(tmp_path, rng):

@@ -87,6 +87,30 @@ def test_last_rows_of_statistics(count, rng):
         count(pd.concat([rows, below.reset_index()]))
 
 
+def test_a_description_below_the_rows(count, rng):
+    rows = sales(rng)
+    with pytest.raises(ValueError, match=r"row 67 of .* is labelled as a total"):
+        count(pd.concat([rows, rows.describe().rename_axis("name").reset_index()]))
+
+
+def test_subtotals_whose_first_group_is_cut(count, rng):
+    groups = sales(rng).groupby("name")
+    parts = [part for _, own in groups for part in (own, total_of(own, "Subtotal"))]
+    with pytest.raises(ValueError, match=r"row 38 of .* is a total of other rows"):
+        count(pd.concat(parts)[3:])
+
+
+def test_a_last_total_of_one_column_among_rates(count, rng):
+    rows = sales(rng)
+    with pytest.raises(ValueError, match=r"row 60 of .* is labelled as a total"):
+        count(pd.concat([rows, total_of(rows, "Total").assign(b=0.5)]))
+
+
+def test_a_category_that_sounds_like_a_mean_is_read(count, rng):
+    assert count(sales(rng).assign(name=["Good", "Average"] * 30)) == 60
+    assert count(sales(rng).assign(name=["Good"] * 55 + ["Average"] * 5)) == 60
+
+
 def test_what_only_resembles_a_total_is_read(count, rng):
     rows = sales(rng)
     rows.loc[30, "name"] = "Colgate Total"
