@@ -126,6 +126,15 @@ def faint_variances():
         np.testing.assert_allclose(PCA().fit_moments(moments).explained_variance_, expected, 1e-3)
 
 
+def fill_values_beside_a_total():
+    rows = np.random.default_rng(0).standard_normal((600, 7))
+    rows[100, :2] = 1e9
+    rows = np.c_[rows, rows[:, 5] + rows[:, 6]].astype(np.float32)
+    moments = Moments().update(torch.from_numpy(rows[rank::world]).to(X.device)).across_ranks()
+    scores = PCA(whiten=True).fit_moments(moments).transform(rows)
+    np.testing.assert_allclose(scores.var(axis=0), [1] * 7 + [0], atol=0.01)
+
+
 def small_float32_variances():
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((1800, 16)) * np.append(np.ones(15), 1e-4)
@@ -150,5 +159,6 @@ if __name__ == "__main__":
     groups()
     moments_of_activations()
     faint_variances()
+    fill_values_beside_a_total()
     small_float32_variances()
     dist.destroy_process_group()
