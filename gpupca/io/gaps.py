@@ -19,6 +19,10 @@ _SHARD = re.compile(r".*(part|shard|chunk|batch|rank|worker)[-_.]?", re.IGNORECA
 _COUNTS = re.compile(r".*\0\.[a-z][^/]*|.*/\0+/.*")
 _APART = re.compile(r"(19|20)\d\d[-/_](\d\d?[-/_]\0\0(?!\0)|(\d\d?/)*\0+/)|\0-[\da-f]{8}-")
 _IS_NARROWED = re.compile(r"[\[?]|\d\*")  # a glob that picks some shards on purpose
+_OFFSET = re.compile(
+    rf"{_SHARD.pattern}|.*(emb(edding)?|vec(tor)?|row|offset|start)s?[-_.]?", re.IGNORECASE
+)
+_END = re.compile(r"([-_]|[-_]?to[-_]?)\d\d+\.[a-z]")
 _DATE = re.compile(
     r"(?<!\d)((?:19|20)\d\d)"
     r"(?:([-_/]?)(\d\d)(?:\2(\d\d))?|/month=(\d\d?)(?:/day=(\d\d?))?|/(\d\d?)/(\d\d?))(?!\d)"
@@ -75,7 +79,9 @@ def _check_offsets(given: Location, names: Sequence[tuple[str, int]]) -> None:
     series: dict[str, set[int]] = defaultdict(set)
     for name, start in names:
         for number in _NUMBER.finditer(name, start):
-            series[name[: number.start()]].add(int(number[1]))
+            prefix, rest = name[: number.start()], name[number.end() :]
+            if _OFFSET.fullmatch(prefix) or _END.match(rest):  # and so no dose or hour
+                series[prefix].add(int(number[1]))
     for offsets in series.values():
         if 0 in offsets and (step := math.gcd(*offsets)) >= LEAST_STEP:
             count = max(offsets) // step + 1

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpupca.io import gaps, marks, tables
 from gpupca.io.index_files import is_index_file
-from gpupca.io.paths import Location, PathLike, common_folders, located, version_of
+from gpupca.io.paths import Location, PathLike, common_folders, located, size_of, version_of
 from gpupca.io.readers import ENDINGS, FORMATS
 from gpupca.io.readers.shard import ending, listed
 from gpupca.io.remote import Remote
@@ -75,7 +75,8 @@ def check_distinct(files: Sequence[Location]) -> None:
                     f"{files[first]} and {file} are the same file, so its rows would count "
                     "twice; pass it once"
                 )
-    named = {str(file): file for file in files if isinstance(file, Path)}
+    common = common_folders(files)
+    named = {"/".join(file.parts[common:]): file for file in files if isinstance(file, Path)}
     for name, file in named.items():
         source = named.get(_COPY.sub("", name), file)
         if source is not file and filecmp.cmp(source, file, shallow=False):
@@ -176,7 +177,7 @@ def _check_one_split(given: Location, files: Sequence[Location]) -> None:
             f"'{file.parent / pattern}', or for several, a glob for each"
         )
     joined = [file for file in files if _JOINED.fullmatch(file.name)]
-    if len(joined) == 1 and len(files) > 2:
+    if len(joined) == 1 and len(files) > 2 and 2.5 * size_of(joined[0]) > sum(map(size_of, files)):
         raise ValueError(
             f"{given} has {joined[0]}, which may hold the other files' rows again; pass the files "
             "that are meant"

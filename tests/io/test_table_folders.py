@@ -157,8 +157,10 @@ def test_hives_partitions_can_be_kept():
             [f"emb_{n}_{n + 30}" for n in (0, 30, 90, 120)],
             "lacks 1 of 5 shards, such as that at 60",
         ),
-        ([f"step_{n}" for n in (0, 100, 200, 500, 1000)], None),
-        (["emb_0", "emb_1", "emb_all"], "emb_all.npy, which may hold the other files' rows"),
+        ([f"emb_{n}" for n in (0, 1000, 3000, 4000)], "such as that at 2000"),
+        ([f"dose_{n}" for n in (0, 10, 20, 30, 50)], None),
+        (["AAPL", "ALL", "MSFT"], None),
+        (["x_old/a", "x_old/a (1)"], "is a copy of"),
         (["a", "a (1)"], r"a \(1\).npy is a copy of"),
         (["a", "a - Copy"], "is a copy of"),
         (["a", "backup/a"], "is a copy of"),
@@ -199,6 +201,14 @@ def test_splits_and_gaps(names, message):
             assert len(gpupca.open(str(error.value).split("'")[-2]).paths) == len(names)
     np.save(f"d/{names[-1]}.npy", -X)  # and so no copy
     assert len(gpupca.open([f"d/{name}.npy" for name in names]).paths) == len(names)
+
+
+def test_shards_beside_their_concatenation_are_refused():
+    Path("d").mkdir()
+    for name, rows in {"0": X[:30], "1": X[30:], "emb_all": X}.items():
+        np.save(f"d/{name}.npy", rows)
+    with pytest.raises(ValueError, match=r"emb_all\.npy, which may hold the other files' rows"):
+        gpupca.open("d")
 
 
 @pytest.mark.parametrize("given", ["d", "d/*/*.npy"])

@@ -19,16 +19,17 @@ ID_NAME = re.compile(
 LIKE_ID_NAME = re.compile(
     r"(?i)(?!.*(acid|brid|grid|lipid|paid|quid|roid|valid)$)([a-z]{4,}|doc|img|obj)id"
     r"|id[-_ .].*|(zip|post)_?code|zip|fips|sku|mrn|account|customer|participant|patient|subject"
-    r"|user|(?!atomic|mass|copy).*[a-z]([-_ .]|(?-i:(?=[A-Z][a-z])))(no|nr|number|key|code)"
+    r"|user|(account|card|case|customer|employee|invoice|item|order|patient|phone|product|record"
+    r"|sample|serial|store|student|subject|ticket|user)[-_ .]?(no|nr|num|number|key|code)"
 )
 MEASURE_NAME = re.compile(
     r"(.*[-_ .]|.*[a-z](?=[A-Z]))?(?i:age|amount|area|bytes|cases|cost|count|distance|duration|gdp"
-    r"|income|length|mileage|pop|population|price|revenue|salary|sales|size|steps|total|value"
+    r"|income|length|mileage|population|price|revenue|salary|sales|size|steps|total|value"
     r"|views|volume|weight)"
     r"([-_ .(].*)?"
 )
 ASIDE_NAME = re.compile(r"(?i)(.*[-_ .])?(?<!to[-_ ])(date|timestamp)|label|target")
-CLOCK_NAME = re.compile(r"(?i)(.*[-_ .])?(t|ts|(date)?time|epoch|unix|(cre|upd)ated)([-_ .].*)?")
+CLOCK_NAME = re.compile(r"(?i)(.*[-_ .])?(ts|(date)?time|epoch|unix|(cre|upd)ated)([-_ .].*)?")
 VECTOR_NAME = re.compile(r"(.*[_ .])?(emb|embeddings?|vec|vectors?|feats?|features)", re.IGNORECASE)
 COUNTED_ROWS, SORTED_ROWS = 8, 12  # too many to count up, or to be in order, by chance
 SHORT_LIST = 4  # values, as in a box or a point
@@ -186,10 +187,10 @@ class Choice:
             is_id = (at in whole and ID_NAME.fullmatch(name)) or ASIDE_NAME.fullmatch(name)
             is_time = CLOCK_NAME.fullmatch(name) and _is_unix_time(sample[:, at])
             is_partition = name in partitions and not steps[:, at].any()
-            if not (is_id or is_time or is_partition or j in empty or at in numbering):
+            if not (is_id or is_partition or j in empty or at in numbering):
                 used.append(j)
                 is_like_id = at in suspects or (at in whole and LIKE_ID_NAME.fullmatch(name))
-                doubtful += [name] if is_like_id else []
+                doubtful += [name] if is_like_id or is_time else []
         if doubtful:
             raise BadFile(
                 f"column {listed(doubtful)} of {self.path} may be an id or a feature; {EVERY}"

@@ -79,13 +79,21 @@ def read(path: Location, key: str | None) -> Shard:
 
 
 def _valid_range(attributes: Any, dtype: DType) -> tuple[Any, Any]:
-    """netCDF takes any other value for missing. One in another type may be in other units."""
-    low, high = (attributes.get(*pair) for pair in (("valid_min", -np.inf), ("valid_max", np.inf)))
-    given = np.ravel(attributes.get("valid_range", []))
-    low, high = given if len(given) == 2 else (np.ravel(low)[0], np.ravel(high)[0])
+    """netCDF takes any other value for missing. Of packed data, one that is not in the stored
+    type may be in other units, so is passed over."""
     is_packed = any(name in attributes for name in UNPACKING)
-    kinds = "iu" if is_packed and dtype.kind != "f" else "iuf"
-    return low if low.dtype.kind in kinds else -np.inf, high if high.dtype.kind in kinds else np.inf
+
+    def bounds(name: str, default: list[float]) -> list[Any]:
+        given = np.ravel(attributes.get(name, []))
+        suits = given.dtype == dtype and dtype.kind != "f" if is_packed else is_real(given.dtype)
+        if not suits or len(given) != len(default):
+            return default
+        return list(given.astype(dtype) if dtype.kind == "f" else given)
+
+    low, high = bounds(
+        "valid_range", bounds("valid_min", [-np.inf]) + bounds("valid_max", [np.inf])
+    )
+    return (low, high) if low < high else (-np.inf, np.inf)
 
 
 def is_table(item: Any) -> bool:

@@ -37,7 +37,7 @@ class Dialect(NamedTuple):
         """A row of empty cells is a row, as pandas writes one of NaN. Only after all the data is
         it what a spreadsheet leaves."""
         texts = [j for j, kind in enumerate(self.kinds) if kind not in ("number", "vector")]
-        count, last, labels = 0, 0, []
+        count, last, labels = 0, 0, {}
         may_add_up = "vector" not in self.kinds and "number" in self.kinds
         held: list[Any] = []
         for batch in self._rows():
@@ -52,11 +52,12 @@ class Dialect(NamedTuple):
             if end := _filled_length(batch):
                 yield from (*held, batch[:end])
                 held, last = [], count + end - 1
-                labels = [batch[j][:end] for j in (0, -1, *texts)]
+                labels = {j: batch[j][:end] for j in (0, -1, *texts)}
             held.append(batch[end:])
             count += len(batch)
-        if may_add_up:
-            totals.check_last(self.path, last, labels)
+        for j, column in labels.items() if may_add_up else ():
+            if totals.check_last(self.path, last, column):
+                self.labelled.add(j)
         if any(held) and not (self.request.is_last or self.request.bad_as_nan):
             raise BadFile(
                 f"{self.path} ends in rows of empty cells, which may count among the rows; delete "

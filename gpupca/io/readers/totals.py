@@ -67,16 +67,25 @@ def are_labelled(column: Any) -> HostArray:
     return np.asarray(pc.match_substring_regex(column, _ANYWHERE).to_numpy(False))
 
 
-def check_last(path: Location, row: int, columns: Iterable[Any]) -> None:
-    """Given the text of the last rows. There a label is enough, unless it is a category."""
-    for column in columns:
-        if _LAST.fullmatch((label := column[-1].as_py() or "").strip()):
-            same = pc.equal(column, label).fill_null(False).to_numpy(False)[:-1]
-            if not ((same[1:] & same[:-1]).any() or 4 * same.sum() > len(column)):
-                raise BadFile(
-                    f"row {row:,} of {path} is labelled as a total; delete it, or if it is data, "
-                    "move it up"
-                )
+def check_last(path: Location, row: int, column: Any, values: Floats | None = None) -> bool:
+    """Given the last rows' labels. There one is enough; but one that repeats may be a category,
+    which their `values` settle. Gives whether it was."""
+    if not _LAST.fullmatch((label := column[-1].as_py() or "").strip()):
+        return False
+    labels = column.to_pylist()
+    if labels.count(label) == 1 or (values is not None and _ends_in_a_mean(labels, values)):
+        raise BadFile(
+            f"row {row:,} of {path} is labelled as a total; delete it, or if it is data, move it up"
+        )
+    return True
+
+
+def _ends_in_a_mean(labels: list[str], values: Floats) -> bool:
+    """Of the last run of other rows."""
+    is_other = np.array([not _LAST.fullmatch(label.strip()) for label in labels])
+    stop = np.flatnonzero(is_other).max(initial=-1) + 1
+    run = values[np.flatnonzero(~is_other[:stop]).max(initial=-1) + 1 : stop]
+    return len(run) > 1 and _agree(values[stop:], run.mean(axis=0), 5 * ROUNDED)
 
 
 @np.errstate(all="ignore")
@@ -86,15 +95,14 @@ def check(
     """Given blocks of numbers with their columns of text. A label may be a name, so its row is a
     total only if it sums those above, below or all around. So is a row that dwarfs the others."""
     suspects: dict[int, Floats] = {}
-    before: list[list[Any]] = []
+    ends: list[tuple[Any, ...]] = []
     count, runs, lengths, tops = 0, [np.zeros(1)], [0], []
     for block, labels in batches:
         if count >= FIRST_ROWS and not (is_anywhere or suspects):
             return
         values, is_named, is_blank = _finite(block), *np.zeros((2, len(block)), bool)
         texts = [column.cast("large_string").fill_null("") for column in labels]
-        ends = [pa.chunked_array(own).combine_chunks() for own in zip(*before, texts, strict=True)]
-        before = [texts]
+        ends = [*ends[-1:], (values, *texts)]
         for column in texts:
             is_named |= are_labelled(column)
             is_blank |= pc.equal(column, "").to_numpy(False)
@@ -108,7 +116,9 @@ def check(
         largest = np.argpartition(np.abs(values), -min(2, len(values)), axis=0)[-2:]
         tops += [(count + at, values[at].copy(), is_blank[at]) for at in np.unique(largest)]
         count += len(values)
-    check_last(path, count - 1, ends)
+    blocks, *columns = zip(*ends, strict=True)
+    for column in columns:
+        check_last(path, count - 1, pa.concat_arrays(column), np.concatenate(blocks))
 
     whole = sum(runs, np.zeros(1))
     for at, (row, own) in enumerate(suspects.items()):
@@ -121,8 +131,9 @@ def check(
     # Small counts often add up by chance, and so may one column.
     is_telling = _mostly((own % 1 > 0) | (np.abs(own) > 20)) and (len(own) > 1 or row == count - 1)
     if count > 4 and is_telling and row not in suspects:
+        dwarfs = _mostly((times > 1.5) & (times != 2))  # a doubling series adds up by itself
         is_rolled_up = lacks_label and _mostly(times > 1) and _agree(ROLLED_UP * own, whole, EXACT)
-        if is_rolled_up or (_mostly(times > 1.5) and _agree(own, whole - own)):
+        if is_rolled_up or (dwarfs and _agree(own, whole - own)):
             raise _total(path, row)
 
 

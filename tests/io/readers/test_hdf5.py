@@ -64,9 +64,12 @@ def test_netcdfs_packing_and_its_default_fill(tmp_path, X):
     [
         ({"valid_range": np.int16([0, 100])}, [0, 3]),
         ({"valid_min": 0}, [0]),
-        ({"valid_max": [100], "scale_factor": 0.5}, [3]),
+        ({"valid_max": np.int16(100), "scale_factor": 0.5}, [3]),
         ({"valid_range": [0.0, 50.0], "scale_factor": 0.5}, []),
-        ({"valid_range": "0 to 100"}, []),
+        ({"valid_range": np.int32([0, 50]), "scale_factor": 0.5}, []),
+        ({"valid_range": np.int8([0, -1])}, []),
+        ({"valid_range": ["0", "100"]}, []),
+        ({"valid_max": [1, 100], "valid_min": h5py.Empty("f4")}, []),
     ],
 )
 def test_values_outside_the_valid_range_are_missing(tmp_path, attributes, missing):

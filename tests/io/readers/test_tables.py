@@ -124,11 +124,9 @@ def test_a_key_of_another_type_is_named(save, X):
         ("thyroid", np.arange(30) % 7, "used"),
         ("lipid", np.arange(30) % 7, "used"),
         ("Id", np.arange(30) / 7, "used"),
-        ("ts", 1.7e9 + np.arange(30) ** 2 / 4, "left out"),
-        ("epoch_ms", 1.7e12 + np.arange(30) % 7 / 4, "left out"),
         ("reaction_time", np.arange(30) / 7, "used"),
         ("atomic_number", np.arange(30) % 7, "used"),
-        ("amino", np.arange(30) % 7, "used"),
+        ("smoking_no", np.arange(30) % 7, "used"),
         ("heat_index", np.arange(30) % 7, "used"),
     ],
 )
@@ -165,6 +163,12 @@ def test_the_row_numbers_that_r_read_back_are_refused_but_a_coordinate_is_not(tm
         gpupca.open(path)
     frame.rename(columns={"a": "Y"}).to_csv(path, index=False)
     assert gpupca.open(path).shape[1] == 5
+
+
+@pytest.mark.parametrize(("name", "start"), [("ts", 1.7e9), ("epoch_ms", 1.7e12)])
+def test_a_unix_time_is_refused(save, X, name, start):
+    with pytest.raises(ValueError, match=f"column '{name}' of .* may be an id"):
+        gpupca.open(save(a=X[:, 0], b=X[:, 1], **{name: start + 1e4 * X[:, 2]}))
 
 
 def test_a_short_list_does_not_displace_the_features(save, X):

@@ -111,6 +111,18 @@ def test_a_category_that_sounds_like_a_mean_is_read(count, rng):
     assert count(sales(rng).assign(name=["Good"] * 55 + ["Average"] * 5)) == 60
 
 
+@pytest.mark.parametrize("size", ["small"], indirect=True)
+def test_a_mean_below_each_pair_of_replicates(count, rng):
+    pairs = [sales(rng, 3)[:2] for _ in range(20)]
+    means = [pair[["a", "b", "rate"]].mean().to_frame().T.assign(name="Mean") for pair in pairs]
+    with pytest.raises(ValueError, match=r"row 59 of .* is labelled as a total"):
+        count(pd.concat([part for both in zip(pairs, means, strict=True) for part in both]))
+
+
+def test_a_doubling_series_is_read(count, rng):
+    assert count(sales(rng, 15).assign(a=2 ** np.arange(5, 20), b=2 ** np.arange(8, 23))) == 15
+
+
 def test_what_only_resembles_a_total_is_read(count, rng):
     rows = sales(rng)
     rows.loc[30, "name"] = "Colgate Total"
