@@ -125,16 +125,21 @@ def check(
         around = [runs[side] for side in (at, at + 1) if lengths[side] > 1]
         if any(_agree(own, total) for total in (whole, *around)):
             raise _total(path, row)
+    top = _largest_total(tops, whole, count) if count > 4 else None
+    if top is not None and top not in suspects:
+        raise _total(path, top)
+
+
+def _largest_total(tops: list[tuple[int, Floats, bool]], whole: Floats, count: int) -> int | None:
+    """Given the largest rows: each one's number, its values, and whether it lacks a label."""
     rows = np.array([own for _, own, _ in tops])
     row, own, lacks_label = tops[at := int(np.bincount(np.abs(rows).argmax(axis=0)).argmax())]
     times = np.abs(own) / np.abs(np.delete(rows, at, axis=0)).max(axis=0, initial=0)
     # Small counts often add up by chance, and so may one column.
     is_telling = _mostly((own % 1 > 0) | (np.abs(own) > 20)) and (len(own) > 1 or row == count - 1)
-    if count > 4 and is_telling and row not in suspects:
-        dwarfs = _mostly((times > 1.5) & (times != 2))  # a doubling series adds up by itself
-        is_rolled_up = lacks_label and _mostly(times > 1) and _agree(ROLLED_UP * own, whole, EXACT)
-        if is_rolled_up or (dwarfs and _agree(own, whole - own)):
-            raise _total(path, row)
+    dwarfs = _mostly((times > 1.5) & (times != 2))  # a doubling series adds up by itself
+    is_rolled_up = lacks_label and _mostly(times > 1) and _agree(ROLLED_UP * own, whole, EXACT)
+    return row if is_telling and (is_rolled_up or (dwarfs and _agree(own, whole - own))) else None
 
 
 def _total(path: Location, row: int) -> BadFile:
@@ -163,16 +168,14 @@ def _signs(blocks: list[_Glimpse]) -> tuple[bool, bool]:
     leading = first.cumsum(axis=0)[1:] / 2
     is_early = _agree(first[1:], leading) or _agree(first[0], leading) or _agree(first, whole / 2)
     is_early |= _mostly(np.abs(first) > 4 * np.abs(first).mean(axis=0))
-    return (
-        is_early,
-        (
-            _agree(peak, whole / 2)
-            or _agree(ROLLED_UP * peak, whole, EXACT)
-            or _agree(last.reshape(-1, 1), above.reshape(-1, 1))  # in any one column
-            or any(_agree(last, statistic) for statistic in (above / counts, counts))
-            or _mostly(np.abs(peak) / 100 > np.abs(first[1:]).max(axis=0, initial=0))
-        ),
+    is_anywhere = (
+        _agree(peak, whole / 2)
+        or _agree(ROLLED_UP * peak, whole, EXACT)
+        or _agree(last.reshape(-1, 1), above.reshape(-1, 1))  # in any one column
+        or any(_agree(last, statistic) for statistic in (above / counts, counts))
+        or _mostly(np.abs(peak) / 100 > np.abs(first[1:]).max(axis=0, initial=0))
     )
+    return is_early, is_anywhere
 
 
 def _agree(own: Floats, total: Any, tolerance: float = ROUNDED) -> bool:
