@@ -115,8 +115,8 @@ class Summary:
         with np.errstate(over="ignore", divide="ignore"):
             # A value is rounded evenly within a step that goes by its power of two.
             sizes = np.abs(self.mean + np.linspace(-1.7, 1.7, 16)[:, None] * spread)
-            steps = 2 * u * np.exp2(np.floor(np.log2(sizes)))
-            steps = np.maximum(steps, LEAST_STEPS.get(self.input_roundoff, 0)) / scale
+            steps = 2 * u * np.exp2(np.floor(np.log2(sizes))) / scale
+            np.maximum(steps, LEAST_STEPS.get(self.input_roundoff, 0) / scale, out=steps)
             stored = np.minimum((steps**2).mean(axis=0) / 12, 1e300) * (spread > 0)
         narrow_share = (min(self.input_roundoff / roundoff(FLOAT32), 1) / self.dwarfing) ** 2
         tau = np.maximum(self.arithmetic_noise, COMPUTED_NOISE * narrow_share)
