@@ -47,6 +47,10 @@ class Sums:
     def mean(self) -> Array:
         return self.anchor + self.offset
 
+    @property
+    def most_dwarfing(self) -> float:
+        return float(np.max(self.dwarfing))
+
     def finite(self, xp: Any) -> Array:
         """A 0-d flag. Any NaN, infinity or negative weight among the rows ends up here."""
         squares = self.scatter if self.scatter.ndim == 1 else self.scatter.diagonal()

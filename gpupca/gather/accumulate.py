@@ -117,7 +117,7 @@ class Accumulator:
             ):
                 noise = max(sums.arithmetic_noise, NARROW_NOISE)
                 self._start_from(replace(sums, arithmetic_noise=noise, sound=0), self._place)
-            elif found.are_none and np.max(sums.dwarfing) > 1:
+            elif found.are_none and sums.most_dwarfing > 1:
                 self._start_from(replace(sums, dwarfing=1.0), self._place)
         # Scores are safe only while each batch is watched.
         is_watched = self.may_wait or self.backend is CPU

@@ -91,9 +91,9 @@ class Probe:
         sizes = np.sqrt((squares / sums.weight + sums.mean**2) @ self.plain**2)
         size = sizes[shows(self.plain)].min(initial=1)
         found = dwarfing_of(size) if size < SHORT or shows(self.axes).any() else 0
-        if (most := np.max(sums.dwarfing)) > 1:  # which among few rows may have been chance
+        if sums.most_dwarfing > 1:  # which among few rows may have been chance
             is_kept = self.has_few_rows or sums.count > len(squares)
-            found = max(found, most if is_kept else 1)
+            found = max(found, sums.most_dwarfing if is_kept else 1)
         return max(found, self._of_points(sums.mean[None], u))
 
     def _of_points(self, points: Floats, u: float) -> float:

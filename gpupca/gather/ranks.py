@@ -112,24 +112,22 @@ def all_reduce(part: Part, group: Group, near: torch.device = HOST) -> Part:
     with place.scope():
         whole = whole.map(lambda array: place.backend.to_device(np.asarray(array)))
         whole = replace(whole, scatter=place.backend.fetch(matrix, ALL))
-        needs_root = facts[:, 2].any()
-        if needs_root or np.max(whole.dwarfing) > 1 or not is_narrow(whole.input_roundoff):
+        if facts[:, 2].any() or whole.most_dwarfing > 1 or not is_narrow(whole.input_roundoff):
             probe, mine = Probe.of(whole, place.backend), part.on_host()
             own = max(probe.may_leak, probe.of_sums(mine) if mine else 0) if probe else 0
             found, is_faint = gather([own, bool(probe and probe.is_faint)], group, near).max(axis=0)
-            needs_root = found and is_faint
-            whole = replace(whole, dwarfing=1.0)
+            whole, needs_root = replace(whole, dwarfing=1.0), found and is_faint
+            on_host = whole.map(place.backend.to_host) if needs_root or found > 1 else whole
             if found > 1:
                 typical = typical_sizes([mine]) if mine and weight else np.full(d, np.inf)
                 is_telling = facts[:, 3] >= min(TELLING_ROWS, facts[:, 3].max())
                 typical = gather(typical, group, near)[is_telling].min(axis=0)
-                sizes = sizes_of(whole.map(place.backend.to_host))
-                whole = replace(whole, dwarfing=by_column(float(found), sizes, typical))
-        if needs_root:
-            root = root_of(mine) if (mine := part.on_host()) else np.empty((0, d))
-            roots = gather(np.pad(root, [(0, d - len(root)), (0, 0)]), group, near)
-            parts = [replace(each, root=root) for each, root in zip(parts, roots, strict=True)]
-            whole = replace(whole, root=joined_root(whole.map(place.backend.to_host), parts))
+                whole = replace(whole, dwarfing=by_column(float(found), sizes_of(on_host), typical))
+            if needs_root:
+                root = root_of(mine) if mine else np.empty((0, d))
+                roots = gather(np.pad(root, [(0, d - len(root)), (0, 0)]), group, near)
+                parts = [replace(each, root=root) for each, root in zip(parts, roots, strict=True)]
+                whole = replace(whole, root=joined_root(on_host, parts))
     return copy.copy(part).adopt(whole, part.columns.names if part.columns else None, place)
 
 

@@ -54,6 +54,7 @@ def expand(paths: Sequence[PathLike], format: str | None = None) -> list[Entry]:
             _check_one_split(path, [entry.path for entry in logged])
             entries += logged
         _check_one_split(path, files)
+        _check_none_joined(path, files)
         if not is_named:
             gaps.check(path, files)
         entries += map(Entry, sorted(files, key=_natural_order))
@@ -176,17 +177,20 @@ def _check_one_split(given: Location, files: Sequence[Location]) -> None:
             f"{given} mixes the splits {listed(sorted(splits))}; for one alone, pass "
             f"'{file.parent / pattern}', or for several, a glob for each"
         )
-    joined = [file for file in files if _JOINED.fullmatch(file.name)]
-    if len(joined) == 1 and len(files) > 2 and 2.5 * size_of(joined[0]) > sum(map(size_of, files)):
-        raise ValueError(
-            f"{given} has {joined[0]}, which may hold the other files' rows again; pass the files "
-            "that are meant"
-        )
     aside = [f for f in files if any(p[0] == "_" and "=" not in p for p in f.parts[common:])]
     if 0 < len(aside) < len(files):
         raise ValueError(
             f"{given} has {aside[0]}, which its leading _ may set aside; move it, or pass the "
             "files or folders that are meant"
+        )
+
+
+def _check_none_joined(given: Location, files: Sequence[Location]) -> None:
+    joined = [file for file in files if _JOINED.fullmatch(file.name)]
+    if len(joined) == 1 and len(files) > 2 and 2.5 * size_of(joined[0]) > sum(map(size_of, files)):
+        raise ValueError(
+            f"{given} has {joined[0]}, which may hold the other files' rows again; pass the files "
+            "that are meant"
         )
 
 

@@ -54,8 +54,8 @@ def write(
         tensors |= {f"moments.{name}": getattr(sums, name) for name in MOMENTS_TENSORS}
         tensors |= {} if sums.root is None else {"moments.root": sums.root}
         settings["sound"] = sums.sound
-        if (most := float(np.max(sums.dwarfing))) > 1:
-            settings["few_rows"] = {"dwarfing": most}
+        if sums.most_dwarfing > 1:
+            settings["few_rows"] = {"dwarfing": sums.most_dwarfing}
             tensors |= {"moments.dwarfing": sums.dwarfing} if np.ndim(sums.dwarfing) else {}
     else:
         basis, gathered = fitted.basis, fitted.gathered

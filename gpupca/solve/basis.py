@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpupca.backends.protocol import Affine
-from gpupca.base.dtypes import DOUBLE_NOISE, EPSILON, Floats
+from gpupca.base.dtypes import DOUBLE_NOISE, EPSILON, FLOAT32, Floats, roundoff
 from gpupca.solve.options import Whiten
 
 FOLDING_LIMIT = 4  # how many deviations of a score the mean may add before it must be subtracted
@@ -34,7 +34,7 @@ class Basis:
     squares_left: float | None = None
     is_constant: NDArray[np.bool_] | None = None  # (d,), the columns that never varied, if any
     constants: Floats | None = None  # (d,), their values, where those are not `mean`
-    input_roundoff: float = 2.0**-24  # of the rows, and so of those values
+    input_roundoff: float = roundoff(FLOAT32)  # of the rows, and so of those values
     variance_left: float | None = None  # Σ λ over those left out, where the total would hide it
 
     @property

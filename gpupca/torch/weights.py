@@ -54,7 +54,7 @@ def inverse_of(weight: Floats, scale: Floats, rank: int) -> Floats:
 def outlasting_a_spike(gathered: Accumulator) -> Accumulator:
     """The other rows stay right beside it, so only what is tiny among them is taken for noise."""
     sums = gathered.total()
-    if not (sums and MOST_FLOAT32_DWARFING < np.max(sums.dwarfing) < MOST_OUTLASTED):
+    if not (sums and MOST_FLOAT32_DWARFING < sums.most_dwarfing < MOST_OUTLASTED):
         return gathered
     sums = replace(sums, dwarfing=np.minimum(sums.dwarfing, MOST_FLOAT32_DWARFING))
     return gathered.adopt(sums, None, gathered.place)

@@ -178,7 +178,8 @@ class Choice:
         like_ids = counts | (is_whole & is_odd & (n >= SORTED_ROWS))
         # R's name for row numbers that it wrote and read back; unless it is a coordinate.
         is_from_r = self.used_names[0] in ("X", "X.1") and "Y" not in self.names
-        like_ids |= is_whole & differs & (np.arange(len(spread)) < (is_from_r and n > COUNTED_ROWS))
+        if is_from_r and n > COUNTED_ROWS:
+            like_ids[0] |= np.asarray(is_whole & differs)[0]
         like_ids &= 2 * like_ids.sum() <= len(like_ids)  # or else the data is like that
         flags = is_whole, like_ids, like_ids & counts & from_one
         whole, suspects, numbering = (set(np.flatnonzero(flag)) for flag in flags)

@@ -69,7 +69,7 @@ def are_labelled(column: Any) -> HostArray:
 
 def check_last(path: Location, row: int, column: Any, values: Floats | None = None) -> bool:
     """Given the last rows' labels. There one is enough; but one that repeats may be a category,
-    which their `values` settle. Gives whether it was."""
+    which their `values` settle. True if the label is such a one, and has not been refused."""
     if not _LAST.fullmatch((label := column[-1].as_py() or "").strip()):
         return False
     labels = column.to_pylist()
