@@ -8,6 +8,7 @@ import scipy.sparse
 import gpupca
 from gpupca import PCA
 from gpupca.diagnostics import hotelling_t2, reconstruction_error
+from gpupca.solve.basis import Basis
 from tests.support.reference import correlated
 
 
@@ -90,6 +91,11 @@ def test_the_moments_know_the_constants_that_an_earlier_model_lacks(rng, tmp_pat
     monkeypatch.setattr("gpupca.model.model_file.CONSTANTS", ())
     pca.save(tmp_path / "model")
     assert flagged(gpupca.load(tmp_path / "model"), X + np.array([0, 0, 0, 0, 0.01])).all()
+    # Nor does such a file say that its rows were float64.
+    monkeypatch.setattr(
+        "gpupca.model.model_file.Basis", lambda input_roundoff, **rest: Basis(**rest)
+    )
+    assert flagged(gpupca.load(tmp_path / "model"), X + np.array([0, 0, 0, 0, 1e-6])).all()
 
 
 def test_a_column_that_dwarfs_the_rest_and_weights_that_are_shares(rng):

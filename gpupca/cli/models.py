@@ -199,7 +199,7 @@ def merge(
             raise ValueError(f"{path} holds no moments, so cannot be merged")
         rows = model.n_samples_, model.moments_.mean.tobytes() + model.var_.tobytes()
         if (other := seen.setdefault(rows, path)) is not path:
-            raise ValueError(f"{path} has the same rows as {other}, which would count twice")
+            raise ValueError(f"the rows of {other} are given twice, the second time in {path}")
         if model.n_filled_:
             raise ValueError(f"{path} has cells filled by its own means; fit all the files at once")
         # Earlier releases did not record --normalize.

@@ -42,9 +42,14 @@ class DistanceMap(RowMap):
     def __init__(self, fitted: Fitted, device: str, has_error: bool) -> None:
         super().__init__(fitted.columns, 1 + has_error, "PCA", device)
         self._basis = basis = _without_noise(fitted.basis)
-        if fitted.gathered and basis.constants is None and not fitted.options.center:
-            summary = Summary.of(fitted.gathered, fitted.options)  # 0.3 stored no constants
-            self._basis = replace(basis, is_constant=summary.variance == 0, constants=summary.mean)
+        if fitted.gathered and (basis.is_constant is not None or not fitted.options.center):
+            summary = Summary.of(fitted.gathered, fitted.options)  # earlier files lack these
+            self._basis = replace(
+                basis,
+                is_constant=summary.variance == 0,
+                constants=summary.mean,
+                input_roundoff=summary.input_roundoff,
+            )
         self._least_limit = _rounding_error(fitted, basis) if has_error else 0
         self._is_delicate = has_error and basis.shares.sum() > 1 - LEAST_SHARE
         self._is_delicate |= not 1e-20 < basis.total_variance < 1e20

@@ -176,7 +176,7 @@ def test_demo(run, monkeypatch):
         ("transform codes 1.npy -o out", "an index, not a model"),
         ("transform 1.npy 1.npy -o out", "1.npy is data, but a model"),
         ("transform folder/keep 1.npy -o out", "not a gpupca file"),
-        ("merge model model -o out", "the same rows as model"),
+        ("merge model model -o out", "given twice"),
         ("merge model bare -o out", "no moments"),
         ("merge model white -o out", "different whiten"),
         ("merge model -o model", "would replace the input"),

@@ -8,7 +8,15 @@ import numpy as np
 from gpupca.base.dtypes import HostArray
 from gpupca.base.ranges import first_true
 from gpupca.io.paths import Location, size_of
-from gpupca.io.readers.shard import EMPTY, BadFile, Shard, check_array, check_length, mapped
+from gpupca.io.readers.shard import (
+    EMPTY,
+    BadFile,
+    Shard,
+    check_array,
+    check_length,
+    mapped,
+    preallocated,
+)
 
 VECS_DTYPES = {".fvecs": "<f4", ".bvecs": "u1"}
 BIN_DTYPES = {".fbin": "<f4", ".f16bin": "<f2", ".u8bin": "u1", ".i8bin": "i1"}
@@ -44,7 +52,7 @@ def read_bin(stored: str, path: Location, key: str | None) -> Shard:
     dtype = np.dtype(stored)
     n, d = check_array(path, _header(path, "<II"), dtype)
     check_length(path, size_of(path) - 8, n, d * dtype.itemsize)
-    return Shard(n, d, dtype, lambda: [mapped(path, 8, (n, d), dtype)])
+    return preallocated(path, Shard(n, d, dtype, lambda: [mapped(path, 8, (n, d), dtype)]))
 
 
 def _header(path: Location, layout: str) -> tuple[int, ...]:

@@ -168,11 +168,14 @@ def _signs(blocks: list[_Glimpse]) -> tuple[bool, bool]:
     leading = first.cumsum(axis=0)[1:] / 2
     is_early = _agree(first[1:], leading) or _agree(first[0], leading) or _agree(first, whole / 2)
     is_early |= _mostly(np.abs(first) > 4 * np.abs(first).mean(axis=0))
+    rest = np.r_[first[:-1], last[1:]]
+    low, high = rest.min(axis=0, initial=np.inf), rest.max(axis=0, initial=-np.inf)
     is_anywhere = (
         _agree(peak, whole / 2)
         or _agree(ROLLED_UP * peak, whole, EXACT)
         or _agree(last.reshape(-1, 1), above.reshape(-1, 1))  # in any one column
         or any(_agree(last, statistic) for statistic in (above / counts, counts))
+        or _mostly((last[0] < 2 * low - high) | (last[0] > 2 * high - low))  # as a deviation is
         or _mostly(np.abs(peak) / 100 > np.abs(first[1:]).max(axis=0, initial=0))
     )
     return is_early, is_anywhere

@@ -86,7 +86,9 @@ def test_rows_that_a_writer_never_reached_are_refused(tmp_path, X, chunks):
             with pytest.raises(ValueError, match="never written"):
                 gpupca.PCA().fit(file["x"])
     np.lib.format.open_memmap(tmp_path / "a.npy", "w+", X.dtype, X.shape)[:300] = X[:300]
-    for name in ("a.h5", "a.npy"):
+    rows = np.load(tmp_path / "a.npy").astype("f4")
+    (tmp_path / "a.fbin").write_bytes(np.uint32(rows.shape).tobytes() + rows.tobytes())
+    for name in ("a.h5", "a.npy", "a.fbin"):
         with pytest.raises(ValueError, match=r"never written|ends in rows of zeros"):
             read(tmp_path / name)
 

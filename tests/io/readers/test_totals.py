@@ -87,6 +87,14 @@ def test_last_rows_of_statistics(count, rng):
         count(pd.concat([rows, below.reset_index()]))
 
 
+def test_a_lone_row_of_deviations_far_from_the_rest(count, rng):
+    rows = sales(rng)
+    rows[["a", "b", "rate"]] += 100
+    below = rows.drop(columns="name").agg(["std"]).rename_axis("name").reset_index()
+    with pytest.raises(ValueError, match=r"row 60 of .* is labelled as a total"):
+        count(pd.concat([rows, below]))
+
+
 def test_a_description_below_the_rows(count, rng):
     rows = sales(rng)
     with pytest.raises(ValueError, match=r"row 67 of .* is labelled as a total"):
